@@ -1,0 +1,66 @@
+"""The hooks of a training loop, and the interface of a back end.
+
+A "trainer" is anything with `model_dir`, `global_step` and `device`; a `Run` is one. It is typed
+`Any` so that a subclass may narrow it to its own trainer class.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+
+class Callback:
+    """Hooks that a trainer calls on the training thread. Each does nothing until overridden."""
+
+    def setup(self, trainer: Any) -> None:
+        """Called once, before any other hook."""
+
+    def on_fit_start(self, trainer: Any) -> None:
+        """Called before the first training batch of a fit."""
+
+    def on_fit_end(self, trainer: Any) -> None:
+        """Called when a fit ends without an exception."""
+
+    def on_fit_exception(self, trainer: Any, exception: BaseException) -> None:
+        """Called when an exception ends a fit, before it propagates."""
+
+    def on_train_start(self, trainer: Any) -> None:
+        """Called when a stretch of training batches begins, also after a validation pass."""
+
+    def on_train_end(self, trainer: Any) -> None:
+        """Called when a stretch of training batches ends."""
+
+    def on_train_batch_start(self, trainer: Any, batch: Any, batch_idx: int) -> None:
+        """Called before each training batch."""
+
+    def on_train_batch_end(self, trainer: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Called after each training batch, with what the training step returned."""
+
+    def on_validate_start(self, trainer: Any) -> None:
+        """Called before a validation pass."""
+
+    def on_validate_end(self, trainer: Any) -> None:
+        """Called after a validation pass."""
+
+    def on_validate_batch_start(self, trainer: Any, batch: Any, batch_idx: int) -> None:
+        """Called before each validation batch."""
+
+    def on_validate_batch_end(self, trainer: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Called after each validation batch, with what the validation step returned."""
+
+    def finalize(self, trainer: Any) -> None:
+        """Called once, last: release files, connections and threads here."""
+
+
+class Logger(Callback, ABC):
+    """A back end for rows.
+
+    Under a run, `log_metrics` and `flush` are called in order, on rank 0, on a thread that serves
+    this logger alone, so they may block. The hooks still run on the training thread.
+    """
+
+    @abstractmethod
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        """Take one row: int, float, str, `Histogram` or `Image` values, highest priority first."""
+
+    def flush(self) -> None:
+        """Write out whatever is buffered."""
