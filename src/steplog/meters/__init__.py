@@ -1,0 +1,50 @@
+"""Mergeable statistics. No I/O, no ranks, and no import of torch, JAX or the rest of steplog."""
+
+from .base import BaseMeter, class_name
+from .blueprints import UnknownMeter, blueprint, build, merge_into
+from .codec import from_json, to_json
+from .data import plain
+from .distribution import DistributionMeter
+from .scalars import CachedLambda, DelayedScalar, cached_lambda, safe_round, scalar
+from .statistics import (
+    AveragedExponentMeter,
+    AverageMeter,
+    GatherMeter,
+    LastMeter,
+    MaxMeter,
+    MinMeter,
+    ShardedNormMeter,
+    StdMeter,
+    SummedMeter,
+)
+from .timers import FrequencyMeter, RateMeter, StopwatchMeter
+
+__all__ = [
+    "AverageMeter",
+    "AveragedExponentMeter",
+    "BaseMeter",
+    "CachedLambda",
+    "DelayedScalar",
+    "DistributionMeter",
+    "FrequencyMeter",
+    "GatherMeter",
+    "LastMeter",
+    "MaxMeter",
+    "MinMeter",
+    "RateMeter",
+    "ShardedNormMeter",
+    "StdMeter",
+    "StopwatchMeter",
+    "SummedMeter",
+    "UnknownMeter",
+    "blueprint",
+    "build",
+    "cached_lambda",
+    "class_name",
+    "from_json",
+    "merge_into",
+    "plain",
+    "safe_round",
+    "scalar",
+    "to_json",
+]
