@@ -2,5 +2,7 @@
 
 from steplog.loggers.base import Callback, Logger
 from steplog.loggers.feed import Feed
+from steplog.loggers.progress import ProgressLogger
+from steplog.loggers.terminal import share_terminal
 
-__all__ = ["Callback", "Feed", "Logger"]
+__all__ = ["Callback", "Feed", "Logger", "ProgressLogger", "share_terminal"]

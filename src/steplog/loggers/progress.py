@@ -1,0 +1,149 @@
+"""Progress on the console: a run's rows, and a trainer's train and eval lines."""
+
+import logging
+from numbers import Integral, Real
+from time import perf_counter
+from typing import Any
+
+from steplog.loggers.base import Logger
+from steplog.loggers.display import Display
+from steplog.loggers.rates import SampleRate
+
+
+class ProgressLogger(Logger):
+    """Shows the step, the newest metrics and the rate; with `total` steps, a bar and time left.
+
+    A terminal gets a live display. A pipe or file gets a plain line for the first row, one every
+    5 seconds while rows arrive, and one at `finalize` or exit.
+    """
+
+    def __init__(self, total: int | None = None) -> None:
+        if total is not None and not (isinstance(total, Integral) and total > 0):
+            raise ValueError(
+                f"ProgressLogger(total={total!r}): expected a positive whole number of steps. "
+                "Pass None if it is not known."
+            )
+        self._total = None if total is None else int(total)
+        self._display: Display | None = None
+        self._train = self._latest = SampleRate()
+        self._validation: _ValidationPass | None = None
+        # Each batch is charged the time since this mark, so no second is counted twice.
+        self._mark = perf_counter()
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        display = self._display
+        if display is None or display.ended:
+            self._display = Display(self._total, metrics, step)
+        else:
+            display.take(metrics, step)
+
+    def setup(self, trainer: Any) -> None:
+        self._lap()
+
+    def on_fit_start(self, trainer: Any) -> None:
+        self._lap()
+
+    def on_train_start(self, trainer: Any) -> None:
+        self._lap()
+
+    def on_validate_start(self, trainer: Any) -> None:
+        self._validation = None
+        self._lap()
+
+    def on_validate_end(self, trainer: Any) -> None:
+        self._validation = None
+        self._lap()
+
+    def finalize(self, trainer: Any = None) -> None:
+        """Stop refreshing and leave the last state on screen. A later row starts a new display."""
+        if self._display is not None:
+            self._display.end()
+
+    @staticmethod
+    def format_rate(rate: float) -> str:
+        """Two significant digits below 1.0, else two decimals."""
+        return f"{rate:.2g} samples/sec" if rate < 1.0 else f"{rate:.2f} samples/sec"
+
+    @property
+    def postfix(self) -> list[str]:
+        """The smoothed and overall rate of training or validation, whichever counted last."""
+        return [
+            f"Rate={self.format_rate(self._latest.smoothed)}",
+            f"GlobalRate={self.format_rate(self._latest.overall)}",
+        ]
+
+    def print_training_progress(self, trainer: Any, loss: Any, batch_size: float) -> None:
+        """Count a training batch, log its line, and hand loss and rates to the trainer's run."""
+        loss = _checked("print_training_progress", loss, batch_size)
+        self._validation = None
+        self._latest = self._train
+        self._train.add(float(batch_size), self._lap())
+        self._log_line(f"Train Device={trainer.device}, Step={trainer.global_step}", loss)
+        self._write(trainer, "train", loss)
+
+    def print_validation_progress(self, trainer: Any, loss: Any, batch_size: float) -> None:
+        """Like `print_training_progress`; the run gets the pass's sample-weighted mean loss."""
+        loss = _checked("print_validation_progress", loss, batch_size)
+        step = trainer.global_step
+        if self._validation is None or self._validation.step != step:
+            self._validation = _ValidationPass(step)
+        current = self._validation
+        current.add(loss, float(batch_size), self._lap())
+        self._latest = current.rate
+        where = f"Eval Device={trainer.device}, GlobalStep={step}, Batch={current.batches}"
+        self._log_line(where, loss)
+        if current.samples:
+            self._write(trainer, "eval", current.weighted_loss / current.samples)
+
+    def _lap(self) -> float:
+        previous, self._mark = self._mark, perf_counter()
+        return self._mark - previous
+
+    def _log_line(self, where: str, loss: float) -> None:
+        logging.getLogger("steplog.progress").info(
+            "| %s, Loss=%.5f, %s", where, loss, ", ".join(self.postfix)
+        )
+
+    def _write(self, trainer: Any, mode: str, loss: float) -> None:
+        run = getattr(trainer, "run", trainer)
+        if hasattr(run, "write"):
+            run.write(
+                {
+                    f"progress/{mode}_loss": loss,
+                    f"progress/{mode}_rate": self._latest.smoothed,
+                    f"progress/{mode}_global_rate": self._latest.overall,
+                }
+            )
+
+
+class _ValidationPass:
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.batches = 0
+        self.samples = 0.0
+        self.weighted_loss = 0.0
+        self.rate = SampleRate()
+
+    def add(self, loss: float, samples: float, seconds: float) -> None:
+        self.batches += 1
+        self.rate.add(samples, seconds)
+        if samples:  # An empty batch's loss is often NaN.
+            self.samples += samples
+            self.weighted_loss += loss * samples
+
+
+def _checked(caller: str, loss: Any, batch_size: Any) -> float:
+    """Check both arguments before anything is counted, and return the loss as a float."""
+    if not (isinstance(batch_size, Real) and float(batch_size) >= 0):
+        raise ValueError(
+            f"{caller}: expected batch_size to be a number of samples, got {batch_size!r}. "
+            "Pass len(batch)."
+        )
+    try:
+        value = loss.item() if hasattr(loss, "item") else loss
+    except (RuntimeError, TypeError, ValueError):
+        value = None
+    if not isinstance(value, Real):
+        got = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else repr(loss)
+        raise TypeError(f"{caller}: expected a scalar loss, got {got}. Pass the batch's mean loss.")
+    return float(value)
