@@ -1,0 +1,9 @@
+"""The run folder: its values, its writer and its reader. docs/format.md specifies the files."""
+
+from steplog.store.histogram import Histogram
+from steplog.store.image import Image
+from steplog.store.paths import check_run_dir, new_run_dir
+from steplog.store.rows import Rows, Value
+from steplog.store.writer import Writer
+
+__all__ = ["Histogram", "Image", "Rows", "Value", "Writer", "check_run_dir", "new_run_dir"]

@@ -1,0 +1,126 @@
+"""The files of the attempt being written. One thread uses this, and every call may block.
+
+A call that raised OSError can be repeated with the same arguments: nothing is then written twice,
+and no half line is left in front of another line.
+"""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from steplog.store.schema import LOGS, ROWS, attempt_name, attempts_in, stream_name
+
+FILE_BYTES = 8 * 2**20  # A journal file this large is full, and never written again.
+
+
+class AttemptFiles:
+    """Constructing it claims the next attempt of the run."""
+
+    def __init__(self, run: Path) -> None:
+        run.mkdir(parents=True, exist_ok=True)
+        self.number = max((n for n, _ in attempts_in(os.listdir(run))), default=0) + 1
+        while True:
+            self._path = run / attempt_name(self.number)
+            try:
+                self._path.mkdir()
+                break
+            except FileExistsError:
+                self.number += 1
+        self._unsynced = {self._path, run, run.parent}
+        self._streams = {name: _Stream(self._path, name, self._unsynced) for name in (ROWS, LOGS)}
+
+    def append(self, stream: str, lines: bytes) -> None:
+        self._streams[stream].append(lines)
+
+    def put(self, name: str, data: bytes) -> None:
+        """Write or replace a whole file, so that neither a reader nor a crash sees half of it."""
+        path = self._path / name
+        if path.parent != self._path:
+            path.parent.mkdir(exist_ok=True)
+        temporary = path.with_name(path.name + ".tmp")
+        try:
+            temporary.write_bytes(data)
+            os.replace(temporary, path)
+        except OSError:
+            with suppress(OSError):
+                temporary.unlink()
+            raise
+        self._unsynced.update((path, path.parent, self._path))
+        if len(self._unsynced) > 1024:
+            self.sync()
+
+    def sync(self) -> None:
+        for path in list(self._unsynced):
+            _fsync(path)
+            self._unsynced.remove(path)
+
+    def release(self) -> None:
+        """Close the open files. A later append opens them again."""
+        for stream in self._streams.values():
+            stream.release()
+
+
+class _Stream:
+    def __init__(self, folder: Path, name: str, unsynced: set[Path]) -> None:
+        self._folder, self._name, self._unsynced = folder, name, unsynced
+        self._number = 1
+        self._path = folder / stream_name(name, 1)
+        self._size = 0  # after the last append that succeeded
+        self._file: io.FileIO | None = None
+
+    def append(self, lines: bytes) -> None:
+        if self._size >= FILE_BYTES:
+            self._next_file()
+        written = 0
+        try:
+            while self._file is None:
+                self._file = io.FileIO(self._path, "a")
+                self._unsynced.add(self._folder)
+                # Only the file knows how much of a failed append arrived.
+                written = os.fstat(self._file.fileno()).st_size - self._size
+                if not 0 <= written <= len(lines):
+                    self._next_file()
+            view = memoryview(lines)
+            while written < len(lines):
+                written += os.write(self._file.fileno(), view[written:])
+        except OSError:
+            self.release()
+            raise
+        self._size += len(lines)
+        self._unsynced.add(self._path)
+
+    def release(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):
+                file.close()
+
+    def _next_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()  # NFS reports failed writes here.
+        self._number += 1
+        self._path = self._folder / stream_name(self._name, self._number)
+        self._size = 0
+
+
+def _fsync(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    except FileNotFoundError:
+        return
+    except PermissionError:
+        if path.is_dir():  # Not ours to list, or Windows.
+            return
+        raise
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts have no fsync.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,113 @@
+"""Rows and messages to journal lines.
+
+The usual batch, of finite numbers only, goes to msgspec as it is: no Python code runs per point.
+NumPy finds the rows that need more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import islice, repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from steplog.store.histogram import Histogram
+from steplog.store.image import Image
+from steplog.store.rows import Rows, Value
+from steplog.store.schema import (
+    HistogramRecord,
+    ImageRecord,
+    LogRecord,
+    RowRecord,
+    StoredValue,
+    TextRecord,
+    encodable,
+    spell,
+)
+
+# Queues a picture and gives its path, or None if there is no room for it.
+KeepImage = Callable[[Image], str | None]
+
+_encoder = msgspec.json.Encoder(enc_hook=float)  # The hook is for NumPy's scalars.
+
+
+def encode_rows(rows: Rows, world_size: int, keep_image: KeepImage) -> bytes:
+    values: list[Any] = rows.values
+    unusual = _unusual_rows(rows)
+    if unusual:
+        values = list(values)
+        for i in unusual:
+            values[i] = _stored_values(values[i], keep_image)
+    records = map(
+        RowRecord,
+        rows.steps.tolist(),
+        rows.times.tolist(),
+        values,
+        _extremes(rows, world_size) or repeat(None),
+        repeat(rows.source),
+        repeat(bool(rows.closing)),
+        repeat(bool(rows.provisional)),
+        repeat(tuple(map(int, rows.missing))),
+    )
+    return _encoder.encode_lines(list(records))
+
+
+def encode_log(time: float, step: int, rank: int, level: str, logger: str, message: str) -> bytes:
+    texts = encodable(level), encodable(logger), encodable(message)
+    return _encoder.encode(LogRecord(time, int(step), int(rank), *texts)) + b"\n"
+
+
+def _unusual_rows(rows: Rows) -> set[int]:
+    """The rows that hold anything but finite numbers."""
+    found: set[int] = set()
+    finite = np.isfinite(rows.numbers)
+    if not finite.all():
+        owners = np.searchsorted(rows.offsets, np.flatnonzero(~finite), side="right") - 1
+        found.update(owners.tolist())
+    if sum(map(len, rows.values)) != len(rows.numbers):
+        sizes = np.fromiter(map(len, rows.values), np.int64)
+        found.update(np.flatnonzero(sizes != np.diff(rows.offsets)).tolist())
+    return found
+
+
+def _stored_values(values: dict[str, Value], keep_image: KeepImage) -> dict[str, StoredValue]:
+    stored: dict[str, StoredValue] = {}
+    for name, value in values.items():
+        if isinstance(value, str):
+            stored[name] = TextRecord(encodable(value))
+        elif isinstance(value, Histogram):
+            total = None if value.sum is None else spell(value.sum)
+            stored[name] = HistogramRecord(value.edges, value.counts, total, value.nonfinite)
+        elif isinstance(value, Image):
+            if path := keep_image(value):
+                caption = value.caption and encodable(value.caption)
+                stored[name] = ImageRecord(path, value.width, value.height, caption)
+        else:
+            stored[name] = value if isinstance(value, int) else spell(float(value))
+    return stored
+
+
+def _extremes(rows: Rows, world_size: int) -> list[dict[str, Any] | None] | None:
+    """For each row, the extremes that say something; None if no row has any."""
+    telling = rows.high_rank >= 0
+    if world_size == 1:
+        telling &= rows.low != rows.high
+    if not telling.any():
+        return None
+    if world_size == 1:
+        telling &= ~(np.isnan(rows.low) & np.isnan(rows.high))
+    points = np.flatnonzero(telling)
+    names = map(rows.names.__getitem__, rows.ids[points].tolist())
+    low, high = _spelled(rows.low[points]), _spelled(rows.high[points])
+    items = zip(names, zip(low, high, rows.high_rank[points].tolist(), strict=True), strict=True)
+    sizes = np.diff(np.searchsorted(points, rows.offsets)).tolist()
+    return [dict(islice(items, size)) if size else None for size in sizes]
+
+
+def _spelled(numbers: np.ndarray) -> list[Any]:
+    spelled: list[Any] = numbers.tolist()
+    for i in np.flatnonzero(~np.isfinite(numbers)).tolist():
+        spelled[i] = spell(spelled[i])
+    return spelled

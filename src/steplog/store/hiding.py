@@ -1,0 +1,85 @@
+"""Which points of an attempt the later attempts hide."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from steplog.store.files import Folder
+from steplog.store.schema import (
+    MANIFEST,
+    ROWS,
+    Manifest,
+    attempts_in,
+    decode_manifest,
+    stream_in,
+)
+
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """The last step that is still visible, in any row and in a closing window row."""
+
+    step: int = _HIGHEST
+    closing_step: int = _HIGHEST
+
+    @classmethod
+    def behind(cls, later: Iterable[Manifest]) -> Horizon:
+        step = closing_step = _HIGHEST
+        for manifest in later:
+            start = manifest.start
+            if start is None or manifest.append:
+                continue
+            step = min(step, _LOWEST if start.step is None else start.step)
+            if start.window_start is not None:
+                closing_step = min(closing_step, start.window_start)
+        return cls(step, min(step, closing_step))
+
+    def hides(self, step: Any, closing: Any) -> Any:
+        """For one row, or elementwise for arrays."""
+        return (step > self.step) | (closing & (step > self.closing_step))
+
+
+class _RowHead(msgspec.Struct, gc=False):
+    step: int
+    source: str = "window"
+    closing: bool = False
+
+
+def search_hidden(run: Folder, number: int, manifest: Manifest) -> Iterator[bool]:
+    """Look for a row that was visible until attempt `number` began as `manifest` says.
+
+    Yields whether one was found after each file, so that the caller can work in between.
+    """
+    own = Horizon.behind([manifest])
+    later: list[Manifest] = []
+    for _, name in reversed([a for a in attempts_in(run.folders()) if a[0] < number]):
+        before = Horizon.behind(later)
+        if before.step <= own.closing_step:
+            return
+        folder = run.child(name)
+        with suppress(OSError, ValueError):
+            earlier = decode_manifest(folder.read(MANIFEST), name)
+            later.append(earlier)
+            last = earlier.last_step
+            if earlier.status != "running" and (last is None or last <= own.closing_step):
+                continue
+        for _, file in reversed(stream_in(ROWS, folder.files())):
+            heads = _heads_backwards(folder.read(file))
+            yield any(own.hides(*head) and not before.hides(*head) for head in heads)
+
+
+def _heads_backwards(journal: bytes) -> Iterator[tuple[int, bool]]:
+    decode = msgspec.json.Decoder(_RowHead).decode
+    for line in reversed(journal.split(b"\n")[:-1]):
+        try:
+            head = decode(line)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            continue
+        yield head.step, head.closing and head.source == "window"

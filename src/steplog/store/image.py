@@ -1,0 +1,130 @@
+"""A picture as a value.
+
+Pixels are copied at the call. PNG encoding, and reading a stored picture, wait until asked for.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+_CHANNELS = (1, 2, 3, 4)
+
+
+class Image:
+    """A picture for `run.write`.
+
+    `data` is a PIL image, the path of an image file, or an array or tensor of shape HW, HWC or
+    CHW with 1 to 4 channels (HWC if both fit): integers from 0 to 255 or floats from 0 to 1.
+    """
+
+    __slots__ = ("_source", "caption", "height", "width")
+
+    def __init__(self, data: Any, caption: str | None = None) -> None:
+        if caption is not None and not isinstance(caption, str):
+            raise TypeError(f"Image: caption must be a str or None, got {caption!r}.")
+        pixels = _pixels(data)
+        self._source: np.ndarray | Callable[[], bytes] = pixels
+        self.caption = caption
+        self.height: int = pixels.shape[0]
+        self.width: int = pixels.shape[1]
+
+    @classmethod
+    def _stored(
+        cls, load: Callable[[], bytes], width: int, height: int, caption: str | None
+    ) -> Image:
+        image = cls.__new__(cls)
+        image._source, image.width, image.height, image.caption = load, width, height, caption
+        return image
+
+    def to_png(self) -> bytes:
+        """The bytes of a PNG file."""
+        if callable(self._source):
+            return self._source()
+        buffer = io.BytesIO()
+        self.to_pil().save(buffer, format="PNG", compress_level=3)
+        return buffer.getvalue()
+
+    def to_pil(self) -> PIL.Image.Image:
+        """A new PIL image."""
+        import PIL.Image
+
+        if callable(self._source):
+            return PIL.Image.open(io.BytesIO(self._source()))
+        return PIL.Image.fromarray(self._source.copy())
+
+    def to_numpy(self) -> np.ndarray:
+        """A new uint8 array: HW if grey, else HWC."""
+        return np.array(self.to_pil() if callable(self._source) else self._source)
+
+    def __repr__(self) -> str:
+        caption = "" if self.caption is None else f", caption={self.caption!r}"
+        return f"Image({self.width}x{self.height}{caption})"
+
+
+def _pixels(data: Any) -> np.ndarray:
+    if isinstance(data, str | os.PathLike):
+        import PIL.Image
+
+        with PIL.Image.open(data) as opened:
+            return _from_pil(opened)
+    pil = sys.modules.get("PIL.Image")
+    if pil is not None and isinstance(data, pil.Image):
+        return _from_pil(data)
+    if hasattr(data, "detach") and hasattr(data, "cpu"):
+        data = data.detach().cpu()
+        if data.is_floating_point():
+            data = data.float()  # NumPy has no bfloat16.
+    return _as_bytes(_channels_last(np.asarray(data), type(data).__name__))
+
+
+def _from_pil(image: PIL.Image.Image) -> np.ndarray:
+    if image.mode.startswith("I;16"):  # PIL's own conversion clips these to white.
+        return (np.asarray(image) >> 8).astype(np.uint8)
+    if image.mode not in ("1", "L", "LA", "RGB", "RGBA", "I", "F"):
+        transparent = image.mode in ("PA", "RGBa") or "transparency" in image.info
+        image = image.convert("RGBA" if transparent else "RGB")
+    return _as_bytes(_channels_last(np.asarray(image), "PIL image"))
+
+
+def _channels_last(array: np.ndarray, kind: str) -> np.ndarray:
+    if array.size and array.ndim == 2:
+        return array
+    if array.size and array.ndim == 3:
+        if array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
+            array = array.transpose(1, 2, 0)
+        if array.shape[2] in _CHANNELS:
+            return array[:, :, 0] if array.shape[2] == 1 else array
+    raise ValueError(
+        f"Image: got a {kind} of shape {array.shape}. Pass one picture: a PIL image, a path, or "
+        "an array of shape HW, HWC or CHW with 1 to 4 channels."
+    )
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "iu":
+        if array.min() < 0 or array.max() > 255:
+            raise ValueError(
+                f"Image: integer pixels must be from 0 to 255, got {array.min()} to "
+                f"{array.max()}. Rescale them."
+            )
+        return np.array(array, dtype=np.uint8, order="C")
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"Image: pixels must be real numbers, got dtype {array.dtype}.")
+    values = array.astype(np.float64)
+    # A diverged model's NaNs must not stop training, nor may interpolation's slight overshoot.
+    finite = values[np.isfinite(values)]
+    if finite.size and (finite.min() < -0.01 or finite.max() > 1.01):
+        raise ValueError(
+            f"Image: float pixels must be from 0 to 1, got {finite.min():.4g} to "
+            f"{finite.max():.4g}. Rescale or clip them, or pass uint8."
+        )
+    return np.array(np.rint(np.nan_to_num(values.clip(0, 1)) * 255), dtype=np.uint8, order="C")

@@ -1,0 +1,195 @@
+"""The names and records of a run folder, as docs/format.md specifies them.
+
+Everything written is strict JSON in UTF-8. Readers ignore fields they do not know, so a new
+optional field needs no new version.
+"""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+ROWS, LOGS = "journal", "log"  # The two streams of numbered files.
+
+Status = Literal["running", "finished", "failed", "interrupted", "lost"]
+NonFinite = Literal["NaN", "Infinity", "-Infinity"]
+Number = float | NonFinite
+Step = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+Rank = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+def attempt_name(number: int) -> str:
+    return f"attempt-{number:04d}"
+
+
+def stream_name(stream: str, number: int) -> str:
+    return f"{stream}-{number:06d}.jsonl"
+
+
+def image_name(number: int) -> str:
+    return f"images/{number:06d}.png"
+
+
+def attempts_in(names: Iterable[str]) -> list[tuple[int, str]]:
+    """The attempts in a folder's listing, oldest first, as (number, name)."""
+    return _numbered(r"attempt-([0-9]{4,})", names)
+
+
+def stream_in(stream: str, names: Iterable[str]) -> list[tuple[int, str]]:
+    """A stream's files in an attempt's listing, oldest first, as (number, name)."""
+    return _numbered(stream + r"-([0-9]{6,})\.jsonl", names)
+
+
+def _numbered(pattern: str, names: Iterable[str]) -> list[tuple[int, str]]:
+    matches = map(re.compile(pattern).fullmatch, names)
+    return sorted((int(match[1]), match[0]) for match in matches if match)
+
+
+def spell(number: float) -> Number:
+    """A float as strict JSON can hold it. `float()` undoes this."""
+    if math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def encodable(text: str) -> str:
+    """Text with lone surrogates, which UTF-8 cannot hold, as backslash escapes."""
+    return str.encode(text, "utf-8", "backslashreplace").decode()
+
+
+class TextRecord(msgspec.Struct, tag="text"):
+    text: str
+
+
+class HistogramRecord(msgspec.Struct, tag="histogram", omit_defaults=True):
+    edges: tuple[float, ...]
+    counts: tuple[Count, ...]
+    sum: Number | None = None
+    nonfinite: Count = 0
+
+
+class ImageRecord(msgspec.Struct, tag="image", omit_defaults=True):
+    # The pattern keeps a journal from pointing its reader outside the folder.
+    path: Annotated[str, msgspec.Meta(pattern=r"\Aimages/[0-9]+\.png\Z")]
+    width: Count
+    height: Count
+    caption: str | None = None
+
+
+StoredValue = Number | bool | TextRecord | HistogramRecord | ImageRecord
+
+
+class RowRecord(msgspec.Struct, omit_defaults=True, gc=False):
+    step: Step
+    time: float
+    values: dict[str, StoredValue]
+    extremes: dict[str, tuple[Number, Number, Rank]] | None = None
+    source: str = "window"
+    closing: bool = False
+    provisional: bool = False
+    missing: tuple[int, ...] = ()
+
+
+class LogRecord(msgspec.Struct, frozen=True):
+    """One stored message. `level` is a name, such as "INFO"."""
+
+    time: float
+    step: int
+    rank: int
+    level: str
+    logger: str
+    message: str
+
+
+class Start(msgspec.Struct, frozen=True):
+    """Where an attempt took up training. `step` is None if it started afresh."""
+
+    step: Step | None = None
+    window_start: Step | None = None
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int
+    name: str | None = None
+    status: Status = "running"
+    created: float = 0.0
+    heartbeat: float = 0.0
+    heartbeat_timeout: float = 60.0
+    host: str | None = None
+    pid: int | None = None
+    git_commit: str | None = None
+    world_size: int = 1
+    append: bool = False
+    start: Start | None = None
+    last_step: int | None = None
+    dropped: dict[str, int] = {}
+    error: str | None = None
+    config: dict[str, Any] = {}
+    config_nonfinite: list[list[str | int]] = []
+
+
+class NewerFormatError(ValueError):
+    """The run was written by a later release."""
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    """Raises NewerFormatError, or another ValueError if the manifest is damaged."""
+    try:
+        # The version comes first: a later format may give any other field another type.
+        version = msgspec.json.decode(data, type=_Version).format_version
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{where} has format version {version}, and this steplog knows only up to "
+                f"{FORMAT_VERSION}. Upgrade steplog to open this run."
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def pack_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[list[str | int]]]:
+    """A strict-JSON copy, and the paths at which a string stands for a non-finite float."""
+    paths: list[list[str | int]] = []
+
+    def pack(value: Any, path: list[str | int]) -> Any:
+        if isinstance(value, dict):
+            keys = [encodable(str(key)) for key in value]
+            return {k: pack(v, [*path, k]) for k, v in zip(keys, value.values(), strict=True)}
+        if isinstance(value, list | tuple):
+            return [pack(item, [*path, i]) for i, item in enumerate(value)]
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                paths.append(path)
+            return spell(float(value))
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            return int(value)
+        return encodable(value if isinstance(value, str) else str(value))
+
+    return pack(config, []), paths
+
+
+def unpack_config(manifest: Manifest) -> dict[str, Any]:
+    """A fresh copy of the config as it was given."""
+
+    def unpack(value: Any, path: tuple[str | int, ...]) -> Any:
+        if isinstance(value, dict):
+            return {key: unpack(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [unpack(item, (*path, i)) for i, item in enumerate(value)]
+        spelled = path in paths and value in ("NaN", "Infinity", "-Infinity")
+        return float(value) if spelled else value
+
+    paths = set(map(tuple, manifest.config_nonfinite))
+    config: dict[str, Any] = unpack(manifest.config, ())
+    return config
