@@ -1,0 +1,115 @@
+"""One private connection to the process group's key-value store.
+
+A Link keeps the group's store alive (rank 0 may host it) but not the group, so it works on after
+`destroy_process_group`. Only the worker thread uses the connection. No operation waits for a key.
+"""
+
+import os
+import socket
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from steplog.ranks.hub import StoreHub
+from steplog.ranks.identity import world_group
+from steplog.ranks.spoke import StoreSpoke
+from steplog.ranks.transport import Hub, LinkError, Spoke
+
+_ABSENT = b"\xffsteplog: no such key"
+_CONNECT_SECONDS = 30.0
+
+
+class Connection:
+    """`wire.Keys` on a torch store. The first failure is final."""
+
+    def __init__(self, store: Any) -> None:
+        self._original = store
+        self._clone: Any = None
+        self._failure: str | None = None
+
+    def exists(self, key: str) -> bool:
+        return bool(self._call(lambda store: store.check([key])))
+
+    def read(self, key: str) -> bytes | None:
+        # `get` waits for a missing key. `compare_set` hands back the expected value instead.
+        value: bytes = self._call(lambda store: store.compare_set(key, _ABSENT, _ABSENT))
+        return None if value == _ABSENT else value
+
+    def write(self, items: dict[str, bytes]) -> None:
+        self._call(lambda store: store.multi_set(list(items), list(items.values())))
+
+    def append(self, key: str, value: bytes) -> None:
+        self._call(lambda store: _append(store, key, value))
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._call(lambda store: store.add(key, amount)))
+
+    def delete(self, key: str) -> None:
+        self._call(lambda store: store.delete_key(key))
+
+    def _call(self, operation: Callable[[Any], Any]) -> Any:
+        if self._failure is None:
+            try:
+                if self._clone is None:
+                    self._clone = _connect(self._original)
+                return operation(self._clone)
+            except Exception as error:
+                # torch prints a C++ trace for every call on a broken socket: make no more.
+                reason = str(error).partition("\n")[0]
+                self._failure = f"the process group's store failed ({reason})"
+        raise LinkError(self._failure)
+
+
+def _connect(store: Any) -> Any:
+    inner = store
+    while hasattr(inner, "underlying_store"):
+        inner = inner.underlying_store
+    if hasattr(inner, "port"):
+        # `clone` would redial a dead server, noisily, for the group's whole timeout.
+        socket.create_connection((inner.host, inner.port), _CONNECT_SECONDS).close()
+    return store.clone()
+
+
+def _append(store: Any, key: str, value: bytes) -> None:
+    if store.has_extended_api():
+        store.append(key, value)
+        return
+    # torch's own fallback, which FileStore uses, spins for ever if the key is deleted under it.
+    seen = b""
+    while (found := store.compare_set(key, seen, seen + value)) != seen + value:
+        seen = b"" if found == seen else found
+
+
+class Link:
+    """Opens channels over a torch store. Making a link, a hub or a spoke does no I/O."""
+
+    def __init__(self, store: Any) -> None:
+        self._keys = Connection(store)
+
+    def hub(self, channel: str, world_size: int) -> Hub:
+        return StoreHub(self._keys, channel, world_size)
+
+    def spoke(self, channel: str, rank: int, world_size: int) -> Spoke:
+        return StoreSpoke(self._keys, channel, rank, world_size)
+
+
+_lock = threading.Lock()
+_links: "weakref.WeakKeyDictionary[Any, weakref.ref[Link]]" = weakref.WeakKeyDictionary()
+_pid = os.getpid()
+
+
+def find_link() -> Link | None:
+    """The default process group's link, or None while there is no group. Does no I/O."""
+    global _lock, _links, _pid
+    group = world_group()
+    if group is None:
+        return None
+    if _pid != os.getpid():  # A forked child must not talk on its parent's socket.
+        _lock, _links, _pid = threading.Lock(), weakref.WeakKeyDictionary(), os.getpid()
+    with _lock:
+        link = _links[group]() if group in _links else None
+        if link is None:
+            link = Link(group.get_group_store())
+            _links[group] = weakref.ref(link)
+        return link
