@@ -96,7 +96,7 @@ class BaseMeter(ABC):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over a state. Each attribute keeps the type that it has now."""
-        current = attributes(self)
+        current = {} if self._built_in else attributes(self)
         for name, value in state_dict.items():
             if name == "_init":
                 vars(self)["_meter_arguments"] = plain(value)

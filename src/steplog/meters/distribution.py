@@ -126,8 +126,8 @@ class DistributionMeter(BaseMeter):
         return lows, highs, np.asarray(self.counts, np.int64)[order]
 
 
-def _magnitude(buckets: NDArray[Any]) -> NDArray[np.float64]:
-    return (buckets << _SHIFT).astype(np.uint32).view(np.float32).astype(np.float64)
+def _magnitude(buckets: NDArray[np.int64]) -> NDArray[np.float64]:
+    return np.asarray((buckets << _SHIFT).astype(np.uint32).view(np.float32), np.float64)
 
 
 def _flatten(values: Any) -> NDArray[Any]:

@@ -20,13 +20,15 @@ def restore(template: Any, value: Any, other: Callable[[Any, Any], Any]) -> Any:
 
     `other(template, value)` decides for a template of any type not known here.
     """
-    if value is None or template is None:
+    if type(template) in (int, float) and type(value) is list:
+        return np.asarray(value)  # `self.total = 0` turns into an array at the first `+=`
+    return _restore(template, value, other)
+
+
+def _restore(template: Any, value: Any, other: Callable[[Any, Any], Any]) -> Any:
+    if value is None or type(template) in ATOMS:
         return value
-    if type(template) in ATOMS:
-        # `self.total = 0` turns into an array at the first `+=`.
-        grew = type(template) in (int, float) and type(value) is list
-        return np.asarray(value) if grew else value
-    if is_array(template):
+    if is_array(template) and isinstance(value, list | int | float):
         return _array_like(template, value)
     if isinstance(template, dict) and isinstance(value, dict):
         factory = template.default_factory if isinstance(template, defaultdict) else None
@@ -34,7 +36,7 @@ def restore(template: Any, value: Any, other: Callable[[Any, Any], Any]) -> Any:
         mapping.clear()
         for key, item in value.items():
             inner = factory() if factory and key not in template else template.get(key)
-            mapping[key] = restore(inner, item, other)
+            mapping[key] = _restore(inner, item, other)
         return mapping
     if isinstance(template, set | frozenset) and isinstance(value, list):
         return type(template)(value)
@@ -42,10 +44,10 @@ def restore(template: Any, value: Any, other: Callable[[Any, Any], Any]) -> Any:
         items = list(value)
         if not ATOMS.issuperset(map(type, template)):
             for index, inner in zip(range(len(items)), template, strict=False):
-                items[index] = restore(inner, items[index], other)
+                items[index] = _restore(inner, items[index], other)
         if isinstance(template, deque):
             return deque(items, template.maxlen)
-        if isinstance(template, tuple):
+        if isinstance(value, tuple):
             return getattr(template, "_make", tuple)(items)
         return items
     return other(template, value)
