@@ -70,7 +70,9 @@ def _has_own_gpu(placement: launchers.Placement, gpus: int) -> bool:
 
 def _meet(placement: launchers.Placement) -> Any:
     """The key-value store through which the ranks find each other."""
-    import torch.distributed as dist
+    import torch.distributed
+
+    dist: Any = torch.distributed  # Its type information omits the stores.
 
     if placement.world_size == 1:
         return dist.HashStore()
