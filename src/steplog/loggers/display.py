@@ -73,7 +73,10 @@ class Display:
         values.update(metrics)
         if len(values) != names:
             row = list(metrics)[:_MAX_ORDERED_NAMES]
-            self._order = merge_order(self._order, row)[:_MAX_ORDERED_NAMES]
+            # What was written before training must not crowd the first training row out.
+            starts_training = self._newest[0] <= 0 < step
+            first, second = (row, self._order) if starts_training else (self._order, row)
+            self._order = merge_order(first, second)[:_MAX_ORDERED_NAMES]
         # One row at an earlier step is a late result; a second that moves on from it is a rewind.
         if step > self._newest[0] or self._previous_step < step < self._newest[0]:
             self._newest = (step, monotonic())
@@ -147,7 +150,8 @@ def _print(line: str) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     data = f"{line}\n".encode(encoding, "backslashreplace")
     stream.flush()
-    if stream is sys.__stdout__ and os.name == "posix" and "\n".encode(encoding) == b"\n":
+    is_original = stream is sys.__stdout__
+    if is_original and os.name == "posix" and "\n".encode(encoding) == b"\n":
         # Text that a closed pipe left in the stream's buffer would turn the exit status into 120.
         while data:
             data = data[os.write(stream.fileno(), data) :]

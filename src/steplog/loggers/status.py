@@ -7,6 +7,8 @@ import math
 from numbers import Integral, Real
 from typing import NamedTuple
 
+from steplog.store import Histogram, Image
+
 _MAX_TEXT = 40
 _MAX_NAME = 100
 _MAX_PLAIN_METRICS = 40
@@ -58,6 +60,10 @@ def printable(text: str, limit: int) -> str:
 def _value(value: object) -> str:
     if isinstance(value, str):
         return printable(value, _MAX_TEXT)
+    if isinstance(value, Histogram):
+        return f"<mean {_value(value.mean)}>"
+    if isinstance(value, Image):
+        return f"<image {value.width}x{value.height}>"
     if isinstance(value, Integral) and abs(int(value)) < 10**15:
         return f"{int(value):,}"
     if isinstance(value, Real) or getattr(value, "shape", None) == ():
@@ -67,7 +73,7 @@ def _value(value: object) -> str:
             pass
         else:
             return f"{number:,.0f}" if 1e4 <= abs(number) < 1e15 else f"{number:.5g}"
-    return f"<{printable(type(value).__name__, _MAX_TEXT).lower()}>"
+    return f"<{printable(type(value).__name__, _MAX_TEXT)}>"
 
 
 def _clock(seconds: int) -> str:
