@@ -3,7 +3,21 @@
 from steplog.store.histogram import Histogram
 from steplog.store.image import Image
 from steplog.store.paths import check_run_dir, new_run_dir
+from steplog.store.reader import RunReader, list_runs, open_run
 from steplog.store.rows import Rows, Value
+from steplog.store.series import Series
 from steplog.store.writer import Writer
 
-__all__ = ["Histogram", "Image", "Rows", "Value", "Writer", "check_run_dir", "new_run_dir"]
+__all__ = [
+    "Histogram",
+    "Image",
+    "Rows",
+    "RunReader",
+    "Series",
+    "Value",
+    "Writer",
+    "check_run_dir",
+    "list_runs",
+    "new_run_dir",
+    "open_run",
+]

@@ -30,6 +30,7 @@ class AttemptFiles:
                 break
             except FileExistsError:
                 self.number += 1
+        self._synced = False
         self._unsynced = {self._path, run, run.parent}
         self._streams = {name: _Stream(self._path, name, self._unsynced) for name in (ROWS, LOGS)}
 
@@ -44,6 +45,8 @@ class AttemptFiles:
         temporary = path.with_name(path.name + ".tmp")
         try:
             temporary.write_bytes(data)
+            if self._synced and path.exists():  # What a sync promised must outlive a power cut.
+                _fsync(temporary)
             os.replace(temporary, path)
         except OSError:
             with suppress(OSError):
@@ -54,6 +57,7 @@ class AttemptFiles:
             self.sync()
 
     def sync(self) -> None:
+        self._synced = True
         for path in list(self._unsynced):
             _fsync(path)
             self._unsynced.remove(path)
@@ -120,7 +124,7 @@ def _fsync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts have no fsync.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # No fsync here.
             raise
     finally:
         os.close(descriptor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -29,17 +29,14 @@ class Horizon:
     step: int = _HIGHEST
     closing_step: int = _HIGHEST
 
-    @classmethod
-    def behind(cls, later: Iterable[Manifest]) -> Horizon:
-        step = closing_step = _HIGHEST
-        for manifest in later:
-            start = manifest.start
-            if start is None or manifest.append:
-                continue
-            step = min(step, _LOWEST if start.step is None else start.step)
-            if start.window_start is not None:
-                closing_step = min(closing_step, start.window_start)
-        return cls(step, min(step, closing_step))
+    def behind(self, later: Manifest) -> Horizon:
+        """What stays visible when that later attempt hides its share too."""
+        start = later.start
+        if start is None or later.append:
+            return self
+        step = min(self.step, _LOWEST if start.step is None else start.step)
+        window_start = _HIGHEST if start.window_start is None else start.window_start
+        return Horizon(step, min(step, self.closing_step, window_start))
 
     def hides(self, step: Any, closing: Any) -> Any:
         """For one row, or elementwise for arrays."""
@@ -57,16 +54,16 @@ def search_hidden(run: Folder, number: int, manifest: Manifest) -> Iterator[bool
 
     Yields whether one was found after each file, so that the caller can work in between.
     """
-    own = Horizon.behind([manifest])
-    later: list[Manifest] = []
+    own = Horizon().behind(manifest)
+    horizon = Horizon()
     for _, name in reversed([a for a in attempts_in(run.folders()) if a[0] < number]):
-        before = Horizon.behind(later)
+        before = horizon
         if before.step <= own.closing_step:
             return
         folder = run.child(name)
         with suppress(OSError, ValueError):
             earlier = decode_manifest(folder.read(MANIFEST), name)
-            later.append(earlier)
+            horizon = horizon.behind(earlier)
             last = earlier.last_step
             if earlier.status != "running" and (last is None or last <= own.closing_step):
                 continue

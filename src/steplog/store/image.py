@@ -88,7 +88,7 @@ def _pixels(data: Any) -> np.ndarray:
 
 def _from_pil(image: PIL.Image.Image) -> np.ndarray:
     if image.mode.startswith("I;16"):  # PIL's own conversion clips these to white.
-        return (np.asarray(image) >> 8).astype(np.uint8)
+        return np.array(np.asarray(image) >> 8, dtype=np.uint8)
     if image.mode not in ("1", "L", "LA", "RGB", "RGBA", "I", "F"):
         transparent = image.mode in ("PA", "RGBa") or "transparency" in image.info
         image = image.convert("RGBA" if transparent else "RGB")

@@ -1,0 +1,288 @@
+"""Reads a run folder, also while it is being written.
+
+Every call looks at the folder again and parses only what is new. Nothing is ever written, and
+what is returned is the caller's own copy.
+"""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import operator
+import os
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from steplog.store.attempt import Attempt
+from steplog.store.files import Folder, open_folder
+from steplog.store.hiding import Horizon
+from steplog.store.schema import LogRecord, NewerFormatError, Status, attempts_in, unpack_config
+from steplog.store.series import Points, Series
+from steplog.store.summary import summarize
+
+if TYPE_CHECKING:
+    import pyarrow
+
+_DAMAGE_REPORTS = 1000
+
+
+class RunReader:
+    """A stored run. `open_run` and `list_runs` make these."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._lock = threading.RLock()
+        self._known: dict[str, Attempt] = {}
+        self._damage: dict[str, None] = {}
+        self._damaged_files: set[str] = set()
+        self._attempts()
+
+    @property
+    def path(self) -> str:
+        """The folder or URL."""
+        return str(self._folder)
+
+    @property
+    def name(self) -> str:
+        """The name last given to the run, or else its folder's."""
+        given = (a.manifest.name for a in (self._training(), *reversed(self._attempts())))
+        return next(filter(None, given), os.path.basename(self.path))
+
+    @property
+    def attempts(self) -> list[int]:
+        """The numbers that `series(attempt=...)` takes."""
+        return [attempt.number for attempt in self._attempts()]
+
+    @property
+    def status(self) -> Status:
+        """One of "running", "finished", "failed", "interrupted" and "lost"."""
+        return self._speaker().status
+
+    @property
+    def error(self) -> str | None:
+        """The traceback that goes with `status`, if there is one."""
+        return self._speaker().manifest.error
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config of the newest attempt that trained, or of the newest that has one."""
+        training = self._training()
+        others = [] if training.manifest.config else self._attempts()
+        configured = (a for a in reversed(others) if a.manifest.config)
+        return unpack_config(next(configured, training).manifest)
+
+    @property
+    def damage(self) -> list[str]:
+        """The damage that calls have met and skipped so far, each with its file's name."""
+        with self._lock:
+            return list(self._damage)
+
+    def names(self) -> list[str]:
+        """The names that have a visible point, in order of first appearance."""
+        with self._lock:
+            views = self._views()
+            return [name for name in _all_names(views) if _is_visible(views, name)]
+
+    def series(
+        self,
+        name: str,
+        *,
+        start: int | None = None,
+        stop: int | None = None,
+        max_points: int | None = None,
+        attempt: int | None = None,
+    ) -> Series:
+        """The points of `name` with `start <= step < stop`.
+
+        `max_points` thins them, keeping each bucket's extremes and NaNs. `attempt` gives that
+        attempt's own points, hidden ones included.
+        """
+        if max_points is not None and operator.index(max_points) < 1:
+            raise ValueError(f"series({name!r}): max_points must be 1 or more, got {max_points}.")
+        with self._lock:
+            views = self._views()
+            if not any(name in a.columns for a, _ in views):
+                raise KeyError(self._unknown(name, _all_names(views)))
+            if attempt is not None:
+                views = [(a, Horizon()) for a, _ in views if a.number == attempt]
+                if not views:
+                    raise ValueError(
+                        f"series({name!r}): no attempt {attempt!r}; there are {self.attempts}."
+                    )
+            points = _points(views, name)
+        if start is not None:
+            points = points.take(points.steps >= start)
+        if stop is not None:
+            points = points.take(points.steps < stop)
+        if max_points is not None:
+            points = points.thinned(max_points)
+        return points.as_series(name)
+
+    def logs(self, level: str | int | None = None, rank: int | None = None) -> list[LogRecord]:
+        """The messages of all attempts, as written, at `level` or above."""
+        levels = logging.getLevelNamesMapping()
+        least = levels.get(level, levels.get(level.upper())) if isinstance(level, str) else level
+        if level is not None and not isinstance(least, int):
+            raise ValueError(f"logs: unknown level {level!r}. Pass a number or one of {[*levels]}.")
+        with self._lock:
+            records: list[LogRecord] = []
+            for attempt in self._attempts():
+                attempt.read_logs()
+                records += attempt.logs
+        if rank is not None:
+            records = [record for record in records if record.rank == rank]
+        if least is not None:
+            records = [r for r in records if _level_number(r.level, levels) >= least]
+        return records
+
+    def table(self) -> pyarrow.Table:
+        """All visible numeric points as step, time, name and value, in order of step."""
+        import pyarrow as pa
+
+        parts = [(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int32), np.empty(0))]
+        with self._lock:
+            views = self._views()
+            names = _all_names(views)
+            for i, name in enumerate(names):
+                points = _points(views, name)
+                points = points.take(~points.is_other())
+                ids = np.full(len(points.steps), i, dtype=np.int32)
+                parts.append((points.steps, points.times, ids, points.numbers))
+        steps, times, ids, values = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(steps, kind="stable")
+        return pa.table(
+            {
+                "step": steps[order],
+                "time": times[order],
+                "name": pa.array(names, pa.large_string()).take(ids[order]),
+                "value": values[order],
+            }
+        )
+
+    def __repr__(self) -> str:
+        return f"RunReader({self.path!r})"
+
+    def __str__(self) -> str:
+        with self._lock:
+            views = self._views()
+            series = (_points(views, name).as_series(name) for name in _all_names(views))
+            return summarize(self.name, self.path, self.status, self.error, len(views), series)
+
+    def _attempts(self) -> list[Attempt]:
+        """All attempts, oldest first, with their manifests up to date."""
+        with self._lock:
+            attempts = []
+            for number, name in attempts_in(self._folder.folders()):
+                if name not in self._known:
+                    self._known[name] = Attempt(number, self._folder.child(name), self._report)
+                attempts.append(self._known[name])
+                attempts[-1].read_manifest()
+            attempts = [attempt for attempt in attempts if attempt.exists]
+            if not attempts:
+                raise FileNotFoundError(f"There is no run in {self._folder}.")
+            return attempts
+
+    def _views(self) -> list[tuple[Attempt, Horizon]]:
+        """All attempts with their rows up to date, and how much of each is visible."""
+        attempts = self._attempts()
+        for attempt in attempts:
+            attempt.read_rows()
+            attempt.read_manifest()  # Again: rows just read may belong to a start just recorded.
+        views, horizon = [], Horizon()
+        for attempt in reversed(attempts):
+            views.append((attempt, horizon))
+            horizon = horizon.behind(attempt.manifest)
+        return views[::-1]
+
+    def _training(self) -> Attempt:
+        """The newest attempt that stepped, or the newest if none did."""
+        attempts = self._attempts()
+        return next((a for a in reversed(attempts) if a.manifest.start), attempts[-1])
+
+    def _speaker(self) -> Attempt:
+        """The newest attempt, unless it never stepped and training is still running."""
+        attempts = self._attempts()
+        for attempt in reversed(attempts):
+            if attempt.status == "running":
+                return attempt
+            if attempt.manifest.start:
+                break
+        return attempts[-1]
+
+    def _unknown(self, name: str, names: list[str]) -> str:
+        wanted = str(name).lower()
+        near = [n for n in names if wanted in n.lower()][:5]
+        near = near or difflib.get_close_matches(str(name), names, n=5)
+        hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else "See names()."
+        return f"No series {name!r} in {self.path}. {hint}"
+
+    def _report(self, file: str, problem: str) -> None:
+        if len(self._damage) < _DAMAGE_REPORTS:
+            self._damage[f"{file}: {problem}"] = None
+        if file not in self._damaged_files:
+            self._damaged_files.add(file)
+            warnings.warn(f"{file}: {problem}. The rest is read.", RuntimeWarning, stacklevel=2)
+
+
+def open_run(path_or_url: str | os.PathLike[str]) -> RunReader:
+    """Open the run in a folder, or at an fsspec URL, for reading."""
+    folder = open_folder(path_or_url)
+    try:
+        return RunReader(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(
+            f"There is no run in {folder}. Pass the folder that holds attempt-0001, or find the "
+            "runs below a folder with list_runs."
+        ) from None
+
+
+def list_runs(root: str | os.PathLike[str]) -> list[RunReader]:
+    """Open the runs at or below `root`, sorted by path. One that cannot be opened warns."""
+    top = open_folder(root)
+    runs: list[RunReader] = []
+    waiting, seen = [top], set()
+    while waiting:
+        folder = waiting.pop()
+        if (identity := folder.identity()) in seen:  # Symbolic links may form a loop.
+            continue
+        seen.add(identity)
+        try:
+            names = folder.folders()
+            attempts = {name for _, name in attempts_in(names)}
+            waiting += map(folder.child, sorted(set(names) - attempts, reverse=True))
+            if attempts:
+                runs.append(RunReader(folder))
+        except (OSError, NewerFormatError) as error:
+            if folder is top and not (waiting or isinstance(error, FileNotFoundError)):
+                raise
+            if not isinstance(error, FileNotFoundError):
+                warnings.warn(f"Skipping {folder}: {error}", RuntimeWarning, stacklevel=2)
+    return sorted(runs, key=lambda run: run.path)
+
+
+def _all_names(views: list[tuple[Attempt, Horizon]]) -> list[str]:
+    return list(dict.fromkeys(name for attempt, _ in views for name in attempt.columns))
+
+
+def _is_visible(views: list[tuple[Attempt, Horizon]], name: str) -> bool:
+    if any(horizon == Horizon() and name in attempt.columns for attempt, horizon in views):
+        return True
+    return len(_points(views, name).steps) > 0
+
+
+def _points(views: list[tuple[Attempt, Horizon]], name: str) -> Points:
+    parts = []
+    for attempt, horizon in [view for view in views if name in view[0].columns] or views[:1]:
+        points = attempt.points(name).without_replaced()
+        parts.append(points.take(~horizon.hides(points.steps, points.closing)))
+    return Points.joined(parts).last_by_step()
+
+
+def _level_number(name: str, levels: dict[str, int]) -> int:
+    if name in levels:
+        return levels[name]
+    number = name.removeprefix("Level ")  # How `logging` names a level that has no name.
+    return int(number) if number.isdecimal() else logging.INFO
