@@ -1,0 +1,114 @@
+"""Training telemetry that is right on any number of ranks, free to call, and kept."""
+
+from steplog.loggers import Callback, Logger, ProgressLogger
+from steplog.meters import (
+    AveragedExponentMeter,
+    AverageMeter,
+    BaseMeter,
+    CachedLambda,
+    DelayedScalar,
+    DistributionMeter,
+    FrequencyMeter,
+    GatherMeter,
+    LastMeter,
+    MaxMeter,
+    MinMeter,
+    RateMeter,
+    ShardedNormMeter,
+    StdMeter,
+    StopwatchMeter,
+    SummedMeter,
+    cached_lambda,
+    safe_round,
+)
+from steplog.ranks import (
+    ShardSampler,
+    get_device,
+    get_rank,
+    get_world_size,
+    initialize_distributed_training,
+)
+from steplog.recording.console import log, log_accuracy, logAccuracy
+from steplog.recording.groups import group
+from steplog.recording.objects import log_distribution, log_gathered, log_meter
+from steplog.recording.replicas import replicated
+from steplog.recording.run import Run
+from steplog.recording.scalars import (
+    log_averaged,
+    log_averaged_exponent,
+    log_dict,
+    log_last,
+    log_max,
+    log_min,
+    log_rate,
+    log_sharded_norm,
+    log_std,
+    log_summed,
+)
+from steplog.recording.timers import (
+    log_event_end,
+    log_event_occurence,
+    log_event_occurrence,
+    log_event_start,
+    timed,
+)
+from steplog.store import Histogram, Image, list_runs, open_run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AverageMeter",
+    "AveragedExponentMeter",
+    "BaseMeter",
+    "CachedLambda",
+    "Callback",
+    "DelayedScalar",
+    "DistributionMeter",
+    "FrequencyMeter",
+    "GatherMeter",
+    "Histogram",
+    "Image",
+    "LastMeter",
+    "Logger",
+    "MaxMeter",
+    "MinMeter",
+    "ProgressLogger",
+    "RateMeter",
+    "Run",
+    "ShardSampler",
+    "ShardedNormMeter",
+    "StdMeter",
+    "StopwatchMeter",
+    "SummedMeter",
+    "cached_lambda",
+    "get_device",
+    "get_rank",
+    "get_world_size",
+    "group",
+    "initialize_distributed_training",
+    "list_runs",
+    "log",
+    "logAccuracy",
+    "log_accuracy",
+    "log_averaged",
+    "log_averaged_exponent",
+    "log_dict",
+    "log_distribution",
+    "log_event_end",
+    "log_event_occurence",
+    "log_event_occurrence",
+    "log_event_start",
+    "log_gathered",
+    "log_last",
+    "log_max",
+    "log_meter",
+    "log_min",
+    "log_rate",
+    "log_sharded_norm",
+    "log_std",
+    "log_summed",
+    "open_run",
+    "replicated",
+    "safe_round",
+    "timed",
+]

@@ -3,7 +3,7 @@
 from .base import BaseMeter, class_name
 from .blueprints import UnknownMeter, blueprint, build, merge_into
 from .codec import from_json, to_json
-from .data import plain
+from .data import ATOMS, plain
 from .distribution import DistributionMeter
 from .scalars import CachedLambda, DelayedScalar, cached_lambda, safe_round, scalar
 from .statistics import (
@@ -20,6 +20,7 @@ from .statistics import (
 from .timers import FrequencyMeter, RateMeter, StopwatchMeter
 
 __all__ = [
+    "ATOMS",
     "AverageMeter",
     "AveragedExponentMeter",
     "BaseMeter",

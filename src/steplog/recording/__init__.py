@@ -1,0 +1,1 @@
+"""`log_*`, groups and `Run`: the training thread's side, and the worker that serves it."""

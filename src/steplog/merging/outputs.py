@@ -1,0 +1,94 @@
+"""What merging hands on, for the store, the loggers and the ranks that asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplog.merging.cells import Floats, Indices
+from steplog.merging.messages import Answer, Text, Topic, Write
+
+#: Called with a cause and a message; the receiver says each cause once.
+Warn: TypeAlias = Callable[[str, str], None]
+
+#: Seconds after which what is incomplete is stored provisionally, and waiting calls speak up.
+PATIENCE = 10.0
+
+
+class Binned(dict[str, Any]):
+    """What `DistributionMeter.compute` returned, marked apart from a user's own dict."""
+
+
+@dataclass
+class Merged:
+    """Rows, as dicts and with their numeric points again in columns."""
+
+    steps: NDArray[np.int64]
+    times: Floats
+    values: list[dict[str, Any]]
+    names: Sequence[str]
+    offsets: NDArray[np.int64]
+    ids: Indices
+    numbers: Floats
+    low: Floats
+    high: Floats
+    high_rank: NDArray[np.int32]
+    #: The row and name of each `Binned` in `values`.
+    binned: list[tuple[int, str]] = field(default_factory=list)
+    from_group: bool = False
+    closing: bool = False
+    provisional: bool = False
+    missing: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The first step since the start or a restart. `step` is None after a fresh start."""
+
+    step: int | None
+    #: Where the window that is being continued began, if one is.
+    window_start: int | None
+
+
+@dataclass(frozen=True)
+class Restarted:
+    """All ranks went back to a checkpoint; what follows replaces earlier steps."""
+
+
+@dataclass(frozen=True)
+class Said:
+    """A rank's line of text."""
+
+    rank: int
+    text: Text
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An answer, to be sent once the outputs before it are as safe as its topic demands."""
+
+    ranks: list[int]
+    topic: Topic
+    answer: Answer
+
+
+Output: TypeAlias = Merged | Write | Begun | Restarted | Said | Reply
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 3" or "ranks 1, 4-7", cut short after a dozen spans."""
+    ordered = sorted(ranks)
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans[:12])
+    if len(spans) > 12:
+        text += f", ... ({len(ordered)} in all)"
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

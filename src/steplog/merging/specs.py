@@ -1,0 +1,60 @@
+"""What a rank declares about a meter before it sends values for it."""
+
+from __future__ import annotations
+
+import hashlib
+from enum import IntEnum
+
+import msgspec
+
+MAX_NAMES = 100_000
+
+
+class Kind(IntEnum):
+    """The statistic a meter keeps. Checkpoints hold the names; only live ranks see the numbers."""
+
+    # Means. These come first so that `kind <= LAST` selects them.
+    AVERAGE = 0
+    EXPONENT = 1
+    FREQUENCY = 2
+    STOPWATCH = 3
+    LAST = 4
+    # Other statistics that fit in a cell (see `cells`).
+    STD = 5
+    SUM = 6
+    RATE = 7
+    MAX = 8
+    MIN = 9
+    NORM = 10
+    # Meter objects, which travel as their states.
+    GATHER = 11
+    DISTRIBUTION = 12
+    CUSTOM = 13
+
+
+class Spec(msgspec.Struct, frozen=True, array_like=True):
+    """One meter of one run or group."""
+
+    name: str
+    kind: Kind
+    round: int | None = None
+    reset: bool = True
+    priority: float = 100
+    #: For `Kind.CUSTOM`: the class's registered name, and its blueprint as JSON.
+    meter_class: str = ""
+    blueprint: str = ""
+    #: A little-endian bit mask of the ranks that hold the same data, or empty.
+    replicas: bytes = b""
+    #: Whether `replicas` joins several process groups, and so names only part of its class.
+    nested: bool = False
+
+    def describe(self) -> str:
+        """Say what must agree wherever this name is logged."""
+        what = self.meter_class or self.kind.name.lower()
+        return what if self.reset else f"{what} with reset=False"
+
+    def key(self) -> int:
+        """Return a number, exact in a float64, that every rank derives alike without talking."""
+        identity = (self.name, self.describe(), self.replicas, self.nested)
+        digest = hashlib.blake2b(msgspec.msgpack.encode(identity), digest_size=7).digest()
+        return int.from_bytes(digest) >> 3

@@ -1,0 +1,114 @@
+"""`log` and `logAccuracy`: a line for the console that the run keeps too."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+from steplog import meters, ranks
+from steplog.recording import process, scope, writes
+from steplog.recording.names import named
+from steplog.recording.notices import general
+from steplog.recording.run import Run
+from steplog.recording.session import Session
+
+
+class _DefaultRun(Run):
+    """Keeps the lines that are logged with no run open.
+
+    Only rank 0 has it, so it must not become current: groups would then differ between ranks.
+    """
+
+    def _make_current(self) -> None:
+        pass
+
+
+_default: _DefaultRun | None = None
+_accuracy_counts: weakref.WeakKeyDictionary[Session, itertools.count[int]]
+_accuracy_counts = weakref.WeakKeyDictionary()
+
+
+def _open_run() -> Session | None:
+    frames = scope.frames()
+    return frames[0].session if frames and frames[0].session.is_run else scope.newest_run()
+
+
+def _is_first_rank() -> bool:
+    session = _open_run()
+    return (session is not None and session.local) or ranks.get_rank() == 0
+
+
+def _session(call: str) -> Session | None:
+    """Return the run that keeps rank 0's lines, opening the default one if need be."""
+    global _default
+    if (session := _open_run()) is not None:
+        return session
+    if process.forked_from_run:
+        general.say(
+            f"forked {process.generation}",
+            f"{call} was called in a forked process: it prints, but the run does not store it.",
+        )
+        return None
+    with process.lock:
+        if _default is None or _default._session.closed:
+            try:
+                _default = _DefaultRun(loggers=[], local=True)
+            except OSError as error:
+                general.say("default run", f"Lines are printed but not stored: {error}")
+                return None
+        return _default._session
+
+
+def _print(text: str) -> None:
+    stream = sys.stdout
+    if stream is None:
+        return
+    try:
+        try:
+            stream.write(text + "\n")
+        except UnicodeEncodeError as error:
+            stream.write(
+                text.encode(error.encoding, "backslashreplace").decode(error.encoding) + "\n"
+            )
+        stream.flush()
+    except (OSError, ValueError) as error:
+        with contextlib.suppress(Exception):
+            general.say("console", f"Cannot print ({error}); lines are still stored.")
+
+
+def log(string: Any) -> None:
+    """Print the text as it is, on rank 0 only, and store it in the run."""
+    if isinstance(string, Mapping):
+        raise TypeError("log() takes text, and got a dict. To log its numbers, call log_dict().")
+    if _is_first_rank():
+        text = str(string)
+        _print(text)
+        if (session := _session("log()")) is not None:
+            session.add_text("INFO", "steplog", text)
+
+
+def logAccuracy(accuracy: SupportsFloat) -> None:
+    """Print rank 0's value, and store it as the series `accuracy`.
+
+    Its step is the current one or, while no step has been taken, 1, 2, 3... Printing a tensor
+    waits for its device.
+    """
+    try:
+        value = meters.scalar(accuracy) if _is_first_rank() else None
+    except TypeError as error:
+        raise named(error, "logAccuracy", "accuracy") from None
+    if value is None:
+        return
+    text = f"Accuracy: {value}"
+    if (session := _session("logAccuracy()")) is not None:
+        step = session.step or next(_accuracy_counts.setdefault(session, itertools.count(1)))
+        writes.write(session, {"accuracy": value}, step, "logAccuracy")
+        session.add_text("INFO", "steplog", text)
+    _print(text)
+
+
+log_accuracy = logAccuracy

@@ -1,0 +1,73 @@
+"""The engine of every rank but 0: posts its messages, and takes the answers."""
+
+from __future__ import annotations
+
+from steplog.merging.messages import Closed, Write
+from steplog.ranks import LinkError, Spoke
+from steplog.recording import wire
+from steplog.recording.engine import Engine
+
+#: Undelivered bytes above which finished steps are held back; held bytes above which they are
+#: coalesced; and undelivered bytes (text, writes, groups) above which rank 0 is given up.
+_MAX_IN_FLIGHT = 4 * 2**20
+_MAX_HELD = 32 * 2**20
+_MAX_BACKLOG = 2**30
+
+
+class Follower(Engine):
+    """Posts in batches: the more ranks, the longer apart, to spare the store and rank 0."""
+
+    _spoke: Spoke | None = None
+    _posted_at = 0.0
+    _closed = False
+
+    def awaited(self) -> tuple[int, ...]:
+        return (0,)
+
+    def _tick(self, now: float) -> bool:
+        more = self._fold()
+        if self._spoke is None and self.link is not None:
+            self._spoke = self.link.spoke(self._channel, self.rank, self.world_size)
+        try:
+            self._post(now)
+        except LinkError as error:
+            if not self.closing or not self._closed or (self._spoke and self._spoke.backlog):
+                self._notices.tell(
+                    f"Rank 0 cannot be reached: {error}. What this rank logs from now on is lost."
+                )
+            self._stop(f"rank 0 cannot be reached: {error}")
+            return False
+        delivered = self._closed and self._spoke is not None and not self._spoke.backlog
+        if self.giving_up or (delivered and not self._waiters):
+            self._stop("the run is closed")
+        return more
+
+    def _stop(self, why: str) -> None:
+        self._spoke = None
+        self._waiters.fail(why)
+        self._stream.discard()
+        self.done.set()
+
+    def _post(self, now: float) -> None:
+        spoke, folder = self._spoke, self._folder
+        if folder.size > _MAX_HELD:
+            self._notices.say(
+                "held",
+                "Rank 0 is not taking this rank's steps as fast as they come, so they are "
+                "coalesced into wider rows. Totals stay exact.",
+            )
+            folder.coalesce(8)
+        if (spoke.backlog if spoke else 0) + folder.waiting > _MAX_BACKLOG:
+            raise LinkError(f"{_MAX_BACKLOG / 2**30:.0f} GiB are waiting for it")
+        if spoke is None:
+            return
+        due = self.urgent or now - self._posted_at >= min(self.world_size / 4096, 0.25)
+        if due and (spoke.backlog < _MAX_IN_FLIGHT or self.urgent) and (messages := folder.take()):
+            self._posted_at = now
+            for message in messages:
+                if isinstance(message, Write):
+                    message.values = wire.packed(message.values)
+                self._closed |= isinstance(message, Closed)
+            spoke.send(wire.encode(messages))
+        for answer in spoke.pump(expecting=bool(self._waiters)):
+            self._waiters.deliver(wire.decode_answer(answer))

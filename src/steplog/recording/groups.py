@@ -1,0 +1,165 @@
+"""`group`: diverting a thread's values into meters of their own, such as for validation."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from types import TracebackType
+from typing import Any, Self
+
+from steplog import ranks
+from steplog.merging.folder import Open
+from steplog.merging.messages import GroupId, Left, Release
+from steplog.recording import process, scope, values
+from steplog.recording.books import Book
+from steplog.recording.names import Claims, check_name, named
+from steplog.recording.scope import Frame, thread
+from steplog.recording.session import Session
+from steplog.recording.waiting import Waiter
+
+_TIMEOUT = 600.0
+#: The sessions of groups that are entered with no run open: shared with other ranks, and local.
+_without_run: dict[bool, Session] = {}
+
+
+def _session_without_run(local: bool) -> Session:
+    local = local or ranks.get_world_size() == 1
+    with process.lock:
+        session = _without_run.get(local)
+        if session is not None and not session.closed and not local:
+            link, now = session.bind().link, ranks.find_link()
+            if now is not None and now is not link:  # The process group has been made anew.
+                _close(session, None)
+        if session is None or session.closed:
+            session = Session(is_run=False, local=local, log_every=1, timeout=_TIMEOUT)
+            _without_run[local] = session
+            process.close_at_exit(session, lambda error: _close(session, error, exiting=True))
+            session.bind()
+        return session
+
+
+def _close(session: Session, error: BaseException | None, *, exiting: bool = False) -> None:
+    process.closed(session)
+    if exiting:  # Nobody is left to read a result.
+        for entry in list(session.entries):
+            if isinstance(entry, _Entry) and entry.left:
+                session.entries.discard(entry)
+    session.close(error)
+
+
+class _Entry:
+    """One time in a group. Rank 0 keeps the result for as long as this object may ask for it."""
+
+    def __init__(self, name: str, local: bool, divert: bool) -> None:
+        frames = scope.frames()
+        outer = frames[-1] if frames else None
+        self._session = session = outer.session if outer else _session_without_run(local)
+        local = local or bool(outer and outer.local)
+        prefix = outer.book.prefix if outer else ""
+        path = prefix + check_name(name, prefix)
+        owner = session.bind().rank if local else -1
+        with session.lock:
+            session.group_counts[path, local] += 1
+            self._id = GroupId(path, session.group_counts[path, local], owner)
+            session.entries.add(self)
+        claims = outer.book.claims if outer else Claims()
+        self._book = Book(next(session.book_numbers), path, session.stream, claims)
+        session.stream.push(Open(self._book.number, self._id))
+
+        fed = scope.current() if divert else None
+        self._stopped = [book for book in fed.books if book.stop_clock()] if fed else []
+        self._frame = Frame(session, self._book, divert, local)
+        self._frames = thread.frames
+        self._frames.append(self._frame)
+        scope.forget()
+        self.left = False
+        self._failed = False
+        self._request: tuple[str, Waiter] | None = None
+
+    def leave(self, failed: bool) -> None:
+        session = self._session
+        with session.lock:
+            if self.left:
+                return
+            self.left, self._failed = True, failed
+        if self._frame in self._frames:
+            self._frames.remove(self._frame)
+        scope.retire(self._book)
+        for book in self._stopped:
+            book.start_clock()
+        if session.closed:
+            return
+        session.bind()
+        session.ship()
+        session.stream.push(
+            Left(self._id, session.step, time.time(), self._book.clock() / 1e9, failed)
+        )
+        self._release = weakref.finalize(self, session.stream.push, Release(self._id))
+        self._release.atexit = False
+
+    def settle(self, failed: bool) -> None:
+        self.leave(failed)
+        if not failed and not self._failed and self._request is None:
+            self._request = self._session.request("group", self._id)
+
+    def compute(self) -> dict[str, Any]:
+        call = f'group("{self._id.path}").compute()'
+        if not self.left:
+            raise RuntimeError(f"{call} was called inside the group. Call it after the with block.")
+        if self._failed:
+            raise RuntimeError(f"{call} has no result: the group was left by an exception.")
+        session = self._session
+        if self._request is None:
+            if session.closed:
+                raise RuntimeError(f"{call} has no result: its run has ended. Call it earlier.")
+            self._request = session.request("group", self._id)
+        try:
+            answer = session.wait(call, *self._request, cure="group")
+        except BaseException:
+            if not self._request[1].done.is_set():
+                self._request = None
+            raise
+        self._release()
+        return values.computed(answer.values)
+
+
+class Group:
+    """What `group` returns. It may be entered again, and then stands for the newest time."""
+
+    def __init__(self, name: str, local: bool, divert: bool) -> None:
+        self._arguments = (name, local, divert)
+        self._entry: _Entry | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            if self._entry is not None and not self._entry.left:
+                raise ValueError("this group object is already entered. Call group() again.")
+            self._entry = _Entry(*self._arguments)
+        except (TypeError, ValueError) as error:
+            raise named(error, "group", self._arguments[0]) from None
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._entry is not None:
+            self._entry.leave(failed=kind is not None)
+
+    def compute(self) -> dict[str, Any]:
+        """Wait until every rank has left the group, and return its values by their bare names."""
+        if self._entry is None:
+            raise RuntimeError("group(...).compute() needs the group to be entered: use `with`.")
+        return self._entry.compute()
+
+
+def group(name: str, *, local: bool = False, divert: bool = True) -> Group:
+    """Return a context manager that diverts this thread's `log_*` calls into separate meters.
+
+    When every rank has left it, the result is stored as `<name>/<metric>`. Leaving never waits.
+    With `divert=False` the enclosing run or group gets the values too. `local=True` is for a group
+    that only this rank enters.
+    """
+    return Group(name, local, divert)

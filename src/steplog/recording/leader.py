@@ -1,0 +1,151 @@
+"""Rank 0's engine: merges all ranks' messages, stores the rows, and answers."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from typing import NamedTuple
+
+from steplog.merging.ledger import Ledger
+from steplog.merging.messages import Answer
+from steplog.merging.outputs import PATIENCE, Output, Reply
+from steplog.ranks import Hub, LinkError
+from steplog.recording import wire
+from steplog.recording.engine import Engine
+from steplog.recording.sink import Sink
+from steplog.recording.waiting import FOLDER_TOKEN
+
+#: Seconds that a checkpoint waits for its rows to be written, so that a kill leaves no gap.
+_STATE_PATIENCE = 5.0
+#: Seconds that rank 0, which may host the store, stays for the others to read its last answers.
+_LINGER = 5.0
+
+
+class _Held(NamedTuple):
+    """A reply that waits for events, each until its deadline."""
+
+    reply: Reply
+    gates: list[tuple[threading.Event, float]]
+
+
+class Leader(Engine):
+    """Also the engine of a single process, and of a local run."""
+
+    ledger: Ledger
+    sink: Sink | None
+
+    def lead(self, ledger: Ledger, sink: Sink | None) -> None:
+        """Finish setting up. Groups without a run have no sink."""
+        self.ledger, self.sink = ledger, sink
+        self._hub: Hub | None = None
+        self._broken = False
+        self._held: list[_Held] = []
+        self._finished_at: float | None = None
+        self._awaited: tuple[int, ...] = ()
+
+    @property
+    def urgent(self) -> bool:
+        return super().urgent or bool(self._held)
+
+    def awaited(self) -> tuple[int, ...]:
+        return self._awaited
+
+    def _tick(self, now: float) -> bool:
+        more = False
+        if self._finished_at is None:
+            more = self._fold()
+            for message in self._folder.take():
+                self.ledger.receive(0, message, now)
+            self._listen(now)
+            self._hand_on(self.ledger.advance(now), now)
+            if 0 in self.ledger.closed:
+                self._try_to_finish(now)
+        try:
+            self._send_replies(now)
+            if self._finished_at is not None and not self._held:
+                self._hang_up(now - self._finished_at)
+        except LinkError as error:
+            self._lose_link(error)
+        return more
+
+    def _listen(self, now: float) -> None:
+        if self._hub is None:
+            if self.link is None or self._broken:
+                return
+            self._hub = self.link.hub(self._channel, self.world_size)
+            if self.sink is not None and self.sink.announce is not None:
+                answer = Answer(FOLDER_TOKEN, wire.as_text(self.sink.announce))
+                self._hub.send(range(1, self.world_size), wire.encode(answer))
+        try:
+            posts = self._hub.poll()
+        except LinkError as error:
+            self._lose_link(error)
+            return
+        receive, decode = self.ledger.receive, wire.decode_messages
+        for rank, post in posts:
+            for message in decode(post):
+                receive(rank, message, now)
+
+    def _lose_link(self, error: LinkError) -> None:
+        self._hub, self._broken = None, True
+        self.ledger.drop(list(range(1, self.world_size)), str(error))
+
+    def _try_to_finish(self, now: float) -> None:
+        awaited = self.ledger.awaited("close")
+        if self.sink is None:
+            # Without a run, a rank that has not used a group has nothing to close.
+            needed = self.ledger.heard.union(self.ledger.awaited("groups"))
+            awaited = [rank for rank in awaited if rank in needed]
+        if awaited and not self.giving_up:
+            self._awaited = tuple(awaited)
+            return
+        self.ledger.drop(awaited, "the run is closing")
+        self._hand_on(self.ledger.finish(now, time.time()), now)
+        self._finished_at = now
+
+    def _hand_on(self, outputs: list[Output], now: float) -> None:
+        for output in outputs:
+            if isinstance(output, Reply):
+                self._held.append(_Held(output, self._gates(output, now)))
+            elif self.sink is not None:
+                self.sink.take(output)
+        if self.sink is not None:
+            self.sink.pass_on()
+
+    def _gates(self, reply: Reply, now: float) -> list[tuple[threading.Event, float]]:
+        if self.sink is None or reply.answer.awaited:
+            return []
+        writer = self.sink.writer
+        if reply.topic == "flush":
+            loggers = [(event, now + PATIENCE) for event in self.sink.flush_loggers()]
+            return [(writer.barrier(fsync=True), math.inf), *loggers]
+        if reply.topic == "state" and not writer.failing:
+            return [(writer.barrier(fsync=False), now + _STATE_PATIENCE)]
+        if reply.topic == "final":
+            return [(writer.barrier(fsync=False), now + 1)]
+        return []
+
+    def _send_replies(self, now: float) -> None:
+        held, self._held = self._held, []
+        for item in held:
+            if not all(event.is_set() or now >= deadline for event, deadline in item.gates):
+                if not self.giving_up:
+                    self._held.append(item)
+                continue
+            if 0 in item.reply.ranks:
+                self._waiters.deliver(item.reply.answer)
+            if self._hub is not None and (others := [rank for rank in item.reply.ranks if rank]):
+                self._hub.send(others, wire.encode(item.reply.answer))
+        if self._hub is not None:
+            self._hub.flush()
+
+    def _hang_up(self, lingered: float) -> None:
+        if self._hub is not None:
+            troubled = self.giving_up or self.ledger.dropped or self.ledger.failure()
+            if lingered < (0.5 if troubled else _LINGER) and not self._hub.all_read():
+                return
+            hub, self._hub = self._hub, None
+            hub.close()
+        self._waiters.fail("the run is closed")
+        self.done.set()

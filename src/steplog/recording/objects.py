@@ -1,0 +1,223 @@
+"""The `log_*` functions that feed meter objects: distributions, gathers, and the user's own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from steplog import devices, meters
+from steplog.devices import Pending
+from steplog.merging.folder import Use
+from steplog.merging.specs import Kind
+from steplog.meters import BaseMeter
+from steplog.recording import replicas, scalars, timers, values
+from steplog.recording.books import Live
+from steplog.recording.names import named
+from steplog.recording.recorder import Call, active, declare, evaluated, skips
+from steplog.recording.scope import Scope
+from steplog.recording.stream import Later
+
+_DISTRIBUTION = Call("log_distribution", Kind.DISTRIBUTION)
+
+
+def _queue(
+    scope: Scope, name: str, code: float, needs: list[Pending], call: Callable[[Any], object]
+) -> None:
+    """Have the worker make a call on a slot's meter, once `needs` have arrived."""
+    use = Use(int(code), call)
+    scope.session.stream.push(Later(name, needs, lambda: use) if needs else use)
+
+
+def log_distribution(
+    name: str,
+    value: Any,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log every element of an array into a histogram whose quantiles are within 1%."""
+    if (scope := active(_DISTRIBUTION.function)) is None:
+        return
+
+    def sample() -> None:
+        _bin(scope, name, evaluated(value), round, reset, priority)
+
+    if callable(value) and skips(scope, name, reset, sample):
+        declare(scope, _DISTRIBUTION, name, round, reset, priority)
+    else:
+        sample()
+
+
+def _bin(
+    scope: Scope, name: str, array: Any, round: int | None, reset: bool, priority: float
+) -> None:
+    needs = []
+    try:
+        if devices.is_array(array):
+            needs.append(devices.bin_values(array))
+            scope = replicas.of_value(scope, array)
+        else:
+            binned = meters.DistributionMeter()
+            binned.log(array)
+    except (TypeError, ValueError) as error:
+        raise named(error, _DISTRIBUTION.function, name) from None
+
+    def add(meter: meters.DistributionMeter) -> None:
+        if needs:
+            meter._log_binned(*needs[0].result())
+        else:
+            meter.merge(vars(binned))
+
+    for code in declare(scope, _DISTRIBUTION, name, round, reset, priority):
+        _queue(scope, name, code, needs, add)
+
+
+def log_gathered(name: str, value: Any, reset: bool = True, priority: float = 100) -> None:
+    """Collect plain data or arrays, which `compute()` returns as one list in rank order.
+
+    Each call adds one item, with arrays as nested lists. Nothing is stored.
+    """
+    if (scope := active("log_gathered")) is None:
+        return
+    value = evaluated(value)
+    needs: list[Pending] = []
+    try:
+        copy = values.plain_snapshot(value, needs)
+        scope = replicas.of_value(scope, value)
+        codes = scope.codes(name, Kind.GATHER, None, reset, priority)
+    except (TypeError, ValueError) as error:
+        raise named(error, "log_gathered", name) from None
+    notices = scope.session.notices  # which knows the rank by the time that the worker calls
+
+    def add(meter: Any) -> None:
+        meter.log(values.arrived(copy), notices.rank)
+
+    for code in codes:
+        _queue(scope, name, code, needs, add)
+
+
+def _stopwatch(name: str, mode: str, **options: Any) -> None:
+    if mode not in ("start", "end"):
+        raise named(AssertionError('Unknown mode. Pass "start" or "end".'), "log_meter", name)
+    (timers.log_event_start if mode == "start" else timers.log_event_end)(name, **options)
+
+
+#: Built-in meters take the path of their own function, so that the two can share a name.
+_BUILT_IN: dict[type, Callable[..., None]] = {
+    meters.AverageMeter: scalars.log_averaged,
+    meters.AveragedExponentMeter: scalars.log_averaged_exponent,
+    meters.StdMeter: scalars.log_std,
+    meters.SummedMeter: scalars.log_summed,
+    meters.MaxMeter: scalars.log_max,
+    meters.MinMeter: scalars.log_min,
+    meters.LastMeter: scalars.log_last,
+    meters.ShardedNormMeter: scalars.log_sharded_norm,
+    meters.RateMeter: scalars.log_rate,
+    meters.FrequencyMeter: timers.log_event_occurence,
+    meters.StopwatchMeter: _stopwatch,
+    meters.DistributionMeter: log_distribution,
+    meters.GatherMeter: lambda name, value, round, **options: log_gathered(name, value, **options),
+}
+
+
+def log_meter(
+    name: str,
+    meter_factory: Callable[[], BaseMeter],
+    reset: bool = True,
+    priority: float = 100,
+    force_log: bool = False,
+    **kwargs: Any,
+) -> None:
+    """Call `log(**kwargs)` on the meter that `meter_factory()` makes for each step and rank.
+
+    Callable arguments are lazy, unless `force_log`. If any argument holds a torch or JAX array,
+    the call is made later, on the worker, with a copy on the host.
+    """
+    if (scope := active("log_meter")) is None:
+        return
+    try:
+        meter = _new_meter(meter_factory)
+        built_in = _BUILT_IN.get(type(meter))
+        arguments = _arguments(meter, kwargs) if built_in else ()
+    except TypeError as error:
+        raise named(error, "log_meter", name) from None
+    if built_in is not None:
+        arguments = tuple(map(evaluated, arguments)) if force_log else arguments
+        built_in(name, *arguments, round=meter.round, reset=reset, priority=priority)
+        return
+
+    def sample() -> None:
+        now = {key: evaluated(value) for key, value in kwargs.items()}
+        try:
+            _feed(scope, name, meter, meter_factory, reset, priority, now)
+        except Exception as error:
+            raise named(error, "log_meter", name)  # noqa: B904 (it is the same error)
+
+    if (
+        force_log
+        or not any(map(callable, kwargs.values()))
+        or not skips(scope, name, reset, sample)
+    ):
+        sample()
+
+
+def _new_meter(factory: Any) -> BaseMeter:
+    meter = factory() if callable(factory) else None
+    if not isinstance(meter, BaseMeter):
+        raise TypeError(
+            f"meter_factory must return a new BaseMeter, got {factory!r:.60}. Pass the class, or "
+            "a lambda that calls it."
+        )
+    return meter
+
+
+def _arguments(meter: BaseMeter, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    signature = inspect.signature(meter.log)
+    try:
+        return signature.bind(**kwargs).args
+    except TypeError as error:
+        expected = ", ".join(signature.parameters) or "no arguments"
+        raise TypeError(f"{error}. {type(meter).__name__}.log takes: {expected}.") from None
+
+
+def _feed(
+    scope: Scope,
+    name: str,
+    fresh: BaseMeter,
+    factory: Callable[[], BaseMeter],
+    reset: bool,
+    priority: float,
+    kwargs: dict[str, Any],
+) -> None:
+    session, meter_class = scope.session, meters.class_name(type(fresh))
+    blueprint = ""
+    if not (isinstance(name, str) and name in scope.slots):
+        blueprint = meters.to_json(meters.blueprint(fresh))
+        _arguments(fresh, kwargs)
+    needs: list[Pending] = []
+    kwargs = values.snapshot(kwargs, needs)
+    codes = scope.codes(name, Kind.CUSTOM, None, reset, priority, meter_class, blueprint)
+    # Under the lock, so that a step cannot end, and the worker read the meter, during the call.
+    with session.lock:
+        for position, (book, code) in enumerate(zip(scope.books, codes, strict=True)):
+            old = live = book.live.get(code)
+            if live is None or live.serial != session.serial:
+                live = Live(factory() if position else fresh, session.serial)
+                if old is not None:
+                    if live.meter is old.meter:
+                        raise TypeError("meter_factory must return a new meter on each call.")
+                    old.meter._hand_over(live.meter)
+            live.handed_over |= bool(needs)
+            if not live.handed_over:
+                live.meter.log(**kwargs)
+            if live is not old:
+                book.live[code] = live
+                session.stream.push(Use(int(code), meter=live.meter))
+            if live.handed_over:
+                _queue(scope, name, code, needs, partial(_log_later, kwargs))
+
+
+def _log_later(kwargs: dict[str, Any], meter: BaseMeter) -> None:
+    meter.log(**values.arrived(kwargs))

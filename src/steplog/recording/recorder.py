@@ -1,0 +1,180 @@
+"""The general path of every `log_*` call that takes scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from steplog import devices
+from steplog.devices import Pending
+from steplog.merging.cells import addend
+from steplog.merging.specs import Kind
+from steplog.recording import process, replicas, values
+from steplog.recording.names import named
+from steplog.recording.notices import general
+from steplog.recording.scope import Scope, current
+from steplog.recording.stream import Awaited, Number
+
+#: Kinds that stay true when lazy values are only sampled.
+_SAMPLED = frozenset({Kind.AVERAGE, Kind.EXPONENT, Kind.STD, Kind.LAST})
+_SUMMED = frozenset({Kind.SUM, Kind.RATE})
+
+
+class Call(NamedTuple):
+    """A `log_*` function, as error messages name it, and the kind of meter that it feeds."""
+
+    function: str
+    kind: Kind
+
+
+def active(function: str) -> Scope | None:
+    """Return this thread's scope, or None if the call is to do nothing."""
+    scope = current()
+    if scope is None and process.forked_from_run:
+        general.say(
+            f"forked {process.generation}",
+            f"{function}() was called in a forked process, such as a DataLoader worker, and values "
+            "logged there are not stored. Return them with the batch, and log them in the parent.",
+        )
+    elif scope is None:
+        general.say(
+            "nothing open",
+            f"{function}() was called with no Run and no group open, so it does nothing. Open a "
+            "steplog.Run first. This is said once.",
+        )
+    return scope
+
+
+def skips(scope: Scope, name: str, reset: bool, again: Callable[[], None]) -> bool:
+    """Say whether a lazy value is passed over in this step. `again` logs it after all."""
+    if not reset or scope.in_group or scope.session.samples():
+        return False
+    scope.session.skip(name, again)
+    return True
+
+
+def record(
+    call: Call,
+    name: str,
+    value: Any,
+    weight: Any,
+    round: int | None,
+    reset: bool,
+    priority: float,
+) -> None:
+    """Log a scalar, which may be lazy or on a device."""
+    scope = active(call.function)
+    if scope is None:
+        return
+    if not (callable(value) or callable(weight)):
+        _record(scope, call, name, value, weight, round, reset, priority)
+        return
+
+    def sample() -> None:
+        _record(scope, call, name, evaluated(value), evaluated(weight), round, reset, priority)
+
+    if call.kind in _SAMPLED and skips(scope, name, reset, sample):
+        declare(scope, call, name, round, reset, priority)
+    else:
+        sample()
+
+
+def evaluated(value: Any) -> Any:
+    return value() if callable(value) else value
+
+
+def declare(
+    scope: Scope, call: Call, name: str, round: int | None, reset: bool, priority: float
+) -> tuple[float, ...]:
+    """Return a name's codes; raise, naming the call, if the name means something else."""
+    try:
+        return scope.codes(name, call.kind, round, reset, priority)
+    except (TypeError, ValueError) as error:
+        raise named(error, call.function, name) from None
+
+
+def _record(
+    scope: Scope,
+    call: Call,
+    name: str,
+    value: Any,
+    weight: Any,
+    round: int | None,
+    reset: bool,
+    priority: float,
+) -> None:
+    try:
+        number = values.number(value)
+        weight = weight if weight is ONE else values.weight(weight)
+        if isinstance(number, Pending):
+            scope = replicas.of_value(scope, value)
+        codes = scope.codes(name, call.kind, round, reset, priority)
+    except (TypeError, ValueError) as error:
+        raise named(error, call.function, name) from None
+    append(scope, name, codes, number, None if call.kind in _SUMMED else weight)
+
+
+#: The default weight, which needs no checking.
+ONE = 1.0
+
+
+def append(
+    scope: Scope,
+    name: str,
+    codes: tuple[float, ...],
+    number: Number | Pending,
+    weight: Number | Pending | None,
+) -> None:
+    """Add a captured value to the stream, once for each book. `weight` is None for a sum."""
+    for code in codes:
+        if isinstance(number, Pending) or isinstance(weight, Pending):
+            scope.session.stream.push(Awaited(name, code, number, weight))
+        elif weight is None:
+            scope.extend((code, *addend(number)))
+        else:
+            scope.extend((code, number, weight))
+
+
+_LOG_DICT = Call("log_dict", Kind.AVERAGE)
+
+
+def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
+    """Log averages. If one item is refused, none is logged."""
+    if not isinstance(metrics, Mapping):
+        raise TypeError(
+            f"log_dict: expected a mapping of names to scalars, got {type(metrics).__name__}. "
+            "For one value, call log_averaged(name, value)."
+        )
+    scope = active("log_dict")
+    if scope is None or not metrics:
+        return
+    name = next(iter(metrics))
+    if callable(weight):
+        if skips(scope, name, True, lambda: record_dict(metrics, weight())):
+            return
+        weight = weight()
+    lazy = {name: value for name, value in metrics.items() if callable(value)}
+    items = (
+        {name: value for name, value in metrics.items() if name not in lazy} if lazy else metrics
+    )
+    try:
+        captured = weight if weight is ONE else values.weight(weight)
+        arrays = {name: value for name, value in items.items() if devices.is_array(value)}
+        numbers: dict[str, Number | Pending] = {}
+        if len(arrays) > 1:
+            try:
+                pendings = devices.capture_scalars(list(arrays.values()))
+                numbers.update(zip(arrays, pendings, strict=True))
+            except TypeError:
+                pass  # Capturing them one by one, below, finds the item to name.
+        entries = []
+        for name, value in items.items():
+            number = numbers[name] if name in numbers else values.number(value)
+            own = replicas.of_value(scope, value) if name in arrays else scope
+            entries.append((name, own.codes(name, Kind.AVERAGE, None, True, 100), number))
+    except (TypeError, ValueError) as error:
+        raise named(error, "log_dict", name) from None
+    for name, codes, number in entries:
+        append(scope, name, codes, number, captured)
+    for name, value in lazy.items():
+        record(_LOG_DICT, name, value, weight, None, True, 100)

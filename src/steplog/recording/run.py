@@ -1,0 +1,337 @@
+"""`Run`: one training run, opened on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from steplog import devices, ranks, store
+from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
+from steplog.merging import checkpoint
+from steplog.merging.messages import Answer, Closed, Topic
+from steplog.recording import process, scope, values, writes
+from steplog.recording.config import as_config
+from steplog.recording.leader import Leader
+from steplog.recording.notices import general
+from steplog.recording.session import Session
+from steplog.recording.sink import Sink
+from steplog.recording.waiting import FOLDER_TOKEN
+
+_MAX_STEP = 2**53 - 1
+#: Seconds that `close` waits for the loggers.
+_LOGGER_PATIENCE = 30.0
+#: Open runs by the real path of their folder.
+_by_folder: dict[str, Run] = {}
+
+
+def _whole(call: str, argument: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{call}: {argument} must be an integer, got {value!r:.60}.") from None
+    if not least <= number <= _MAX_STEP:
+        raise ValueError(f"{call}: {argument} must be from {least} to 2**53 - 1, got {number}.")
+    return number
+
+
+def _callbacks(loggers: Iterable[Callback] | None) -> list[Callback]:
+    if loggers is None:
+        return [ProgressLogger()]
+    listed = list(loggers) if isinstance(loggers, Iterable) else None
+    if listed is None or not all(isinstance(logger, Callback) for logger in listed):
+        raise TypeError(
+            f"Run: loggers must be a list of Logger instances, got {loggers!r:.80}. Pass, for "
+            "example, loggers=[ProgressLogger()]."
+        )
+    return listed
+
+
+class Run:
+    """Merges what all ranks log, step by step, and stores it in `dir`.
+
+    Args:
+        dir: The run's folder. None makes a new one under `$STEPLOG_DIR` or `./runs`.
+        name: A name to show for the run.
+        config: A mapping, dataclass, Namespace or OmegaConf, stored with the run.
+        log_every: Steps in a window; each window gives one row.
+        loggers: Back ends that get each row. None means `[ProgressLogger()]`.
+        append: Hide nothing that earlier attempts stored in this folder.
+        local: Ignore the other ranks: for a run that only this process opens.
+        timeout: Seconds that a call waits for other ranks, and that a rank may lag.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        name: str | None = None,
+        config: Any = None,
+        log_every: int = 1,
+        loggers: Iterable[Callback] | None = None,
+        append: bool = False,
+        local: bool = False,
+        timeout: float = 600.0,
+    ) -> None:
+        if dir is not None and not isinstance(dir, str | os.PathLike):
+            raise TypeError(f"Run: dir must be a path or None, got {dir!r:.60}.")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"Run: name must be a str or None, got {name!r:.60}.")
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise ValueError(f"Run: timeout must be a positive number of seconds, got {timeout!r}.")
+        self._session = Session(
+            is_run=True,
+            local=bool(local),
+            log_every=_whole("Run", "log_every", log_every, 1),
+            timeout=float(timeout),
+        )
+        self._extend = self._session.stream.entries.extend
+        self._name, self._append = name, append
+        self._config = as_config(config, "Run")
+        self._callbacks = _callbacks(loggers)
+        self._undo: list[Callable[[], None]] = []
+        self._closing = threading.RLock()
+
+        self._chosen = dir is None
+        if dir is None:
+            dir = store.new_run_dir(os.environ.get("STEPLOG_DIR") or "runs", name)
+        store.check_run_dir(dir)
+        self._dir = Path(os.path.abspath(os.path.expanduser(dir)))
+        self._folder_key = os.path.realpath(self._dir)
+        if (earlier := _by_folder.get(self._folder_key)) is not None:
+            earlier.close()
+        _by_folder[self._folder_key] = self
+
+        process.close_at_exit(self, self._close)
+        self._make_current()
+        self._session.start(self._on_bound)
+
+    def _make_current(self) -> None:
+        scope.open_run(self._session)
+
+    def _on_bound(self, rank: int, world_size: int) -> tuple[Sink | None, Callable[[], None]]:
+        """Return this rank's sink, and what to do once the session is ready for use."""
+        if rank:
+            self._callbacks = []
+            return None, lambda: self._undo.append(share_terminal())
+        warn = self._session.notices.tell
+
+        def new_writer() -> store.Writer:
+            return store.Writer(
+                self._dir,
+                name=self._name,
+                config=self._config,
+                rank_count=world_size,
+                append=self._append,
+                warn=warn,
+            )
+
+        loggers = [callback for callback in self._callbacks if isinstance(callback, Logger)]
+        sink = Sink(new_writer, loggers, warn, announce=str(self._dir) if self._chosen else None)
+        return sink, lambda: self._call_hook("setup", self._callbacks)
+
+    def _call_hook(self, hook: str, callbacks: list[Callback]) -> None:
+        for callback in callbacks:
+            try:
+                getattr(callback, hook)(self)
+            except Exception as error:
+                self._session.notices.tell(
+                    f"{type(callback).__name__}.{hook} raised {error!r}, so it may miss rows. The "
+                    "store and other loggers are not affected."
+                )
+
+    @property
+    def global_step(self) -> int:
+        """The number of the last finished step."""
+        return self._session.step
+
+    @property
+    def device(self) -> Any:
+        """This rank's device, as `get_device` gives it."""
+        return ranks.get_device()
+
+    @property
+    def model_dir(self) -> Path:
+        """The run's folder. If rank 0 chose it, other ranks wait for it the first time."""
+        session = self._session
+        if not self._chosen or not session.bind().rank:
+            return self._dir
+        if session.waiters.folder is None:
+            waiter = session.waiters.expect(FOLDER_TOKEN)
+            process.worker.wake()
+            if session.waiters.folder is None:
+                session.wait("run.model_dir", FOLDER_TOKEN, waiter)
+            session.waiters.abandon(FOLDER_TOKEN)
+        return Path(str(session.waiters.folder))
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The values stored at the newest step. Never waits; empty on ranks other than 0."""
+        sink = self._session.sink
+        return dict(sink.latest) if sink is not None else {}
+
+    def _usable(self, call: str) -> bool:
+        """Raise if the run is closed; say whether this process may use it."""
+        if self._session.inherited:
+            general.say(
+                f"forked {process.generation}",
+                f"{call} was called in a forked process, where it does nothing: the run belongs to "
+                "the parent.",
+            )
+            return False
+        if self._session.closed:
+            raise RuntimeError(f"{call}: the run is closed. Open a new Run on its folder to go on.")
+        return True
+
+    def step(self, to: int | None = None) -> None:
+        """End a step. `to` jumps forward to that number, and does nothing if it is the current."""
+        session = self._session
+        step = session.step + 1
+        if to is not None and (step := self._jump(to)) == session.step:
+            return
+        if session.attention or process.generation:
+            if not self._usable("run.step()"):
+                return
+            session.before_step(step)
+        if devices.unshipped:
+            session.ship()
+        book = session.book
+        book.owner = threading.get_ident()
+        with session.lock:
+            self._extend((-float(step), time.time(), book.clock()))
+            session.step = step
+            session.serial += 1
+        if session.stream.abandoned:
+            session.stream.discard()
+
+    def _jump(self, to: int) -> int:
+        session = self._session
+        step = _whole("run.step()", "to", to, 0)
+        if step < session.step:
+            raise ValueError(
+                f"run.step(): cannot go back from step {session.step} to {step}. To take steps "
+                "again, call run.rewind() or run.load_state_dict() on every rank."
+            )
+        session.has_jumped |= step > session.step + 1
+        return step
+
+    def write(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Store finished values (numbers, str, `Image`, `Histogram`) at `step` or `global_step`.
+
+        They are not merged: if several ranks write one name at one step, the lowest rank's counts.
+        """
+        if self._usable("run.write()"):
+            step = self.global_step if step is None else _whole("run.write()", "step", step, 0)
+            writes.write(self._session, metrics, step)
+
+    def update_config(self, mapping: Any) -> None:
+        """Add or replace top-level keys of the stored config. Rank 0's calls count."""
+        if self._usable("run.update_config()"):
+            self._config = self._config | as_config(mapping, "run.update_config()")
+            if (sink := self._session.sink) is not None:
+                sink.writer.set_config(self._config)
+
+    def _ask(self, call: str, topic: Topic) -> Answer:
+        session = self._session
+        if session.inherited:
+            raise RuntimeError(f"{call} was called in a forked process. Call it in the parent.")
+        if not session.closed:
+            return session.wait(call, *session.request(topic))
+        if isinstance(session.engine, Leader) and session.engine.done.is_set():
+            return session.engine.ledger.timeline.answer(topic)
+        if session.final is None or session.final.error:
+            raise RuntimeError(f"{call}: the run did not close cleanly. Read it with open_run().")
+        return session.final
+
+    def compute(self) -> dict[str, Any]:
+        """Return the newest merged value of each meter, over the steps that this rank has finished.
+
+        Waits until every rank has finished them. Any subset of ranks may call it.
+        """
+        return values.computed(self._ask("run.compute()", "compute").values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the step, the open window and the totals. Waits like `compute`."""
+        step = self.global_step
+        return {"step": step, "meters": self._ask("run.state_dict()", "state").meters}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`, saved on any number of ranks. Every rank must call it."""
+        call = "run.load_state_dict()"
+        if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get("meters"), str):
+            got = list(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
+            raise ValueError(
+                f'{call}: expected what run.state_dict() returned, with "step" and "meters", got '
+                f"{got!s:.80}. If the checkpoint has only a step number, call run.rewind(step)."
+            )
+        step = _whole(call, '"step"', state_dict.get("step"), 0)
+        try:
+            checkpoint.check(state_dict["meters"], step)
+        except ValueError as error:
+            raise ValueError(f"{call}: cannot load this state, since {error}.") from error
+        if self._usable(call):
+            self._session.restart(step, state_dict["meters"])
+
+    def rewind(self, step: int) -> None:
+        """Go on from `step` without a saved state; totals restart. Every rank must call it."""
+        step = _whole("run.rewind()", "step", step, 0)
+        if self._usable("run.rewind()"):
+            self._session.restart(step, None)
+
+    def flush(self) -> None:
+        """Wait until the rows up to this rank's step are on disk, and given to the loggers."""
+        if not self._session.closed:
+            self._ask("run.flush()", "flush")
+
+    def close(self) -> None:
+        """Store what is left and end the attempt. Safe to repeat; also happens at exit."""
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        session = self._session
+        if session.inherited:
+            return
+        with self._closing, contextlib.ExitStack() as cleanup:
+            if session.closed:
+                return
+            process.closed(self)
+            _by_folder.pop(self._folder_key, None)
+            cleanup.push(lambda _, stopped, __: self._finish(stopped))
+            session.close(error)
+
+    def _finish(self, stopped: BaseException | None) -> None:
+        """Close the store and the loggers. `stopped` is what cut the wait for other ranks short."""
+        session = self._session
+        engine = session.engine
+        while self._undo:
+            self._undo.pop()()
+        if not isinstance(engine, Leader) or engine.sink is None:
+            return
+        own = Closed("interrupted") if isinstance(stopped, KeyboardInterrupt) else session.outcome
+        hurry = own.status != "finished"
+        # The first rank to fail is usually the cause of the others' errors.
+        outcome = engine.ledger.failure() or own
+        disk, loggers = (1.0, 1.0) if hurry else (session.timeout, _LOGGER_PATIENCE)
+        trace = outcome.error.message if outcome.error else None
+        busy = engine.sink.close(outcome.status, trace, disk, loggers)
+        self._call_hook("finalize", [each for each in self._callbacks if each not in busy])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(error)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._dir)!r}, global_step={self.global_step})"

@@ -1,0 +1,145 @@
+"""The `log_*` functions for scalars.
+
+A value or weight is a number, a one-element array on any device, or a callable that returns one.
+`round`, and `priority` (higher is listed first), are taken from a name's first use.
+`reset=False` accumulates over the whole run instead of one window.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from steplog.merging.specs import Kind
+from steplog.meters import DelayedScalar
+from steplog.recording.recorder import ONE, Call, record, record_dict
+from steplog.recording.scope import thread
+
+_AVERAGED = Call("log_averaged", Kind.AVERAGE)
+_EXPONENT = Call("log_averaged_exponent", Kind.EXPONENT)
+_STD = Call("log_std", Kind.STD)
+_SUMMED = Call("log_summed", Kind.SUM)
+_MAX = Call("log_max", Kind.MAX)
+_MIN = Call("log_min", Kind.MIN)
+_LAST = Call("log_last", Kind.LAST)
+_NORM = Call("log_sharded_norm", Kind.NORM)
+_RATE = Call("log_rate", Kind.RATE)
+
+
+def log_averaged(
+    name: str,
+    value: DelayedScalar,
+    weight: DelayedScalar = ONE,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the weighted mean over all ranks, micro-batches and steps of a window."""
+    if (
+        type(value) is float
+        and reset is True
+        and (weight is ONE or (type(weight) in (int, float) and 0 <= weight < 1e300))  # type: ignore[operator]
+    ):
+        scope = thread.scope
+        try:
+            code = scope.averages[name]
+        except (KeyError, TypeError):
+            pass
+        else:
+            scope.extend((code, value, weight))
+            return
+    record(_AVERAGED, name, value, weight, round, reset, priority)
+
+
+def log_averaged_exponent(
+    name: str,
+    value: DelayedScalar,
+    weight: DelayedScalar = ONE,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the exponential of the weighted mean: perplexity, given the cross-entropy."""
+    record(_EXPONENT, name, value, weight, round, reset, priority)
+
+
+def log_std(
+    name: str,
+    value: DelayedScalar,
+    weight: DelayedScalar = ONE,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the weighted population standard deviation of the values."""
+    record(_STD, name, value, weight, round, reset, priority)
+
+
+def log_summed(
+    name: str,
+    value: DelayedScalar,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the total. Integers stay exact."""
+    record(_SUMMED, name, value, ONE, round, reset, priority)
+
+
+def log_max(
+    name: str,
+    value: DelayedScalar,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the largest value."""
+    record(_MAX, name, value, ONE, round, reset, priority)
+
+
+def log_min(
+    name: str,
+    value: DelayedScalar,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the smallest value."""
+    record(_MIN, name, value, ONE, round, reset, priority)
+
+
+def log_last(
+    name: str,
+    value: DelayedScalar,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the newest value, averaged over the ranks that logged it in that step."""
+    record(_LAST, name, value, ONE, round, reset, priority)
+
+
+def log_sharded_norm(
+    name: str,
+    value: DelayedScalar,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Given each shard's L2 norm, log the whole's: the largest over a window's steps."""
+    record(_NORM, name, value, ONE, round, reset, priority)
+
+
+def log_rate(
+    name: str,
+    value: DelayedScalar,
+    round: int | None = None,
+    reset: bool = True,
+    priority: float = 100,
+) -> None:
+    """Log the total over all ranks per second of rank 0's training time."""
+    record(_RATE, name, value, ONE, round, reset, priority)
+
+
+def log_dict(metrics: Mapping[str, DelayedScalar], weight: DelayedScalar = ONE) -> None:
+    """Call `log_averaged` for each item, with one device copy for all."""
+    record_dict(metrics, weight)

@@ -1,0 +1,224 @@
+"""Where this thread's `log_*` calls go right now.
+
+Each thread caches a `Scope`. Whatever could change the answer (a run opening or closing, a fork)
+marks every scope stale and empties its tables, so the fast path needs no check of its own.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from steplog.merging.specs import Kind, Spec
+from steplog.recording.books import Book
+from steplog.recording.names import check_name
+
+if TYPE_CHECKING:
+    from steplog.recording.session import Session
+
+
+class Frame(NamedTuple):
+    """A run that this thread opened (`book` is the run's), or a group that it is in."""
+
+    session: Session
+    book: Book
+    divert: bool = True
+    local: bool = False
+
+
+class Slot(NamedTuple):
+    """A declared name: its codes, one for each book that it feeds."""
+
+    kind: Kind
+    reset: bool
+    meter_class: str
+    codes: tuple[float, ...]
+
+
+class Replicas(NamedTuple):
+    """The ranks that hold the same data as this one, as `Spec` has them."""
+
+    mask: int = 0
+    nested: bool = False
+
+
+class Scope:
+    """The books that a thread's calls feed, innermost first."""
+
+    __slots__ = (
+        "__weakref__",
+        "averages",
+        "books",
+        "extend",
+        "in_group",
+        "replicas",
+        "session",
+        "slots",
+        "stale",
+        "variants",
+    )
+
+    def __init__(self, session: Session, books: tuple[Book, ...], replicas: Replicas) -> None:
+        self.session = session
+        self.books = books
+        self.replicas = replicas
+        self.in_group = books[0].number > 0
+        self.extend = session.stream.entries.extend
+        self.slots: dict[str, Slot] = {}
+        #: For the fast path: the code of each plain average that feeds a single book.
+        self.averages: dict[str, float] = {}
+        #: This scope under each `replicated` block, kept since those are entered every step.
+        self.variants: dict[Replicas, Scope] = {}
+        self.stale = False
+        with _lock:
+            _scopes.add(self)
+
+    def replicated(self, replicas: Replicas) -> Scope:
+        if replicas not in self.variants:
+            self.variants[replicas] = Scope(self.session, self.books, replicas)
+        return self.variants[replicas]
+
+    def codes(
+        self,
+        name: str,
+        kind: Kind,
+        round: int | None,
+        reset: bool,
+        priority: float,
+        meter_class: str = "",
+        blueprint: str = "",
+    ) -> tuple[float, ...]:
+        """Return a name's codes, declaring it on first use. Raises if it means something else."""
+        slot = self.slots.get(name) if type(name) is str else None
+        if slot is not None and slot[:3] == (kind, reset, meter_class):
+            return slot.codes
+        mask = self.replicas.mask
+        spec = Spec(
+            check_name(name),
+            kind,
+            *_check_options(round, reset, priority),
+            meter_class,
+            blueprint,
+            mask.to_bytes((mask.bit_length() + 7) // 8, "little"),
+            self.replicas.nested,
+        )
+        with self.session.lock:
+            for book in self.books:
+                book.check(spec)
+            codes = tuple(book.declare(spec) for book in self.books)
+        self.slots[spec.name] = Slot(kind, spec.reset, meter_class, codes)
+        if kind is Kind.AVERAGE and spec.reset and len(codes) == 1:
+            self.averages[spec.name] = codes[0]
+            if self.stale:  # since another thread has just closed the run
+                self.averages.clear()
+        return codes
+
+
+def _check_options(round: Any, reset: Any, priority: Any) -> tuple[int | None, bool, float]:
+    if round is not None and not (isinstance(round, numbers.Integral) and abs(int(round)) < 400):
+        raise TypeError(f"round must be a number of decimal places or None, got {round!r}.")
+    if reset not in (True, False):
+        raise TypeError(f"reset must be True or False, got {reset!r}.")
+    if not isinstance(priority, numbers.Real) or math.isnan(priority):
+        raise TypeError(f"priority must be a number, got {priority!r}.")
+    return None if round is None else int(round), bool(reset), float(priority)
+
+
+class _Nowhere:
+    """Stands in for the scope of a thread that has yet to look for one."""
+
+    stale = True
+    averages: dict[str, float] = {}  # noqa: RUF012
+
+
+class _Thread(threading.local):
+    scope: Any = _Nowhere
+    replicas = Replicas()
+
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+
+
+thread = _Thread()
+_lock = threading.RLock()
+_scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
+#: The open runs' frames, oldest first. Threads that have no frame of their own use the last.
+_runs: list[Frame] = []
+
+
+def frames() -> list[Frame]:
+    """Return this thread's current run, if any, and the groups that it has entered since."""
+    own = thread.frames
+    own[:] = [frame for frame in own if not frame.session.closed]
+    start = len(own)
+    while start and own[start - 1].book.number:
+        start -= 1
+    if groups := own[start:]:
+        session = groups[0].session
+        return [Frame(session, session.book), *groups] if session.is_run else groups
+    return own[-1:] or _runs[-1:]
+
+
+def current() -> Scope | None:
+    """Return this thread's scope, or None if no run and no group is open."""
+    scope: Scope = thread.scope
+    if not scope.stale:
+        return scope
+    with _lock:
+        found = frames()
+        if not found:
+            return None
+        books = []
+        for frame in reversed(found):
+            books.append(frame.book)
+            if frame.divert:
+                break
+        scope = thread.scope = Scope(found[-1].session, tuple(books), thread.replicas)
+    return scope
+
+
+def forget() -> None:
+    """Make this thread look for its scope again."""
+    thread.scope = _Nowhere
+
+
+def _invalidate(book: Book | None = None) -> None:
+    for scope in list(_scopes):
+        if book is None or book in scope.books:
+            scope.stale = True
+            scope.averages.clear()
+            _scopes.discard(scope)
+
+
+def retire(book: Book) -> None:
+    """Stop feeding the book of a group that has been left."""
+    with _lock:
+        _invalidate(book)
+
+
+def open_run(session: Session) -> None:
+    frame = Frame(session, session.book)
+    with _lock:
+        thread.frames.append(frame)
+        _runs.append(frame)
+        _invalidate()
+
+
+def close(session: Session) -> None:
+    with _lock:
+        _runs[:] = [frame for frame in _runs if frame.session is not session]
+        _invalidate()
+
+
+def reset_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _runs.clear()
+    _invalidate()
+
+
+def newest_run() -> Session | None:
+    return next((frame.session for frame in _runs[-1:]), None)

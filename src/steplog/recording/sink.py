@@ -1,0 +1,129 @@
+"""Where rank 0's rows go: the store, each logger's queue, and `run.latest`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from steplog.loggers import Feed, Logger
+from steplog.merging.messages import Status, Text, Write
+from steplog.merging.outputs import Begun, Merged, Output, Restarted, Said
+from steplog.store import Histogram, Rows, Writer
+
+
+class Sink:
+    """Called by the worker, except where a method says otherwise. Only `close` waits."""
+
+    def __init__(
+        self,
+        new_writer: Callable[[], Writer],
+        loggers: Sequence[Logger],
+        warn: Callable[[str], None],
+        announce: str | None,
+    ) -> None:
+        """`announce` is the run's folder, if the other ranks need to be told it."""
+        self.announce = announce
+        self.latest: dict[str, Any] = {}
+        self.writer = new_writer()
+        self._new_writer = new_writer
+        self._earlier: list[Writer] = []
+        self._feeds = [Feed(logger, warn) for logger in loggers]
+        self._warn = warn
+        self._begun = False
+        self._latest_step = -1
+        #: Committed rows of this tick: the step whose row they follow, their steps, their values.
+        self._committed: list[tuple[list[int], list[int], list[dict[str, Any]]]] = []
+
+    def take(self, output: Output) -> None:
+        match output:
+            case Merged():
+                self._add(_as_rows(output))
+            case Write():
+                self._add(Rows.single(output.step, output.time, output.values), output.after)
+            case Said():
+                self.add_text(output.rank, output.text)
+            case Begun():
+                self._begun = True
+                self.writer.begin(output.step, output.window_start)
+            case Restarted():
+                self.pass_on()
+                self._latest_step = -1
+                if self._begun:  # Only a new attempt can hide the steps that are taken again.
+                    self.writer.close("finished")
+                    self._earlier = [*self._earlier[-7:], self.writer]
+                    self.writer, self._begun = self._new_writer(), False
+
+    def add_text(self, rank: int, text: Text) -> None:
+        """Store a line. Any thread may call this."""
+        self.writer.add_log(text.time, text.step, rank, text.level, text.logger, text.message)
+
+    def _add(self, rows: Rows, after: int | None = None) -> None:
+        self.writer.add_rows(rows)
+        steps = rows.steps.tolist()
+        if steps[-1] >= self._latest_step:
+            held = self.latest if steps[-1] == self._latest_step else {}
+            self.latest, self._latest_step = held | rows.values[-1], steps[-1]
+        if self._feeds and not rows.provisional:
+            self._committed.append((steps if after is None else [after], steps, rows.values))
+
+    def pass_on(self) -> None:
+        """Give the loggers the rows taken so far, with groups and writes among the windows."""
+        batches, self._committed = self._committed, []
+        if not batches:
+            return
+        _, steps, values = batches[0]
+        if len(batches) > 1:
+            rows = [row for batch in batches for row in zip(*batch, strict=True)]
+            rows.sort(key=itemgetter(0))
+            steps, values = [row[1] for row in rows], [row[2] for row in rows]
+        for feed in self._feeds:
+            feed.put(steps, values)
+
+    def flush_loggers(self) -> list[threading.Event]:
+        self.pass_on()
+        return [feed.flush() for feed in self._feeds]
+
+    def close(self, status: Status, error: str | None, disk: float, loggers: float) -> list[Logger]:
+        """End the attempt, from the closing thread. Return the loggers that are still busy.
+
+        `disk` and `loggers` are the seconds to wait for each.
+        """
+        start = time.monotonic()
+        self.writer.close(status, error)
+        for feed in self._feeds:
+            feed.close()
+        for writer in (self.writer, *self._earlier):
+            writer.join(max(0.0, start + disk - time.monotonic()))
+        busy = []
+        for feed in self._feeds:
+            if not feed.join(max(0.05, start + loggers - time.monotonic())):
+                busy.append(feed.logger)
+                self._warn(
+                    f"{type(feed.logger).__name__} has not finished after {loggers:.0f} s and may "
+                    "miss the last rows. The store has them."
+                )
+        return busy
+
+
+def _as_rows(merged: Merged) -> Rows:
+    for row, name in merged.binned:
+        merged.values[row][name] = Histogram(**merged.values[row][name])
+    return Rows(
+        steps=merged.steps,
+        times=merged.times,
+        values=merged.values,
+        names=merged.names,
+        offsets=merged.offsets,
+        ids=merged.ids,
+        numbers=merged.numbers,
+        low=merged.low,
+        high=merged.high,
+        high_rank=merged.high_rank,
+        source="group" if merged.from_group else "window",
+        closing=merged.closing,
+        provisional=merged.provisional,
+        missing=merged.missing,
+    )

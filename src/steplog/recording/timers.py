@@ -1,0 +1,82 @@
+"""The `log_*` functions that read a clock. Each finished interval is logged, in milliseconds."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from steplog import devices
+from steplog.merging.specs import Kind
+from steplog.recording.names import named
+from steplog.recording.recorder import ONE, Call, active, append, declare
+
+_START = Call("log_event_start", Kind.STOPWATCH)
+_END = Call("log_event_end", Kind.STOPWATCH)
+_OCCURRENCE = Call("log_event_occurence", Kind.FREQUENCY)
+_TIMED = Call("timed", Kind.STOPWATCH)
+
+
+class NeverStartedError(AssertionError, ValueError):
+    """An end without a start: the `StopwatchMeter`'s assertion, and a bad call like any other."""
+
+
+def log_event_start(
+    name: str, round: int | None = None, reset: bool = True, priority: float = 100
+) -> None:
+    """Start an interval, which may end in a later step. Starting again forgets the first start."""
+    if (scope := active(_START.function)) is not None:
+        declare(scope, _START, name, round, reset, priority)
+        scope.books[-1].timers[name] = time.perf_counter_ns()
+
+
+def log_event_end(
+    name: str, round: int | None = None, reset: bool = True, priority: float = 100
+) -> None:
+    """End an interval, and log the mean milliseconds per interval."""
+    now = time.perf_counter_ns()
+    if (scope := active(_END.function)) is None:
+        return
+    timers = scope.books[-1].timers
+    if isinstance(name, str) and name not in timers:
+        error = NeverStartedError(
+            "Stopwatch was never started. Call log_event_start first, in the same run or group."
+        )
+        raise named(error, _END.function, name)
+    codes = declare(scope, _END, name, round, reset, priority)
+    append(scope, name, codes, (now - timers.pop(name)) / 1e6, ONE)
+
+
+def log_event_occurence(
+    name: str, round: int | None = None, reset: bool = True, priority: float = 100
+) -> None:
+    """Log the mean milliseconds between calls. The first call only starts the clock."""
+    if (scope := active(_OCCURRENCE.function)) is None:
+        return
+    codes = declare(scope, _OCCURRENCE, name, round, reset, priority)
+    book = scope.books[-1]
+    last, book.timers[name] = book.timers.get(name), (now := book.clock())
+    if last is not None:
+        append(scope, name, codes, (now - last) / 1e6, ONE)
+
+
+log_event_occurrence = log_event_occurence
+
+
+@contextmanager
+def timed(name: str, device: Any = None) -> Iterator[None]:
+    """Log the mean milliseconds that the block takes: on `device`, if that is a CUDA device."""
+    if (scope := active(_TIMED.function)) is None:
+        yield
+        return
+    codes = declare(scope, _TIMED, name, None, True, 100)
+    try:
+        stop = devices.start_timer(device)
+    except (TypeError, ValueError) as error:
+        raise named(error, _TIMED.function, name) from None
+    try:
+        yield
+    finally:
+        if not scope.session.closed:
+            append(scope, name, codes, stop(), ONE)

@@ -1,0 +1,62 @@
+"""The one thread that serves all of a process's sessions. It runs only while one is open."""
+
+from __future__ import annotations
+
+import threading
+
+from steplog.recording.engine import Engine
+
+#: Seconds between rounds: a kill loses little more than this.
+TICK = 0.04
+_FASTEST = 0.0005
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._engines: list[Engine] = []
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def add(self, engine: Engine) -> None:
+        with self._lock:
+            self._engines = [*self._engines, engine]
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="steplog", daemon=True)
+                self._thread.start()
+        self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def join(self, timeout: float) -> None:
+        """Wait for the thread if it has no more to do.
+
+        A daemon thread that is inside a store call when the interpreter ends would abort it.
+        """
+        thread = self._thread
+        if thread is not None and all(engine.done.is_set() for engine in self._engines):
+            self.wake()
+            thread.join(timeout)
+
+    def _run(self) -> None:
+        pause = TICK
+        while (state := self._round()) is not None:
+            more, urgent = state
+            if more:
+                continue
+            # While a call waits, poll quickly at first, and then ever more slowly.
+            pause = min(pause * 1.5, TICK) if urgent else TICK
+            if self._wake.wait(pause):
+                self._wake.clear()
+                pause = _FASTEST
+
+    def _round(self) -> tuple[bool, bool] | None:
+        """Tick every engine; say whether work is left and whether a call waits, or None to end."""
+        more = [engine.tick() for engine in self._engines]
+        with self._lock:
+            self._engines = [engine for engine in self._engines if not engine.done.is_set()]
+            if not self._engines:
+                self._thread = None
+                return None
+            return any(more), any(engine.urgent for engine in self._engines)
