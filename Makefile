@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
+
+.PHONY: help demo test lint constraints check-python
+
+help:
+	@echo "make demo         train on scikit-learn's digits on 2 ranks"
+	@echo "make test         run the tests"
+	@echo "make lint         run ruff, mypy and import-linter"
+	@echo "make constraints  pin the newest release of each dependency but torch"
+
+demo: .venv/demo.stamp
+	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/torchrun --nproc-per-node=2 \
+	  --standalone --local-addr=127.0.0.1 examples/digits.py
+
+test: .venv/dev.stamp
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Torch pins its own CUDA libraries, which differ by platform, so they are left out.
+constraints: check-python
+	$(PYTHON) -m venv --clear .venv-pins
+	.venv-pins/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" ".[dev]"
+	.venv-pins/bin/python -m pip freeze --all --exclude pip --exclude steplog > .venv-pins/frozen
+	grep '^#' constraints.txt > .venv-pins/pins
+	sed -E 's/\+.*//; /^(nvidia|cuda|triton)/d' .venv-pins/frozen >> .venv-pins/pins
+	mv .venv-pins/pins constraints.txt
+	rm -r .venv-pins
+
+# One stamp for each extra of pyproject.toml.
+.venv/%.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing steplog[$*] into .venv. PyTorch is large, so the first time takes minutes."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+$(BIN)/pip:
+	@$(MAKE) --no-print-directory check-python
+	$(PYTHON) -m venv .venv
+
+check-python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "steplog needs Python 3.11 or newer, but '$(PYTHON) --version' says:" \
+	    "$$($(PYTHON) --version 2>&1)"; \
+	  echo "Name another one, for example: make demo PYTHON=python3.12"; \
+	  exit 1; } >&2
