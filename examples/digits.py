@@ -62,16 +62,14 @@ def main(args):
     if sl.get_rank() == 0:
         x, y = val_set.tensors
         expected = accuracy_score(y, model(x.to(device)).argmax(dim=1).cpu())
-        print(f"\nValidation accuracy on {len(val_set)} samples")
-        print(
-            f"  {accuracy:.6f}  steplog, merged from {sl.get_world_size()} rank(s) on {device.type}"
-        )
+        print(f"\nValidation accuracy on {len(val_set)} samples ({device.type})")
+        print(f"  {accuracy:.6f}  steplog, merged from {sl.get_world_size()} rank(s)")
         print(f"  {expected:.6f}  scikit-learn, same weights, whole set\n")
         print(sl.open_run(run.model_dir))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--lr", type=float, default=3e-3)
     main(parser.parse_args())
