@@ -45,7 +45,8 @@ class Book:
 
     def clock(self) -> int:
         """Return the nanoseconds that have counted for this book."""
-        return (self.stopped_at or time.perf_counter_ns()) - self.zero
+        stopped_at = self.stopped_at
+        return (time.perf_counter_ns() if stopped_at is None else stopped_at) - self.zero
 
     def stop_clock(self) -> bool:
         """Stop the clock if it is this thread's and runs; say whether it did."""
@@ -58,7 +59,7 @@ class Book:
         self.zero, self.stopped_at = time.perf_counter_ns() - self.clock(), None
 
     def reset_clock(self) -> None:
-        self.zero = self.stopped_at or time.perf_counter_ns()
+        self.zero += self.clock()
 
     def _own(self, spec: Spec) -> Spec:
         # A group's meters end with the group, whatever `reset` says.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import os
@@ -59,12 +60,18 @@ def _convert(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, list | tuple | Set):
         items = sorted(value, key=repr) if isinstance(value, Set) else value
         return [_convert(item, parents) for item in items]
-    return repr(value)
+    try:
+        return repr(value)
+    except Exception:  # such as a half-built model's
+        return object.__repr__(value)
 
 
 def _resolved(config: Any) -> Any:
+    """Return one level of an OmegaConf. What cannot be resolved, as if unused, stays as written."""
     omegaconf = sys.modules["omegaconf"]
-    try:
-        return omegaconf.OmegaConf.to_container(config, resolve=True)
-    except omegaconf.errors.OmegaConfBaseException:  # An unused key may well be unresolvable.
-        return omegaconf.OmegaConf.to_container(config, resolve=False)
+    level = omegaconf.OmegaConf.to_container(config, resolve=False)
+    if isinstance(level, dict | list):
+        for key in level if isinstance(level, dict) else range(len(level)):
+            with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
+                level[key] = config[key]
+    return level

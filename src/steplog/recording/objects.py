@@ -44,10 +44,11 @@ def log_distribution(
     def sample() -> None:
         _bin(scope, name, evaluated(value), round, reset, priority)
 
-    if callable(value) and skips(scope, name, reset, sample):
+    if callable(value):
         declare(scope, _DISTRIBUTION, name, round, reset, priority)
-    else:
-        sample()
+        if skips(scope, name, reset, sample):
+            return
+    sample()
 
 
 def _bin(
@@ -155,12 +156,14 @@ def log_meter(
         except Exception as error:
             raise named(error, "log_meter", name)  # noqa: B904 (it is the same error)
 
-    if (
-        force_log
-        or not any(map(callable, kwargs.values()))
-        or not skips(scope, name, reset, sample)
-    ):
-        sample()
+    if not force_log and any(map(callable, kwargs.values())):
+        try:
+            _codes(scope, name, meter, reset, priority, kwargs)
+        except (TypeError, ValueError) as error:
+            raise named(error, "log_meter", name) from None
+        if skips(scope, name, reset, sample):
+            return
+    sample()
 
 
 def _new_meter(factory: Any) -> BaseMeter:
@@ -182,6 +185,17 @@ def _arguments(meter: BaseMeter, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         raise TypeError(f"{error}. {type(meter).__name__}.log takes: {expected}.") from None
 
 
+def _codes(
+    scope: Scope, name: str, fresh: BaseMeter, reset: bool, priority: float, kwargs: dict[str, Any]
+) -> tuple[float, ...]:
+    blueprint = ""
+    if not (isinstance(name, str) and name in scope.slots):
+        blueprint = meters.to_json(meters.blueprint(fresh))
+        _arguments(fresh, kwargs)
+    meter_class = meters.class_name(type(fresh))
+    return scope.codes(name, Kind.CUSTOM, None, reset, priority, meter_class, blueprint)
+
+
 def _feed(
     scope: Scope,
     name: str,
@@ -191,14 +205,10 @@ def _feed(
     priority: float,
     kwargs: dict[str, Any],
 ) -> None:
-    session, meter_class = scope.session, meters.class_name(type(fresh))
-    blueprint = ""
-    if not (isinstance(name, str) and name in scope.slots):
-        blueprint = meters.to_json(meters.blueprint(fresh))
-        _arguments(fresh, kwargs)
+    session = scope.session
     needs: list[Pending] = []
     kwargs = values.snapshot(kwargs, needs)
-    codes = scope.codes(name, Kind.CUSTOM, None, reset, priority, meter_class, blueprint)
+    codes = _codes(scope, name, fresh, reset, priority, kwargs)
     # Under the lock, so that a step cannot end, and the worker read the meter, during the call.
     with session.lock:
         for position, (book, code) in enumerate(zip(scope.books, codes, strict=True)):

@@ -18,6 +18,8 @@ from steplog.recording.stream import Awaited, Number
 #: Kinds that stay true when lazy values are only sampled.
 _SAMPLED = frozenset({Kind.AVERAGE, Kind.EXPONENT, Kind.STD, Kind.LAST})
 _SUMMED = frozenset({Kind.SUM, Kind.RATE})
+#: Skipped lazy calls kept in one step. Beyond these, only each name's last is.
+_MAX_SKIPPED = 4096
 
 
 class Call(NamedTuple):
@@ -49,7 +51,8 @@ def skips(scope: Scope, name: str, reset: bool, again: Callable[[], None]) -> bo
     """Say whether a lazy value is passed over in this step. `again` logs it after all."""
     if not reset or scope.in_group or scope.session.samples():
         return False
-    scope.session.skip(name, again)
+    # Each micro-batch's call is kept, so that the sample is of the whole step.
+    scope.session.skip(f"{min(len(scope.session.skipped), _MAX_SKIPPED)} {name}", again)
     return True
 
 
@@ -73,9 +76,9 @@ def record(
     def sample() -> None:
         _record(scope, call, name, evaluated(value), evaluated(weight), round, reset, priority)
 
-    if call.kind in _SAMPLED and skips(scope, name, reset, sample):
-        declare(scope, call, name, round, reset, priority)
-    else:
+    # First, so that a wrong name is refused in every step, and is never kept for later.
+    declare(scope, call, name, round, reset, priority)
+    if call.kind not in _SAMPLED or not skips(scope, name, reset, sample):
         sample()
 
 
@@ -148,18 +151,28 @@ def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
     scope = active("log_dict")
     if scope is None or not metrics:
         return
+    lazy = {name: value for name, value in metrics.items() if callable(weight) or callable(value)}
+    if not lazy:
+        _record_dict(scope, metrics, weight)
+        return
+    for name in metrics:
+        declare(scope, _LOG_DICT, name, None, True, 100)
+
+    def sample(items: Mapping[str, Any]) -> None:
+        now = {name: evaluated(value) for name, value in items.items()}
+        _record_dict(scope, now, evaluated(weight))
+
+    if not skips(scope, next(iter(lazy)), True, lambda: sample(lazy)):
+        sample(metrics)
+    elif plain := {name: value for name, value in metrics.items() if name not in lazy}:
+        _record_dict(scope, plain, weight)
+
+
+def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
     name = next(iter(metrics))
-    if callable(weight):
-        if skips(scope, name, True, lambda: record_dict(metrics, weight())):
-            return
-        weight = weight()
-    lazy = {name: value for name, value in metrics.items() if callable(value)}
-    items = (
-        {name: value for name, value in metrics.items() if name not in lazy} if lazy else metrics
-    )
     try:
         captured = weight if weight is ONE else values.weight(weight)
-        arrays = {name: value for name, value in items.items() if devices.is_array(value)}
+        arrays = {name: value for name, value in metrics.items() if devices.is_array(value)}
         numbers: dict[str, Number | Pending] = {}
         if len(arrays) > 1:
             try:
@@ -167,14 +180,14 @@ def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
                 numbers.update(zip(arrays, pendings, strict=True))
             except TypeError:
                 pass  # Capturing them one by one, below, finds the item to name.
+        for name, value in metrics.items():
+            if name not in numbers:
+                numbers[name] = values.number(value)
         entries = []
-        for name, value in items.items():
-            number = numbers[name] if name in numbers else values.number(value)
+        for name, value in metrics.items():
             own = replicas.of_value(scope, value) if name in arrays else scope
-            entries.append((name, own.codes(name, Kind.AVERAGE, None, True, 100), number))
+            entries.append((name, own.codes(name, Kind.AVERAGE, None, True, 100)))
     except (TypeError, ValueError) as error:
         raise named(error, "log_dict", name) from None
-    for name, codes, number in entries:
-        append(scope, name, codes, number, captured)
-    for name, value in lazy.items():
-        record(_LOG_DICT, name, value, weight, None, True, 100)
+    for name, codes in entries:
+        append(scope, name, codes, numbers[name], captured)

@@ -25,6 +25,8 @@ from steplog.recording.sink import Sink
 from steplog.recording.waiting import FOLDER_TOKEN
 
 _MAX_STEP = 2**53 - 1
+#: Stands for `math.inf`, which the threading module's waits refuse.
+_MAX_TIMEOUT = threading.TIMEOUT_MAX / 2
 #: Seconds that `close` waits for the loggers.
 _LOGGER_PATIENCE = 30.0
 #: Open runs by the real path of their folder.
@@ -85,11 +87,13 @@ class Run:
             raise TypeError(f"Run: name must be a str or None, got {name!r:.60}.")
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ValueError(f"Run: timeout must be a positive number of seconds, got {timeout!r}.")
+        if not local:
+            ranks.get_rank()  # A launcher's malformed setting must raise before the run is current.
         self._session = Session(
             is_run=True,
             local=bool(local),
             log_every=_whole("Run", "log_every", log_every, 1),
-            timeout=float(timeout),
+            timeout=float(min(timeout, _MAX_TIMEOUT)),
         )
         self._extend = self._session.stream.entries.extend
         self._name, self._append = name, append
@@ -153,8 +157,11 @@ class Run:
 
     @property
     def device(self) -> Any:
-        """This rank's device, as `get_device` gives it."""
-        return ranks.get_device()
+        """This rank's device, as `get_device` gives it, or "cpu" without PyTorch."""
+        try:
+            return ranks.get_device()
+        except ModuleNotFoundError:
+            return "cpu"
 
     @property
     def model_dir(self) -> Path:

@@ -40,7 +40,9 @@ def weight(value: Any) -> Number | Pending:
     except TypeError as error:
         raise TypeError(f"weight: {str(error).partition('. ')[0]}. Pass one number.") from None
     if not isinstance(captured, Pending) and (captured < 0 or captured == math.inf):
-        raise ValueError(f"a weight must be 0 or more, got {captured}. Pass 0 to ignore a value.")
+        raise ValueError(
+            f"a weight must be finite and 0 or more, got {captured}. Pass 0 to ignore a value."
+        )
     return captured
 
 
