@@ -126,7 +126,15 @@ def test_the_number_of_names_is_limited(tmp_path):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"dir": 3}, {"name": 3}, {"config": [1]}, {"log_every": 0}, {"loggers": [1]}, {"timeout": 0}],
+    [
+        {"dir": 3},
+        {"dir": ""},
+        {"name": 3},
+        {"config": [1]},
+        {"log_every": 0},
+        {"loggers": [1]},
+        {"timeout": 0},
+    ],
 )
 def test_a_bad_run_argument_opens_nothing(tmp_path, bad):
     run = start(tmp_path / "good")

@@ -131,6 +131,15 @@ def test_an_omegaconf_is_resolved_wherever_it_can_be(tmp_path):
     assert sl.open_run(tmp_path).config == {"a": 1, "b": {"c": [1, "${nowhere}"]}, "d": "???"}
 
 
+def test_a_config_object_with_a_broken_repr_does_not_stop_the_run(tmp_path):
+    class Model:
+        def __repr__(self):
+            raise AttributeError
+
+    start(tmp_path, config={"model": Model()}).close()
+    assert "Model" in sl.open_run(tmp_path).config["model"]
+
+
 def train(run, until):
     while run.global_step < until:
         value = run.global_step + 1
@@ -161,6 +170,16 @@ def test_rewind_restarts_totals_with_a_warning(tmp_path, caplog):
     train(run, 3)
     assert stored(run)["tokens"] == {1: 10, 2: 20, 3: 10}
     assert "total" in caplog.text.lower()
+
+
+def test_a_warning_while_closing_comes_alone(tmp_path, caplog):
+    class Broken(Rows):
+        def finalize(self, trainer):
+            raise OSError("unplugged")
+
+    start(tmp_path, loggers=[Broken()]).close()
+    [message] = caplog.messages
+    assert "unplugged" in message
 
 
 @pytest.mark.parametrize("state", [None, {"step": 3}, {"step": 3, "meters": "{"}])

@@ -64,6 +64,7 @@ def test_a_window_without_an_observation_has_no_point(tmp_path):
     sl.log_summed("total", 5, reset=False)
     run.step()
     sl.log_averaged("x", 7.0, weight=0)
+    sl.log_distribution("spread", np.ones((3, 0)))
     run.step()
     assert run.compute() == {"x": 5, "total": 5}
     assert stored(run) == {"x": {1: 5}, "total": {1: 5}}

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from steplog import devices, meters
 from steplog.devices import Pending
@@ -71,8 +74,10 @@ def _bin(
         else:
             meter.merge(vars(binned))
 
-    for code in declare(scope, _DISTRIBUTION, name, round, reset, priority):
-        _queue(scope, name, code, needs, add)
+    codes = declare(scope, _DISTRIBUTION, name, round, reset, priority)
+    if math.prod(np.shape(array)):  # An empty array is no observation, and so gives no point.
+        for code in codes:
+            _queue(scope, name, code, needs, add)
 
 
 def log_gathered(name: str, value: Any, reset: bool = True, priority: float = 100) -> None:

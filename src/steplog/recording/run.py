@@ -83,6 +83,8 @@ class Run:
     ) -> None:
         if dir is not None and not isinstance(dir, str | os.PathLike):
             raise TypeError(f"Run: dir must be a path or None, got {dir!r:.60}.")
+        if dir == "":  # as from an unset shell variable
+            raise ValueError("Run: dir must not be empty. Pass a folder, or None for a new one.")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Run: name must be a str or None, got {name!r:.60}.")
         if not isinstance(timeout, int | float) or not timeout > 0:
@@ -326,6 +328,7 @@ class Run:
         outcome = engine.ledger.failure() or own
         disk, loggers = (1.0, 1.0) if hurry else (session.timeout, _LOGGER_PATIENCE)
         trace = outcome.error.message if outcome.error else None
+        session.notices.keep = None  # A closed store would answer each warning with another.
         busy = engine.sink.close(outcome.status, trace, disk, loggers)
         self._call_hook("finalize", [each for each in self._callbacks if each not in busy])
 
