@@ -43,6 +43,12 @@ class Batch:
             [state for state in self.states if after < state.step <= upto],
         )
 
+    def of_ranks(self, ranks: set[int]) -> Batch:
+        """Return the values of some ranks, without marks."""
+        theirs = np.isin(self.cells[cells.RANK], list(ranks))
+        states = [state for state in self.states if state.rank in ranks]
+        return Batch(self.cells.compress(theirs, axis=1), states=states)
+
     def widened(self, ends: Floats, specs: dict[int, Spec]) -> Batch:
         """Return the batch with each rank's steps merged into spans that stop at `ends`."""
         states = objects.widen(self.states, ends.tolist(), specs)
@@ -53,7 +59,7 @@ class Batch:
         return int(
             min(
                 self.cells[cells.STEP].min(initial=math.inf),
-                self.marks[marks.STEP].min(initial=math.inf),
+                self.marks[marks.PREVIOUS].min(initial=math.inf) + 1,
                 *(state.step for state in self.states),
             )
         )

@@ -74,6 +74,7 @@ class Ledger:
                     self._declare(rank, message)
                 if timeline is not None:
                     timeline.add_values(rank, message)
+                    self.dropped.discard(rank)
             case messages.Values(group=messages.GroupId() as group):
                 self._groups.add_values(rank, group, message)
             case messages.Left():
@@ -134,7 +135,7 @@ class Ledger:
         return next((said for said in self.closed.values() if said.status != "finished"), None)
 
     def drop(self, ranks: list[int], why: str) -> None:
-        """Stop waiting for `ranks`, until they catch up."""
+        """Stop waiting for `ranks`, until they send more steps."""
         ranks = [rank for rank in ranks if rank not in self.dropped and rank not in self.closed]
         self.dropped.update(ranks)
         if ranks:
@@ -156,7 +157,6 @@ class Ledger:
     def advance(self, now: float) -> list[Output]:
         """Commit what is complete, and return all that is to be stored or answered."""
         self._now = now
-        self._rejoin()
         self._groups.advance(
             now,
             self.closed,
@@ -182,14 +182,6 @@ class Ledger:
 
     def _missing(self) -> tuple[int, ...]:
         return tuple(sorted(self.dropped))
-
-    def _rejoin(self) -> None:
-        timeline = self.timeline
-        for rank in list(self.dropped):
-            # A rank was dropped behind the top, so one that is level with it has come back.
-            level = self._eras[rank] == self._era and timeline.passed[rank] >= timeline.top > 0
-            if level and timeline.committed < timeline.passed[rank]:
-                self.dropped.discard(rank)
 
     def _counted_on(self) -> list[int]:
         if not self.closed and not self.dropped and not self._restarts:

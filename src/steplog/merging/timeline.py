@@ -215,7 +215,9 @@ class Timeline:
             self._out.append(row)
         self.release_extras(math.inf)
         step = self.committed + 1
-        if unfinished := self.backlog.pop().between(self.committed, step):
+        # A rank that finished this step too has had it abandoned by the others' restart.
+        ranks = {rank for rank, passed in enumerate(self.passed) if passed == self.committed}
+        if unfinished := self.backlog.pop().between(self.committed, step).of_ranks(ranks):
             ended.add_to_open(unfinished)
             ended.now = Moment(step, time, ended.now.clock)
             if (row := ended.end_window()) is not None:
