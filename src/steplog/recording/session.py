@@ -29,6 +29,7 @@ from steplog.recording.sink import Sink
 from steplog.recording.stream import Stream
 from steplog.recording.waiting import Waiter, Waiters
 from steplog.recording.wire import as_text
+from steplog.recording.worker import Lookout
 
 #: Of the 5 s that `close` may take after an exception, those spent waiting for other ranks.
 _FAILING_PATIENCE = 2.5
@@ -75,6 +76,7 @@ class Session:
         self.outcome = Closed("finished")
         self.final: Answer | None = None
         self._on_bound: OnBound | None = None
+        self._lookout: Lookout | None = None
         self._closed = False
         self._generation = process.generation
         self._restarts = 0
@@ -92,6 +94,9 @@ class Session:
         self._on_bound = on_bound
         if self.local or not ranks.identity_may_change():
             self.bind()
+        else:
+            self._lookout = Lookout()
+            process.worker.add(self._lookout)
 
     def bind(self) -> Engine:
         """Settle the rank if that is still open, and hold on to the process group's store."""
@@ -101,8 +106,16 @@ class Session:
                 engine.link = ranks.find_link()
             return engine
 
+    def _identity(self) -> tuple[int, int, ranks.Link | None]:
+        lookout, self._lookout = self._lookout, None
+        if lookout is not None:
+            lookout.done.set()
+            if lookout.seen is not None and ranks.identity_may_change():
+                return lookout.seen
+        return (0, 1, None) if self.local else (ranks.get_rank(), ranks.get_world_size(), None)
+
     def _start_engine(self) -> Engine:
-        rank, size = (0, 1) if self.local else (ranks.get_rank(), ranks.get_world_size())
+        rank, size, link = self._identity()
         channel = process.next_channel("run" if self.is_run else "groups") if size > 1 else ""
         self.notices.rank = rank
         sink, ready = self._on_bound(rank, size) if self._on_bound else (None, lambda: None)
@@ -110,6 +123,7 @@ class Session:
         engine = (Follower if rank else Leader)(
             rank, size, channel, self.log_every, self.stream, self.waiters, self.notices
         )
+        engine.link = link if size > 1 else None
         if isinstance(engine, Leader):
             engine.lead(Ledger(size, self.log_every, self.timeout, self.notices.say), sink)
         self.engine = engine

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 
+from steplog import ranks
 from steplog.recording.engine import Engine
 
 #: Seconds between rounds: a kill loses little more than this.
@@ -11,14 +13,37 @@ TICK = 0.04
 _FASTEST = 0.0005
 
 
+class Lookout:
+    """Stands in for the engine of a session that has yet to learn its rank.
+
+    The process group may come and go before the session's next call, and only it tells the rank.
+    """
+
+    urgent = False
+
+    def __init__(self) -> None:
+        self.done = threading.Event()
+        #: The rank, the world size and the link of the first process group.
+        self.seen: tuple[int, int, ranks.Link] | None = None
+
+    def tick(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # The group is being destroyed.
+            if (link := ranks.find_link()) is not None:
+                seen = ranks.get_rank(), ranks.get_world_size(), link
+                if ranks.find_link() is link:
+                    self.seen = seen
+                    self.done.set()
+        return False
+
+
 class Worker:
     def __init__(self) -> None:
-        self._engines: list[Engine] = []
+        self._engines: list[Engine | Lookout] = []
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def add(self, engine: Engine) -> None:
+    def add(self, engine: Engine | Lookout) -> None:
         with self._lock:
             self._engines = [*self._engines, engine]
             if self._thread is None:
