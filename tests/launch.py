@@ -109,6 +109,41 @@ def script(path_or_source, *args, nproc=None, torchrun_args=(), env=None, cwd=No
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+def shorten_patience(seconds=0.3):
+    """In a rank: store provisionally, and speak up about a wait, sooner than after 10 s."""
+    import steplog  # noqa: F401
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("steplog.") and hasattr(module, "PATIENCE"):
+            module.PATIENCE = seconds
+
+
+def until(condition, timeout=60):
+    """Return the first true result of `condition()`. What it looks for may not exist yet."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with contextlib.suppress(KeyError, FileNotFoundError):
+            if result := condition():
+                return result
+        time.sleep(0.02)
+    raise AssertionError(f"still false after {timeout} s")
+
+
+def quiet(outcomes):
+    """Return the ranks' values, given that none of them wrote to stderr."""
+    assert not any(each.stderr for each in outcomes), [each.stderr for each in outcomes]
+    return [each.value for each in outcomes]
+
+
+def stored(folder):
+    """Return a run's series as {name: {step: value}}."""
+    import steplog
+
+    reader = steplog.open_run(folder)
+    found = map(reader.series, reader.names())
+    return {s.name: dict(zip(s.steps.tolist(), s.values.tolist(), strict=True)) for s in found}
+
+
 def _end_script(process):
     # SIGTERM first: only torchrun can end its workers, which have sessions of their own.
     for number, patience in ((signal.SIGTERM, 35), (signal.SIGKILL, 5)):
