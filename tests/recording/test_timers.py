@@ -72,3 +72,12 @@ def test_rates_and_frequencies_leave_out_downtime(tmp_path, clock):
     run.load_state_dict(state)
     train(run, 30)
     assert stored(run) == {"period": {1: 1000, 2: 1000}, "speed": {1: 10, 2: 20}}
+
+
+def test_a_rate_after_the_last_step_runs_until_the_close(tmp_path, clock):
+    run = start(tmp_path)
+    clock.ms += 3000
+    run.step()
+    sl.log_rate("speed", 100)
+    clock.ms += 500
+    assert stored(run) == {"speed": {2: 200}}

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from steplog.devices import autograd
 from steplog.devices.pending import Derived, Pending, not_scalar, ship, unshipped
 
 __all__ = [
     "Derived",
     "Pending",
+    "autograd",
     "bin_values",
     "capture_array",
     "capture_scalar",
@@ -95,6 +97,8 @@ def start_timer(device: Any) -> Callable[[], float | Pending]:
 
     For a CUDA device they are the time on its current stream, otherwise on the host.
     """
+    if device is not None and device != "cpu" and "torch" not in sys.modules:
+        raise TypeError(f"device must be a torch device or None, got {device!r}.")
     if device is not None and "torch" in sys.modules:
         from steplog.devices import cuda_timer
 

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 
 from steplog import meters
 from steplog.merging import cells, marks, objects
@@ -141,6 +142,8 @@ class Folder:
     def _punctuate(self, message: Ask | Restart | Closed) -> None:
         if isinstance(message, Closed) or (isinstance(message, Restart) and self._stepped):
             self._end_unfinished(self._books[0])
+        if isinstance(message, Closed):
+            message = replace(message, elapsed=float(message.elapsed - self._clock) / 1e9)
         self._post_all()
         self._outbox.append(message)
         if isinstance(message, Restart):

@@ -175,9 +175,9 @@ class Ledger:
 
     @np.errstate(all="ignore")
     def finish(self, now: float, time: float) -> list[Output]:
-        """End the run, once no rank is awaited. `time` is the wall clock."""
+        """End the run, once rank 0 has closed and no rank is awaited. `time` is the wall clock."""
         out = self.advance(now)
-        self.timeline.end(self._missing(), time)
+        self.timeline.end(self._missing(), time, self.closed[0].elapsed)
         return out + self._out
 
     def _missing(self) -> tuple[int, ...]:

@@ -110,6 +110,8 @@ class Closed(_Message):
     status: Status
     #: The traceback, as a line for the run's log.
     error: Text | None = None
+    #: The training clock in ns; the sender's folder turns it into seconds since its last step.
+    elapsed: float = 0.0
 
 
 Message: TypeAlias = Values | Left | Release | Write | Text | Ask | Restart | Closed

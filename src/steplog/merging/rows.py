@@ -66,7 +66,14 @@ def assemble(
     if extras := list(_storable(extras, catalog)):
         windows, indices, values = zip(*extras, strict=True)
         numbers = [float(value) if _is_number(value) else 0.0 for value in values]
-        added = (windows, indices, numbers, numbers, numbers, np.full(len(extras), -1, np.int32))
+        added: tuple[Any, ...] = (
+            windows,
+            indices,
+            numbers,
+            numbers,
+            numbers,
+            np.full(len(extras), -1, np.int32),
+        )
         columns = tuple(np.concatenate(pair) for pair in zip(columns, added, strict=True))
         order = np.lexsort((catalog.tables.places[columns[1]], columns[0]))
         columns = tuple(column[order] for column in columns)

@@ -207,8 +207,11 @@ class Timeline:
                 writers[write.step, name], kept[name] = rank, value
         return Write(write.step, write.after, write.time, kept)
 
-    def end(self, missing: tuple[int, ...], time: float) -> None:
-        """Write the rows of the open window and of an unfinished step, keeping the window open."""
+    def end(self, missing: tuple[int, ...], time: float, seconds: float = 0.0) -> None:
+        """Write the rows of the open window and of an unfinished step, which took `seconds`.
+
+        The window stays open, for a `state_dict()` that comes later.
+        """
         ended = self.windows.fork()
         if (row := ended.end_window()) is not None:
             row.closing, row.missing = True, missing
@@ -219,7 +222,7 @@ class Timeline:
         ranks = {rank for rank, passed in enumerate(self.passed) if passed == self.committed}
         if unfinished := self.backlog.pop().between(self.committed, step).of_ranks(ranks):
             ended.add_to_open(unfinished)
-            ended.now = Moment(step, time, ended.now.clock)
+            ended.now = Moment(step, time, ended.now.clock + seconds)
             if (row := ended.end_window()) is not None:
                 row.missing = missing
                 self._out.append(row)

@@ -39,6 +39,8 @@ class Book:
         self.owner = threading.get_ident()
         self.zero = time.perf_counter_ns()
         self.stopped_at: int | None = None
+        #: Its group has been left.
+        self.retired = False
         self._source = f'the group "{path}"' if path else "a log_* call"
         self._stream = stream
         self._codes: dict[tuple[str, bytes, bool], float] = {}

@@ -15,6 +15,7 @@ from steplog.recording.names import named
 from steplog.recording.notices import general
 from steplog.recording.run import Run
 from steplog.recording.session import Session
+from steplog.recording.tracing import outside_graph
 
 
 class _DefaultRun(Run):
@@ -80,6 +81,7 @@ def _print(text: str) -> None:
             general.say("console", f"Cannot print ({error}); lines are still stored.")
 
 
+@outside_graph
 def log(string: Any) -> None:
     """Print the text as it is, on rank 0 only, and store it in the run."""
     if isinstance(string, Mapping):
@@ -91,6 +93,7 @@ def log(string: Any) -> None:
             session.add_text("INFO", "steplog", text)
 
 
+@outside_graph
 def logAccuracy(accuracy: SupportsFloat) -> None:
     """Print rank 0's value, and store it as the series `accuracy`.
 

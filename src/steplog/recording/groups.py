@@ -15,6 +15,7 @@ from steplog.recording.books import Book
 from steplog.recording.names import Claims, check_name, named
 from steplog.recording.scope import Frame, thread
 from steplog.recording.session import Session
+from steplog.recording.tracing import outside_graph
 from steplog.recording.waiting import Waiter
 
 _TIMEOUT = 600.0
@@ -130,6 +131,7 @@ class Group:
         self._arguments = (name, local, divert)
         self._entry: _Entry | None = None
 
+    @outside_graph
     def __enter__(self) -> Self:
         try:
             if self._entry is not None and not self._entry.left:
@@ -139,6 +141,7 @@ class Group:
             raise named(error, "group", self._arguments[0]) from None
         return self
 
+    @outside_graph
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -148,6 +151,7 @@ class Group:
         if self._entry is not None:
             self._entry.leave(failed=kind is not None)
 
+    @outside_graph
     def compute(self) -> dict[str, Any]:
         """Wait until every rank has left the group, and return its values by their bare names."""
         if self._entry is None:

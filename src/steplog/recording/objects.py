@@ -21,6 +21,7 @@ from steplog.recording.names import named
 from steplog.recording.recorder import Call, active, declare, evaluated, skips
 from steplog.recording.scope import Scope
 from steplog.recording.stream import Later
+from steplog.recording.tracing import in_graph
 
 _DISTRIBUTION = Call("log_distribution", Kind.DISTRIBUTION)
 
@@ -33,6 +34,7 @@ def _queue(
     scope.session.stream.push(Later(name, needs, lambda: use) if needs else use)
 
 
+@in_graph
 def log_distribution(
     name: str,
     value: Any,
@@ -80,6 +82,7 @@ def _bin(
             _queue(scope, name, code, needs, add)
 
 
+@in_graph
 def log_gathered(name: str, value: Any, reset: bool = True, priority: float = 100) -> None:
     """Collect plain data or arrays, which `compute()` returns as one list in rank order.
 
@@ -128,6 +131,7 @@ _BUILT_IN: dict[type, Callable[..., None]] = {
 }
 
 
+@in_graph
 def log_meter(
     name: str,
     meter_factory: Callable[[], BaseMeter],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from steplog import devices
-from steplog.devices import Pending
+from steplog.devices import Pending, autograd
 from steplog.merging.cells import addend
 from steplog.merging.specs import Kind
 from steplog.recording import process, replicas, values
@@ -31,6 +31,8 @@ class Call(NamedTuple):
 
 def active(function: str) -> Scope | None:
     """Return this thread's scope, or None if the call is to do nothing."""
+    if autograd.graph_task() != -1 and autograd.is_recomputing():
+        return None
     scope = current()
     if scope is None and process.forked_from_run:
         general.say(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any
 
 from steplog import devices, ranks
 from steplog.recording import scope as scopes
 from steplog.recording.scope import Replicas, Scope, thread
+from steplog.recording.tracing import as_block_in_graph
 
 
 @lru_cache(maxsize=256)
@@ -29,8 +30,8 @@ def of_value(scope: Scope, value: Any) -> Scope:
     return scope.replicated(_within(scope.replicas, members))
 
 
-@contextmanager
-def replicated(process_group: Any) -> Iterator[None]:
+@as_block_in_graph
+def replicated(process_group: Any) -> AbstractContextManager[None]:
     """Declare that the ranks of `process_group` log the same data inside this block.
 
     For each name and step, the lowest of them that logged it counts. Blocks nest, as for tensor
@@ -46,6 +47,11 @@ def replicated(process_group: Any) -> Iterator[None]:
             f"replicated(): rank {ranks.get_rank()} is not among {list(members)}. Pass the group "
             "that this rank belongs to."
         )
+    return _block(members)
+
+
+@contextmanager
+def _block(members: tuple[int, ...]) -> Iterator[None]:
     outer, before = thread.replicas, scopes.current()
     thread.replicas = _within(outer, members)
     if before is not None:

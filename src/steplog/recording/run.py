@@ -22,6 +22,7 @@ from steplog.recording.leader import Leader
 from steplog.recording.notices import general
 from steplog.recording.session import Session
 from steplog.recording.sink import Sink
+from steplog.recording.tracing import outside_graph
 from steplog.recording.waiting import FOLDER_TOKEN
 
 _MAX_STEP = 2**53 - 1
@@ -198,6 +199,7 @@ class Run:
             raise RuntimeError(f"{call}: the run is closed. Open a new Run on its folder to go on.")
         return True
 
+    @outside_graph
     def step(self, to: int | None = None) -> None:
         """End a step. `to` jumps forward to that number, and does nothing if it is the current."""
         session = self._session
@@ -230,6 +232,7 @@ class Run:
         session.has_jumped |= step > session.step + 1
         return step
 
+    @outside_graph
     def write(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Store finished values (numbers, str, `Image`, `Histogram`) at `step` or `global_step`.
 
@@ -258,6 +261,7 @@ class Run:
             raise RuntimeError(f"{call}: the run did not close cleanly. Read it with open_run().")
         return session.final
 
+    @outside_graph
     def compute(self) -> dict[str, Any]:
         """Return the newest merged value of each meter, over the steps that this rank has finished.
 
@@ -265,6 +269,7 @@ class Run:
         """
         return values.computed(self._ask("run.compute()", "compute").values)
 
+    @outside_graph
     def state_dict(self) -> dict[str, Any]:
         """Return the step, the open window and the totals. Waits like `compute`."""
         step = self.global_step
@@ -293,6 +298,7 @@ class Run:
         if self._usable("run.rewind()"):
             self._session.restart(step, None)
 
+    @outside_graph
     def flush(self) -> None:
         """Wait until the rows up to this rank's step are on disk, and given to the loggers."""
         if not self._session.closed:
@@ -326,7 +332,7 @@ class Run:
         hurry = own.status != "finished"
         # The first rank to fail is usually the cause of the others' errors.
         outcome = engine.ledger.failure() or own
-        disk, loggers = (1.0, 1.0) if hurry else (session.timeout, _LOGGER_PATIENCE)
+        disk, loggers = (1.0, 1.0) if hurry else (max(session.timeout, 10.0), _LOGGER_PATIENCE)
         trace = outcome.error.message if outcome.error else None
         session.notices.keep = None  # A closed store would answer each warning with another.
         busy = engine.sink.close(outcome.status, trace, disk, loggers)

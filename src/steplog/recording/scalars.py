@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from steplog.devices import autograd
 from steplog.merging.specs import Kind
 from steplog.meters import DelayedScalar
 from steplog.recording.recorder import ONE, Call, record, record_dict
 from steplog.recording.scope import thread
+from steplog.recording.tracing import in_graph
 
 _AVERAGED = Call("log_averaged", Kind.AVERAGE)
 _EXPONENT = Call("log_averaged_exponent", Kind.EXPONENT)
@@ -25,6 +27,7 @@ _NORM = Call("log_sharded_norm", Kind.NORM)
 _RATE = Call("log_rate", Kind.RATE)
 
 
+@in_graph
 def log_averaged(
     name: str,
     value: DelayedScalar,
@@ -37,6 +40,7 @@ def log_averaged(
     if (
         type(value) is float
         and reset is True
+        and autograd.graph_task() == -1
         and (weight is ONE or (type(weight) in (int, float) and 0 <= weight < 1e300))  # type: ignore[operator]
     ):
         scope = thread.scope
@@ -50,6 +54,7 @@ def log_averaged(
     record(_AVERAGED, name, value, weight, round, reset, priority)
 
 
+@in_graph
 def log_averaged_exponent(
     name: str,
     value: DelayedScalar,
@@ -62,6 +67,7 @@ def log_averaged_exponent(
     record(_EXPONENT, name, value, weight, round, reset, priority)
 
 
+@in_graph
 def log_std(
     name: str,
     value: DelayedScalar,
@@ -74,6 +80,7 @@ def log_std(
     record(_STD, name, value, weight, round, reset, priority)
 
 
+@in_graph
 def log_summed(
     name: str,
     value: DelayedScalar,
@@ -85,6 +92,7 @@ def log_summed(
     record(_SUMMED, name, value, ONE, round, reset, priority)
 
 
+@in_graph
 def log_max(
     name: str,
     value: DelayedScalar,
@@ -96,6 +104,7 @@ def log_max(
     record(_MAX, name, value, ONE, round, reset, priority)
 
 
+@in_graph
 def log_min(
     name: str,
     value: DelayedScalar,
@@ -107,6 +116,7 @@ def log_min(
     record(_MIN, name, value, ONE, round, reset, priority)
 
 
+@in_graph
 def log_last(
     name: str,
     value: DelayedScalar,
@@ -118,6 +128,7 @@ def log_last(
     record(_LAST, name, value, ONE, round, reset, priority)
 
 
+@in_graph
 def log_sharded_norm(
     name: str,
     value: DelayedScalar,
@@ -129,6 +140,7 @@ def log_sharded_norm(
     record(_NORM, name, value, ONE, round, reset, priority)
 
 
+@in_graph
 def log_rate(
     name: str,
     value: DelayedScalar,
@@ -140,6 +152,7 @@ def log_rate(
     record(_RATE, name, value, ONE, round, reset, priority)
 
 
+@in_graph
 def log_dict(metrics: Mapping[str, DelayedScalar], weight: DelayedScalar = ONE) -> None:
     """Call `log_averaged` for each item, with one device copy for all."""
     record_dict(metrics, weight)

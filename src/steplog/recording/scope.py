@@ -13,6 +13,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steplog.merging.specs import Kind, Spec
+from steplog.recording import tracing
 from steplog.recording.books import Book
 from steplog.recording.names import check_name
 
@@ -167,6 +168,7 @@ def current() -> Scope | None:
     scope: Scope = thread.scope
     if not scope.stale:
         return scope
+    tracing.shield()
     with _lock:
         found = frames()
         if not found:
@@ -195,12 +197,14 @@ def _invalidate(book: Book | None = None) -> None:
 
 def retire(book: Book) -> None:
     """Stop feeding the book of a group that has been left."""
+    book.retired = True
     with _lock:
         _invalidate(book)
 
 
 def open_run(session: Session) -> None:
     frame = Frame(session, session.book)
+    tracing.shield()
     with _lock:
         thread.frames.append(frame)
         _runs.append(frame)

@@ -254,6 +254,7 @@ class Session:
         """End this rank's part. After an `error`, take a few seconds at most and do not raise."""
         engine = self.bind()
         self.outcome = _outcome(error, self.step)
+        self.outcome.elapsed = self.book.clock()
         failed = self.outcome.status != "finished"
         for entry in list(self.entries):
             entry.settle(failed)

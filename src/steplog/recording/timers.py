@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from typing import Any, Self
 
 from steplog import devices
 from steplog.merging.specs import Kind
 from steplog.recording.names import named
 from steplog.recording.recorder import ONE, Call, active, append, declare
+from steplog.recording.tracing import in_graph, outside_graph
 
 _START = Call("log_event_start", Kind.STOPWATCH)
 _END = Call("log_event_end", Kind.STOPWATCH)
@@ -22,6 +23,7 @@ class NeverStartedError(AssertionError, ValueError):
     """An end without a start: the `StopwatchMeter`'s assertion, and a bad call like any other."""
 
 
+@outside_graph
 def log_event_start(
     name: str, round: int | None = None, reset: bool = True, priority: float = 100
 ) -> None:
@@ -31,6 +33,7 @@ def log_event_start(
         scope.books[-1].timers[name] = time.perf_counter_ns()
 
 
+@outside_graph
 def log_event_end(
     name: str, round: int | None = None, reset: bool = True, priority: float = 100
 ) -> None:
@@ -48,6 +51,7 @@ def log_event_end(
     append(scope, name, codes, (now - timers.pop(name)) / 1e6, ONE)
 
 
+@in_graph
 def log_event_occurence(
     name: str, round: int | None = None, reset: bool = True, priority: float = 100
 ) -> None:
@@ -64,19 +68,42 @@ def log_event_occurence(
 log_event_occurrence = log_event_occurence
 
 
-@contextmanager
-def timed(name: str, device: Any = None) -> Iterator[None]:
-    """Log the mean milliseconds that the block takes: on `device`, if that is a CUDA device."""
-    if (scope := active(_TIMED.function)) is None:
-        yield
-        return
-    codes = declare(scope, _TIMED, name, None, True, 100)
-    try:
-        stop = devices.start_timer(device)
-    except (TypeError, ValueError) as error:
-        raise named(error, _TIMED.function, name) from None
-    try:
-        yield
-    finally:
-        if not scope.session.closed:
-            append(scope, name, codes, stop(), ONE)
+class _Timed(ContextDecorator):
+    def __init__(self, name: str, device: Any) -> None:
+        self._name = name
+        self._device = device
+        self._finish: list[Callable[[], None] | None] = []
+
+    def _recreate_cm(self) -> Self:
+        return type(self)(self._name, self._device)  # a decorated function may run on any thread
+
+    @outside_graph
+    def __enter__(self) -> None:
+        name = self._name
+        if (scope := active(_TIMED.function)) is None:
+            self._finish.append(None)
+            return
+        codes = declare(scope, _TIMED, name, None, True, 100)
+        try:
+            stop = devices.start_timer(self._device)
+        except (TypeError, ValueError) as error:
+            raise named(error, _TIMED.function, name) from None
+
+        def finish() -> None:
+            if not (scope.session.closed or any(book.retired for book in scope.books)):
+                append(scope, name, codes, stop(), ONE)
+
+        self._finish.append(finish)
+
+    @outside_graph
+    def __exit__(self, *error: object) -> None:
+        if (finish := self._finish.pop()) is not None:
+            finish()
+
+
+def timed(name: str, device: Any = None) -> _Timed:
+    """Return a context manager that logs the mean milliseconds that its block takes.
+
+    Given a CUDA device, that is the time on its current stream, and nothing waits for it.
+    """
+    return _Timed(name, device)

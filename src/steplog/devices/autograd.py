@@ -1,0 +1,42 @@
+"""Telling an activation checkpoint's recomputation from the first run, and from a gradient hook."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+
+def _until_torch_is_loaded() -> int:
+    global graph_task
+    found = getattr(sys.modules.get("torch._C"), "_current_graph_task_id", None)
+    if found is None:
+        return -1
+    graph_task = found
+    return graph_task()
+
+
+#: Returns -1 unless this thread is in a backward pass. Look it up here at each call.
+graph_task: Callable[[], int] = _until_torch_is_loaded
+
+
+def is_recomputing() -> bool:
+    """Say whether the caller is in a block that is being run again for its activations.
+
+    Grad mode cannot tell, since such a block may well log under `no_grad`. The stack does: looking
+    outwards, a recomputation meets its checkpoint before the autograd engine, and a hook does not.
+    """
+    if graph_task() == -1:
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_engine_run_backward":
+            return False
+        if code.co_name == "recompute_fn" and "checkpoint" in code.co_filename:
+            return True
+        # The reentrant kind: torch's CheckpointFunction, and DeepSpeed's and Megatron's like it.
+        if code.co_name == "backward" and "checkpoint" in code.co_qualname.lower():
+            return True
+        frame = frame.f_back
+    return False
