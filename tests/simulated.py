@@ -14,9 +14,9 @@ from steplog.merging.specs import Kind, Spec
 
 
 class Rank:
-    def __init__(self, rank, log_every, warn):
+    def __init__(self, rank, log_every, warn, world_size=1):
         self.rank = rank
-        self.folder = Folder(rank, log_every, warn)
+        self.folder = Folder(rank, log_every, warn, world_size)
         self.stream = deque()  # (entry, event or None)
         self.outbox = deque()
         self.at = 0
@@ -77,10 +77,12 @@ class Rank:
 
 
 class World:
-    def __init__(self, size, log_every=1, timeout=600.0):
+    def __init__(self, size, log_every=1, timeout=600.0, dense=False):
+        """`dense`: the ranks pack their steps as those of a large world do."""
         self.warnings = {}
-        self.ranks = [Rank(rank, log_every, self.warnings.setdefault) for rank in range(size)]
-        self.ledger = Ledger(size, log_every, timeout, self.warnings.setdefault)
+        warn = self.warnings.setdefault
+        self.ranks = [Rank(rank, log_every, warn, 1024 if dense else size) for rank in range(size)]
+        self.ledger = Ledger(size, log_every, timeout, warn)
         self.outputs = []
         self.now = 0.0
 

@@ -48,7 +48,8 @@ def train(function, folder):
         if step % 3 == 0:
             with sl.group("val"):
                 function(torch.randn(8, 4), w)
-    return run.compute()["gathered"], stored(run), w.grad
+    computed = run.compute()
+    return (list(computed), computed["gathered"]), stored(run), w.grad
 
 
 def test_inductor_makes_one_graph_for_all_steps_windows_groups_and_runs(tmp_path):
@@ -60,7 +61,7 @@ def test_inductor_makes_one_graph_for_all_steps_windows_groups_and_runs(tmp_path
     for folder in ("first", "second"):
         got_gathered, got, got_gradient = train(compiled, tmp_path / folder)
         assert got_gathered == gathered
-        assert list(got) == list(expected)
+        assert got.keys() == expected.keys()
         for name, series in expected.items():
             same = series if name.endswith("spread") else pytest.approx(series, abs=2e-4)
             assert got[name] == same, name

@@ -125,6 +125,32 @@ def check(world, samples, ends, kinds=EXPECTED):
             assert world.series(name) == close_to(expected), name
 
 
+@st.composite
+def regular_jobs(draw):
+    """Every rank logs in every step, as in a large data-parallel job."""
+    size, log_every, samples = draw(jobs())
+    random = draw(st.randoms(use_true_random=True))
+    for step in range(1, STEPS + 1):
+        samples += [Sample(step, rank, random.uniform(-5, 5), 2) for rank in range(size)]
+    return size, log_every, sorted(samples, key=lambda sample: sample.step)
+
+
+@seeded
+@given(regular_jobs(), st.randoms(use_true_random=True))
+def test_the_dense_messages_of_a_large_world_give_the_same_rows(job, random):
+    size, log_every, samples = job
+    dense, plain = World(size, log_every, dense=True), World(size, log_every)
+    for world in (dense, plain):
+        play(world, samples)
+    dense.shuffle(random)
+    for world in (dense, plain):
+        world.finish()
+    check(dense, samples, window_ends(log_every))
+    for name in ("AVERAGE", "MAX"):
+        for step, extremes in plain.extremes(name).items():
+            assert dense.extremes(name)[step] == close_to(extremes)
+
+
 @seeded
 @given(jobs(), st.randoms(use_true_random=True))
 def test_every_meter_equals_numpy_on_the_unsplit_data(job, random):

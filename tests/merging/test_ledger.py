@@ -29,8 +29,9 @@ def test_a_closed_rank_holds_up_nobody():
     assert world.series("x") == {1: 2.0, 2: 1.0}
 
 
-def test_incomplete_steps_are_stored_provisionally_after_ten_seconds_and_again_on_commit():
-    world = World(3)
+@pytest.mark.parametrize("dense", [False, True])
+def test_incomplete_steps_are_stored_provisionally_after_ten_seconds_and_again_on_commit(dense):
+    world = World(3, dense=dense)
     for rank in world.ranks:
         steps(rank, *[float(rank.rank)] * 2)
     world.deliver(world.ranks[0], world.ranks[2])

@@ -18,8 +18,8 @@ class Question:
     ranks: list[int] = field(default_factory=list)
     _told: tuple[int, tuple[int, ...]] = (0, ())
 
-    def answer(self, values: str = "", meters: str = "", error: str = "") -> Reply:
-        return Reply(self.ranks, self.topic, Answer(self.token, values, meters, error))
+    def answer(self, values: str = "", error: str = "") -> Reply:
+        return Reply(self.ranks, self.topic, Answer(self.token, values, error=error))
 
     def notice(self, awaited: tuple[int, ...]) -> list[Reply]:
         """Tell the askers whom they are waiting for, unless they all know."""

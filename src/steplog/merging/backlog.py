@@ -74,7 +74,8 @@ def _unpack(chunks: list[bytes], fields: int) -> Floats:
     return np.frombuffer(b"".join(chunks)).reshape(-1, fields).T
 
 
-def _join(parts: list[Batch | Values]) -> Batch:
+def join(parts: list[Batch | Values]) -> Batch:
+    """Return batches and messages as one batch."""
     batches = [part for part in parts if isinstance(part, Batch)]
     if len(batches) == len(parts) == 1:
         return batches[0]
@@ -120,7 +121,7 @@ class Backlog:
             for first, _, _, part in self._heap
             if first <= upto and (isinstance(part, Batch) or part.passed + 1 > after)
         ]
-        return _join(parts).between(after, upto)
+        return join(parts).between(after, upto)
 
     def pop(self, upto: float = math.inf) -> Batch:
         """Remove and join all parts that begin at or before `upto`. They may reach beyond it."""
@@ -129,7 +130,7 @@ class Backlog:
             _, _, size, part = heapq.heappop(self._heap)
             self.size -= size
             parts.append(part)
-        return _join(parts)
+        return join(parts)
 
     def take(self, upto: float) -> Batch:
         """Remove and return the steps up to `upto`."""

@@ -22,7 +22,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from steplog import meters
-from steplog.merging import cells, marks, objects
+from steplog.merging import cells, marks, objects, tables
 from steplog.merging.backlog import Backlog, Batch
 from steplog.merging.cells import Cells, Floats, Indices
 from steplog.merging.messages import (
@@ -30,6 +30,7 @@ from steplog.merging.messages import (
     Closed,
     GroupId,
     Left,
+    Lines,
     Message,
     Release,
     Restart,
@@ -91,11 +92,12 @@ class _Book:
 class Folder:
     """Folds one rank's stream. Holds finished steps until `take`, so they can be coalesced."""
 
-    def __init__(self, rank: int, log_every: int, warn: Warn) -> None:
+    def __init__(self, rank: int, log_every: int, warn: Warn, world_size: int = 1) -> None:
         self.rank = rank
         self.passed = 0
         self._log_every = log_every
         self._warn = warn
+        self._dense = world_size >= tables.MIN_WORLD_SIZE
         self._clock = 0.0
         self._stepped = False
         self._books = {0: _Book(None)}
@@ -205,8 +207,9 @@ class Folder:
             self._end_objects(int(steps[ended]))
         return left
 
-    @staticmethod
-    def _declare(book: _Book, spec: Spec) -> None:
+    def _declare(self, book: _Book, spec: Spec) -> None:
+        # Tables merge ranks before rank 0 could tell which replica counts.
+        self._dense &= not (spec.replicas and book.group is None)
         key = spec.key()
         book.keys.append(key)
         book.kinds.append(spec.kind)
@@ -295,18 +298,13 @@ class Folder:
             return
         self.waiting += book.finished.size
         batch = book.finished.pop()
-        self._outbox.append(
-            Values(
-                book.group,
-                batch.first(),
-                self.passed,
-                batch.cells.T.tobytes(),
-                batch.marks.T.tobytes(),
-                tuple(book.unsent),
-                tuple(batch.states),
-            )
-        )
-        book.unsent.clear()
+        specs, book.unsent = tuple(book.unsent), []
+        if self._dense and (packed := tables.pack(batch)) is not None:
+            self._outbox.append(Lines(self.passed, *packed, specs))
+            return
+        arrays = batch.cells.T.tobytes(), batch.marks.T.tobytes()
+        states = tuple(batch.states)
+        self._outbox.append(Values(book.group, batch.first(), self.passed, *arrays, specs, states))
 
 
 def _size(message: Message) -> int:

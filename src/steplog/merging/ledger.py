@@ -14,6 +14,7 @@ import numpy as np
 from steplog.merging import messages
 from steplog.merging.catalog import Catalog
 from steplog.merging.groups import Groups
+from steplog.merging.messages import Lines, Values
 from steplog.merging.outputs import PATIENCE, Merged, Output, Restarted, Said, Warn, name_ranks
 from steplog.merging.sources import Sources
 from steplog.merging.timeline import Timeline
@@ -68,14 +69,16 @@ class Ledger:
         self.heard.add(rank)
         # None: a dropped rank is still on steps that a restart has abandoned.
         timeline = self._timelines.get(self._eras[rank])
+        # Not in the `match`, which is slow for what a thousand ranks send at every step.
+        if type(message) is Lines or (type(message) is Values and message.group is None):
+            if message.specs:
+                self._declare(rank, message)
+            if timeline is not None:
+                timeline.add_steps(rank, message)
+                self.dropped.discard(rank)
+            return
         match message:
-            case messages.Values() if message.group is None:
-                if message.specs:
-                    self._declare(rank, message)
-                if timeline is not None:
-                    timeline.add_values(rank, message)
-                    self.dropped.discard(rank)
-            case messages.Values(group=messages.GroupId() as group):
+            case Values(group=messages.GroupId() as group):
                 self._groups.add_values(rank, group, message)
             case messages.Left():
                 self._groups.leave(rank, message, now)
@@ -99,7 +102,7 @@ class Ledger:
                 if message.error is not None:
                     self._out.append(Said(rank, message.error))
 
-    def _declare(self, rank: int, message: messages.Values) -> None:
+    def _declare(self, rank: int, message: Values | Lines) -> None:
         for spec in message.specs:
             self._catalog.declare(spec, rank)
         self._sources.claim([spec.name for spec in message.specs], "a meter", rank)
@@ -266,6 +269,8 @@ class Ledger:
         self.timeline.resume(lowest.step, lowest.meters)
 
     def _bound(self, timeline: Timeline) -> None:
+        if timeline.tables.size > MAX_BACKLOG // 16:
+            timeline.spill_tables()
         if timeline.backlog.size > MAX_BACKLOG:
             self._warn(
                 "backlog",

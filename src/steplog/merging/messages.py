@@ -31,7 +31,7 @@ class State(NamedTuple):
     json: str
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+class _Message(msgspec.Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
@@ -49,6 +49,15 @@ class Values(_Message):
     marks: bytes = b""
     specs: tuple[Spec, ...] = ()
     states: tuple[State, ...] = ()
+
+
+class Lines(_Message):
+    """Finished steps of the run that all have the same meters, as `tables` packs them."""
+
+    passed: int
+    layout: bytes
+    lines: bytes
+    specs: tuple[Spec, ...] = ()
 
 
 class Left(_Message):
@@ -114,7 +123,7 @@ class Closed(_Message):
     elapsed: float = 0.0
 
 
-Message: TypeAlias = Values | Left | Release | Write | Text | Ask | Restart | Closed
+Message: TypeAlias = Values | Lines | Left | Release | Write | Text | Ask | Restart | Closed
 
 
 class Answer(msgspec.Struct, array_like=True):
@@ -126,3 +135,5 @@ class Answer(msgspec.Struct, array_like=True):
     meters: str = ""
     error: str = ""
     awaited: tuple[int, ...] = ()
+    #: The step that `meters` is of. A signal handler may ask in the middle of `step()`.
+    step: int = 0

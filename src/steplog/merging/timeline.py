@@ -17,11 +17,12 @@ import numpy as np
 
 from steplog.merging import checkpoint, marks
 from steplog.merging.asks import Question
-from steplog.merging.backlog import Backlog, Batch
+from steplog.merging.backlog import Backlog, Batch, join
 from steplog.merging.catalog import Catalog
 from steplog.merging.cells import Floats
-from steplog.merging.messages import Answer, Ask, Topic, Values, Write
-from steplog.merging.outputs import PATIENCE, Begun, Merged, Output
+from steplog.merging.messages import Answer, Ask, Lines, Topic, Values, Write
+from steplog.merging.outputs import PATIENCE, Begun, Merged, Output, Reply
+from steplog.merging.tables import Tables
 from steplog.merging.windows import Moment, Windows
 
 #: Seconds for which another rank's `write` waits for a lower rank's value of the same name.
@@ -52,6 +53,7 @@ class Timeline:
         """`on_commit` gets each new commit point and, if steps were coalesced, their spans."""
         self.windows = Windows(catalog)
         self.backlog = Backlog()
+        self.tables = Tables()
         #: Each rank's last finished step, and the highest of them.
         self.passed = [0] * world_size
         self.top = 0
@@ -85,11 +87,18 @@ class Timeline:
         self.passed[rank] = step
         self.top = max(self.top, step)
 
-    def add_values(self, rank: int, message: Values) -> None:
+    def add_steps(self, rank: int, message: Values | Lines) -> None:
         self.passed[rank] = passed = message.passed
         if passed > self.top:
             self.top = passed
-        self.backlog.add_message(message)
+        if isinstance(message, Lines):
+            self.tables.add(message.layout, message.lines)
+        else:
+            self.backlog.add_message(message)
+
+    def spill_tables(self) -> None:
+        """Move the tables to the backlog, which can hold, coalesce and look into many steps."""
+        self.backlog.add(self.tables.take(self.committed))
 
     def add_extra(self, rank: int, after: int, output: Merged | Write, now: float) -> None:
         heapq.heappush(self._extras, _Extra(after, rank, next(self._order), now, output))
@@ -113,15 +122,16 @@ class Timeline:
             self._commit(step, missing, exactly=True)
             self.release_extras(math.inf, upto=step)
             question = self.questions.pop((step, token))
-            answer = self.answer(question.topic)
-            self._out.append(question.answer(answer.values, answer.meters))
+            self._out.append(
+                Reply(question.ranks, question.topic, self.answer(question.topic, token))
+            )
         self._commit(frontier, missing, exactly=False)
         self.release_extras(now)
 
     @np.errstate(all="ignore")
-    def answer(self, topic: Topic) -> Answer:
-        """Return the answer as of the commit point, without a token."""
-        answer = Answer("")
+    def answer(self, topic: Topic, token: str = "") -> Answer:
+        """Return the answer as of the commit point."""
+        answer = Answer(token, step=self.committed)
         if topic in ("compute", "final"):
             answer.values = checkpoint.dump_values(self.windows.compute())
         if topic in ("state", "final"):
@@ -132,6 +142,10 @@ class Timeline:
         if upto <= self.committed:
             return
         batch = self.backlog.pop(upto).between(self.committed, math.inf)
+        if self.tables.size:
+            # Coalesced spans are merged over time first, for which the ranks must still be apart.
+            merge = not batch.marks[marks.WIDE].any()
+            batch = join([batch, self.tables.take(self.committed, upto, merge=merge)])
         rows, spans = self._add(self.windows, batch, upto, exactly=exactly)
         self.backlog.add(batch.between(self.committed, math.inf))
         self._on_commit(self.committed, spans)
@@ -169,6 +183,7 @@ class Timeline:
         if upto <= done:
             return
         self._shadow = self._shadow or self.windows.fork()
+        self.spill_tables()
         batch = self.backlog.peek(done, math.inf)
         rows, _ = self._add(self._shadow, batch, upto, exactly=False)
         if rows is not None:

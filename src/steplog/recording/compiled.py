@@ -21,6 +21,7 @@ from steplog import ranks
 from steplog.recording import tracing
 
 tracing.shield()
+_at_trace_time: Callable[[tracing.F], tracing.F] = torch.compiler.assume_constant_result
 _MAX_FACTORIES = 4096
 _factories: list[Callable[[], Any]] = []
 _thread = threading.local()
@@ -83,7 +84,7 @@ _library.impl("call", _run, "CompositeExplicitAutograd")  # type: ignore[no-unty
 torch.library.register_fake("steplog::call", lambda *arguments: None, lib=_library)
 
 
-@torch.compiler.assume_constant_result
+@_at_trace_time
 def _register(factory: Callable[[], Any]) -> int:
     if factory not in _factories:
         if len(_factories) >= _MAX_FACTORIES:
@@ -92,7 +93,7 @@ def _register(factory: Callable[[], Any]) -> int:
     return _factories.index(factory)
 
 
-@torch.compiler.assume_constant_result
+@_at_trace_time
 def _ranks_of(process_group: Any) -> tuple[int, ...]:
     return ranks.ranks_of(process_group)
 
@@ -132,21 +133,19 @@ class _Arguments:
             "steplog: under torch.compile, pass tensors, numbers, text, lists or dicts."
         )
 
-    def _local(self, value: Any) -> torch.Tensor:
+    def _local(self, value: Any) -> Any:
         if not hasattr(value, "placements"):
-            tensor: torch.Tensor = value
-            return tensor
+            return value
         if not all(placement.is_replicate() for placement in value.placements):
             raise TypeError(
                 "steplog: under torch.compile, a DTensor must be replicated. Pass .full_tensor(), "
                 "or pass .to_local() to log_summed or log_sharded_norm."
             )
         self.holders = _mesh_ranks(value.device_mesh)
-        tensor = value.to_local()
-        return tensor
+        return value.to_local()
 
 
-@torch.compiler.assume_constant_result
+@_at_trace_time
 def _mesh_ranks(mesh: Any) -> tuple[int, ...]:
     return tuple(sorted(mesh.mesh.reshape(-1).tolist()))
 
@@ -185,7 +184,7 @@ class ReplicatedInGraph:
         call_in_graph("exit")
 
 
-@torch.compiler.disable(  # type: ignore[untyped-decorator]
+@torch.compiler.disable(  # type: ignore[untyped-decorator, no-untyped-call]
     reason="steplog's timers, groups, text and Run methods cannot be part of a graph, which "
     "reorders its work. Call them outside the compiled function."
 )

@@ -7,17 +7,27 @@ import time
 from abc import ABC, abstractmethod
 
 from steplog.merging.folder import Folder
+from steplog.merging.messages import Message
 from steplog.ranks import Link, find_link
 from steplog.recording.notices import Notices
 from steplog.recording.stream import Stream
 from steplog.recording.waiting import Waiters
 
-#: Entries folded at a time. It keeps the arrays in cache and the worker's bursts short.
-_SLICE = 1 << 14
+#: Entries folded at a time, which keeps the arrays in cache and the worker's bursts short. The
+#: worker takes more when it is behind, since each slice has to win the GIL a fixed number of times.
+_SLICE = 1 << 13
+_LONGEST_SLICE = 1 << 18
+#: Entries (of about 50 bytes) above which the worker counts as not keeping up.
+MAX_ENTRIES = 1 << 20
+#: Bytes of text, writes and groups above which a worker that takes none is given up.
+MAX_WAITING = 2**30
+#: The age, in seconds, of a round that is probably short of the GIL and not stuck in I/O.
+_STARVED = (0.005, 0.25)
+_TURN = 0.00025
 
 
 class Engine(ABC):
-    """Only the worker calls `tick`; other threads set the plain flags and read the rest."""
+    """Only the worker calls `tick`; other threads call `make_room`, set flags and read."""
 
     def __init__(
         self,
@@ -41,7 +51,9 @@ class Engine(ABC):
         self._stream = stream
         self._waiters = waiters
         self._notices = notices
-        self._folder = Folder(rank, log_every, notices.say)
+        self._folder = Folder(rank, log_every, notices.say, world_size)
+        #: Held around any use of the folder, and never during I/O.
+        self._folding = threading.RLock()
 
     @property
     def urgent(self) -> bool:
@@ -50,32 +62,71 @@ class Engine(ABC):
 
     def tick(self) -> bool:
         """Do a round of work; say whether more is waiting."""
+        now = self._stream.busy_since = time.monotonic()
         try:
             if self.link is None and self.world_size > 1 and not self.closing:
                 self.link = find_link()
-            more = self._tick(time.monotonic())
+            more = self._tick(now)
         except Exception as error:
             self._notices.tell(
                 f"The worker failed with {error!r}, which is a bug in steplog. Training goes on, "
                 "but nothing more of this run is stored."
             )
-            self._waiters.fail(f"steplog's worker failed with {error!r}")
-            self._stream.discard()
-            self.done.set()
+            self._stop(f"steplog's worker failed with {error!r}")
             return False
+        finally:
+            self._stream.busy_since = 0.0
         return more
+
+    def _stop(self, why: str) -> None:
+        self._waiters.fail(why)
+        with self._folding:
+            self._stream.discard()
+        self.done.set()
+
+    def make_room(self) -> None:
+        """Help a worker that is behind. The training thread calls this; it waits for no I/O."""
+        stream = self._stream
+        if stream.abandoned:
+            stream.discard()
+        elif len(stream.entries) > 3 * MAX_ENTRIES:
+            self._coalesce()
+        elif _STARVED[0] < time.monotonic() - stream.busy_since < _STARVED[1]:
+            # A loop of pure Python gives up the GIL only every 5 ms, and a round needs it often.
+            time.sleep(_TURN)
+
+    def _coalesce(self) -> None:
+        self._notices.say(
+            "overload",
+            "Steps come faster than they can be stored, so some are coalesced into wider rows. "
+            "Totals stay exact. To choose the width yourself, raise log_every.",
+        )
+        with self._folding:
+            # Values that a device has still not delivered by now must not hold up all the rest.
+            while self._fold(impatient=len(self._stream.entries) > 6 * MAX_ENTRIES):
+                self._folder.coalesce(16)
+            self._folder.coalesce(16)
+            if self._folder.waiting > MAX_WAITING:
+                self._notices.tell("The worker is stuck, so nothing more of this run is stored.")
+                self._stop("steplog's worker is stuck")
 
     def let_go(self) -> None:
         """Stop keeping the process group's store alive, since a new group may want its port."""
         self.link = None
 
-    def _fold(self) -> bool:
+    def _fold(self, *, impatient: bool = False) -> bool:
         """Fold a slice of the stream; say whether it was a full one."""
-        if not self._stream.entries:
+        if not (waiting := len(self._stream.entries) // 3):
             return False
-        entries, events = self._stream.drain(_SLICE, impatient=self.giving_up)
-        self._folder.feed(entries, events)
-        return len(entries) == _SLICE
+        limit = min(max(_SLICE, waiting // 4), _LONGEST_SLICE)
+        with self._folding:
+            entries, events = self._stream.drain(limit, impatient=impatient or self.giving_up)
+            self._folder.feed(entries, events)
+        return len(entries) == limit
+
+    def _take(self) -> list[Message]:
+        with self._folding:
+            return self._folder.take()
 
     @abstractmethod
     def _tick(self, now: float) -> bool: ...

@@ -5,13 +5,12 @@ from __future__ import annotations
 from steplog.merging.messages import Closed, Write
 from steplog.ranks import LinkError, Spoke
 from steplog.recording import wire
-from steplog.recording.engine import Engine
+from steplog.recording.engine import MAX_WAITING, Engine
 
-#: Undelivered bytes above which finished steps are held back; held bytes above which they are
-#: coalesced; and undelivered bytes (text, writes, groups) above which rank 0 is given up.
+#: Undelivered bytes above which finished steps are held back, and held bytes above which they are
+#: coalesced.
 _MAX_IN_FLIGHT = 4 * 2**20
 _MAX_HELD = 32 * 2**20
-_MAX_BACKLOG = 2**30
 
 
 class Follower(Engine):
@@ -44,25 +43,26 @@ class Follower(Engine):
 
     def _stop(self, why: str) -> None:
         self._spoke = None
-        self._waiters.fail(why)
-        self._stream.discard()
-        self.done.set()
+        super()._stop(why)
 
     def _post(self, now: float) -> None:
         spoke, folder = self._spoke, self._folder
-        if folder.size > _MAX_HELD:
+        with self._folding:
+            held = folder.size
+        if held > _MAX_HELD:
             self._notices.say(
                 "held",
                 "Rank 0 is not taking this rank's steps as fast as they come, so they are "
                 "coalesced into wider rows. Totals stay exact.",
             )
-            folder.coalesce(8)
-        if (spoke.backlog if spoke else 0) + folder.waiting > _MAX_BACKLOG:
-            raise LinkError(f"{_MAX_BACKLOG / 2**30:.0f} GiB are waiting for it")
+            with self._folding:
+                folder.coalesce(8)
+        if (spoke.backlog if spoke else 0) + folder.waiting > MAX_WAITING:
+            raise LinkError(f"{MAX_WAITING / 2**30:.0f} GiB are waiting for it")
         if spoke is None:
             return
         due = self.urgent or now - self._posted_at >= min(self.world_size / 4096, 0.25)
-        if due and (spoke.backlog < _MAX_IN_FLIGHT or self.urgent) and (messages := folder.take()):
+        if due and (spoke.backlog < _MAX_IN_FLIGHT or self.urgent) and (messages := self._take()):
             self._posted_at = now
             for message in messages:
                 if isinstance(message, Write):

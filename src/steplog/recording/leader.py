@@ -55,7 +55,7 @@ class Leader(Engine):
         more = False
         if self._finished_at is None:
             more = self._fold()
-            for message in self._folder.take():
+            for message in self._take():
                 self.ledger.receive(0, message, now)
             self._listen(now)
             self._hand_on(self.ledger.advance(now), now)

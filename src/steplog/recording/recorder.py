@@ -85,7 +85,7 @@ def record(
 
 
 def evaluated(value: Any) -> Any:
-    return value() if callable(value) else value
+    return autograd.call_lazy(value) if callable(value) else value
 
 
 def declare(

@@ -16,7 +16,7 @@ from steplog import devices, ranks, store
 from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
 from steplog.merging import checkpoint
 from steplog.merging.messages import Answer, Closed, Topic
-from steplog.recording import process, scope, values, writes
+from steplog.recording import engine, process, scope, values, writes
 from steplog.recording.config import as_config
 from steplog.recording.leader import Leader
 from steplog.recording.notices import general
@@ -218,8 +218,9 @@ class Run:
             self._extend((-float(step), time.time(), book.clock()))
             session.step = step
             session.serial += 1
-        if session.stream.abandoned:
-            session.stream.discard()
+        stream = session.stream
+        if stream.busy_since or stream.abandoned or len(stream.entries) > 3 * engine.MAX_ENTRIES:
+            session.bind().make_room()
 
     def _jump(self, to: int) -> int:
         session = self._session
@@ -272,8 +273,8 @@ class Run:
     @outside_graph
     def state_dict(self) -> dict[str, Any]:
         """Return the step, the open window and the totals. Waits like `compute`."""
-        step = self.global_step
-        return {"step": step, "meters": self._ask("run.state_dict()", "state").meters}
+        answer = self._ask("run.state_dict()", "state")
+        return {"step": answer.step, "meters": answer.meters}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`, saved on any number of ranks. Every rank must call it."""
@@ -323,19 +324,19 @@ class Run:
     def _finish(self, stopped: BaseException | None) -> None:
         """Close the store and the loggers. `stopped` is what cut the wait for other ranks short."""
         session = self._session
-        engine = session.engine
+        leader = session.engine
         while self._undo:
             self._undo.pop()()
-        if not isinstance(engine, Leader) or engine.sink is None:
+        if not isinstance(leader, Leader) or leader.sink is None:
             return
         own = Closed("interrupted") if isinstance(stopped, KeyboardInterrupt) else session.outcome
         hurry = own.status != "finished"
         # The first rank to fail is usually the cause of the others' errors.
-        outcome = engine.ledger.failure() or own
+        outcome = leader.ledger.failure() or own
         disk, loggers = (1.0, 1.0) if hurry else (max(session.timeout, 10.0), _LOGGER_PATIENCE)
         trace = outcome.error.message if outcome.error else None
         session.notices.keep = None  # A closed store would answer each warning with another.
-        busy = engine.sink.close(outcome.status, trace, disk, loggers)
+        busy = leader.sink.close(outcome.status, trace, disk, loggers)
         self._call_hook("finalize", [each for each in self._callbacks if each not in busy])
 
     def __enter__(self) -> Self:

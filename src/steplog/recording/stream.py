@@ -74,6 +74,8 @@ class Stream:
         self._warn = warn
         #: Nobody drains this stream any more.
         self.abandoned = False
+        #: When the worker began the round that it is in, or 0 between rounds.
+        self.busy_since = 0.0
 
     def push(self, event: Event | Awaited | Later) -> None:
         ticket = next(self._tickets)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 
 from steplog import ranks
 from steplog.recording.engine import Engine
@@ -66,13 +67,16 @@ class Worker:
 
     def _run(self) -> None:
         pause = TICK
-        while (state := self._round()) is not None:
+        while True:
+            start = time.monotonic()
+            if (state := self._round()) is None:
+                return
             more, urgent = state
             if more:
                 continue
             # While a call waits, poll quickly at first, and then ever more slowly.
             pause = min(pause * 1.5, TICK) if urgent else TICK
-            if self._wake.wait(pause):
+            if self._wake.wait(max(start + pause - time.monotonic(), pause / 2)):
                 self._wake.clear()
                 pause = _FASTEST
 
