@@ -3,6 +3,11 @@ import pytest
 from steplog.recording import process
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(autouse=True)
 def _runs_stay_in_the_test(tmp_path_factory, monkeypatch):
     """Keep unnamed runs out of the checkout, and close whatever a test leaves open."""

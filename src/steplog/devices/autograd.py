@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 
 def _until_torch_is_loaded() -> int:
@@ -13,11 +14,25 @@ def _until_torch_is_loaded() -> int:
     if found is None:
         return -1
     graph_task = found
-    return graph_task()
+    return int(graph_task())
 
 
 #: Returns -1 unless this thread is in a backward pass. Look it up here at each call.
 graph_task: Callable[[], int] = _until_torch_is_loaded
+
+
+def call_lazy(function: Callable[[], Any]) -> Any:
+    """Call a lazy value, hiding what it saves for backward from an enclosing checkpoint.
+
+    The recomputation does not call it, and must save the same tensors as the first run.
+    """
+    engine = sys.modules.get("torch._C._autograd")
+    hooks = getattr(engine, "_top_saved_tensors_default_hooks", None)
+    if hooks is None or hooks(False) is None:
+        return function()
+    torch = sys.modules["torch"]
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        return function()
 
 
 def is_recomputing() -> bool:

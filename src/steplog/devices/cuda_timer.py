@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
 from steplog.devices import tensors
 from steplog.devices.pending import Derived, Pending
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@cache
+def _capture_mode_exchange() -> Callable[[Any], object]:
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        return lambda mode: None
+
+
+def _elapsed(begin: Any, end: Any) -> float:
+    """Read two finished events, on the worker.
+
+    That queries them, which breaks any thread's graph capture unless this thread's mode is relaxed.
+    """
+    exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        return float(begin.elapsed_time(end))
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def start(device: Any) -> Callable[[], Pending] | None:
@@ -32,6 +57,6 @@ def start(device: Any) -> Callable[[], Pending] | None:
         end.record(stream)
         with torch.cuda.stream(stream):
             fence = tensors.fence(device)
-        return Derived(lambda _: begin.elapsed_time(end), [fence])
+        return Derived(lambda _: _elapsed(begin, end), [fence])
 
     return stop

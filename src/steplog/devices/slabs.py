@@ -2,8 +2,10 @@
 
 A scalar is copied, on its own stream, into the next free place of a device buffer: one launch and
 no allocation. Shipping copies the buffer to pinned memory and then, on the same stream, the number
-of places filled. The worker reads that number from plain memory, so it makes no CUDA call, and
-cannot disturb a graph capture that the training thread may begin meanwhile.
+of places filled. The worker reads that number from plain memory, so it never polls CUDA.
+
+No number is shipped twice, so once the last has landed nothing is in flight, and the memory may be
+used again. A slab that is dropped sooner is left to torch's allocators, which wait for the stream.
 
 CPU tensors take the same path, with the buffer serving as the host's copy.
 """
@@ -13,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,29 +30,32 @@ _MAX_LANES = 256
 class _Memory:
     """A slab's tensors, which are costly to make and so are used again."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, on_host: bool) -> None:
         # An inference tensor could not be written to once that mode has ended.
         with torch.inference_mode(False):
             self.buffer = torch.empty(CAPACITY, dtype=dtype, device=device)
             self.places = self.buffer.unbind()
-            self.on_host = device.type == "cpu"
+            self.on_host = on_host
             if self.on_host:
                 self.host = self.buffer
                 return
             self.counts = torch.arange(CAPACITY + 1, dtype=torch.int32, device=device).unbind()
-            self.host = torch.empty(CAPACITY, dtype=dtype, device="cpu", pin_memory=True)
-            self.landed = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
+            pinned = device.type == "cuda"
+            self.host = torch.empty(CAPACITY, dtype=dtype, device="cpu", pin_memory=pinned)
+            self.landed = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=pinned)
             self.landed_view = self.landed.numpy()
 
 
 class _Slab:
     """One filling of a buffer. Its memory is freed for reuse when no value refers to it."""
 
-    __slots__ = ("lane", "memory", "used", "values")
+    __slots__ = ("lane", "memory", "pid", "shipped", "used", "values")
 
     def __init__(self, lane: Lane, memory: _Memory) -> None:
         self.lane = lane
         self.memory = memory
+        self.pid = os.getpid()
+        self.shipped = 0
         self.used = 0
         self.values: list[Any] = []
 
@@ -58,17 +63,22 @@ class _Slab:
         return self.used if self.memory.on_host else int(self.memory.landed_view)
 
     def ship(self) -> None:
-        memory = self.memory
-        with self.lane.on_stream():
-            if torch.cuda.is_current_stream_capturing():
-                return
-            # Places that went before are copied again with the same bytes: cheaper than slicing.
-            memory.host.copy_(memory.buffer, non_blocking=True)
-            memory.landed.copy_(memory.counts[self.used], non_blocking=True)
-        unshipped.discard(self)
+        # Read first: a finalizer that logs between the two copies must not be counted as sent.
+        memory, used = self.memory, self.used
+        if used > self.shipped:
+            with self.lane.on_stream():
+                if torch.cuda.is_current_stream_capturing():
+                    return
+                # Places that went before are copied again, unchanged: cheaper than slicing.
+                memory.host.copy_(memory.buffer, non_blocking=True)
+                memory.landed.copy_(memory.counts[used], non_blocking=True)
+            self.shipped = used
+        if self.used == used:
+            unshipped.discard(self)
 
-    def __del__(self) -> None:
-        if self.landed() == self.used:
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        # Pinned memory need not be mapped in a forked child.
+        if self.pid == getpid() and self.landed() == self.used:
             self.lane.spare.append(self.memory)
 
 
@@ -94,10 +104,10 @@ class _Place(Pending):
 class Lane:
     """The slabs of one device, dtype and stream."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, stream: Any) -> None:
         self._device = device
         self._dtype = dtype
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._stream = stream
         self._slab: _Slab | None = None
         self.spare: deque[_Memory] = deque(maxlen=_MAX_SPARE)
 
@@ -110,26 +120,30 @@ class Lane:
             return contextlib.nullcontext()
         return torch.cuda.stream(stream)
 
-    def _with_room(self, count: int) -> _Slab:
-        slab = self._slab
-        if slab is None or slab.used + count > CAPACITY:
-            if slab in unshipped:
-                slab.ship()
-            memory = self.spare.pop() if self.spare else _Memory(self._device, self._dtype)
-            if not memory.on_host:
-                memory.landed_view[...] = 0
-            slab = self._slab = _Slab(self, memory)
-        if self._stream is not None:
-            unshipped.add(slab)
-        return slab
+    def _take(self, count: int) -> _Slab:
+        """Take out a slab with room, so that a signal handler that logs meanwhile gets another."""
+        slab, self._slab = self._slab, None
+        if slab is not None and slab.used + count <= CAPACITY:
+            return slab
+        if slab in unshipped:
+            slab.ship()
+        on_host = self._stream is None
+        spare = self.spare
+        memory = spare.pop() if spare else _Memory(self._device, self._dtype, on_host=on_host)
+        if not on_host:
+            memory.landed_view[...] = 0
+        return _Slab(self, memory)
 
     def put(self, value: torch.Tensor) -> Pending:
         """Snapshot a detached tensor of no dimensions."""
         with lock:
-            slab = self._with_room(1)
+            slab = self._take(1)
             index = slab.used
             slab.memory.places[index].copy_(value)
             slab.used = index + 1
+            self._slab = slab
+            if self._stream is not None:
+                unshipped.add(slab)
         return _Place(slab, index)
 
     def put_all(self, values: Sequence[torch.Tensor]) -> list[Pending]:
@@ -138,10 +152,13 @@ class Lane:
         with lock, torch.no_grad():
             for start in range(0, len(values), CAPACITY):
                 part = list(values[start : start + CAPACITY])
-                slab = self._with_room(len(part))
+                slab = self._take(len(part))
                 first, end = slab.used, slab.used + len(part)
                 torch.stack(part, out=slab.memory.buffer[first:end])
                 slab.used = end
+                self._slab = slab
+                if self._stream is not None:
+                    unshipped.add(slab)
                 places += [_Place(slab, index) for index in range(first, end)]
         return places
 
@@ -153,7 +170,18 @@ def _slow_raw_stream(index: int) -> int:
 # The public call builds a Stream object, which takes longer than the copy's own launch.
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _slow_raw_stream)
 _lanes: dict[tuple[int, torch.dtype, int], Lane] = {}
-os.register_at_fork(after_in_child=unshipped.clear)
+_inherited: list[object] = []
+
+
+def _start_afresh() -> None:
+    # The parent's slabs are kept for good: freeing pinned memory calls CUDA, which a child cannot.
+    _inherited.extend((*unshipped, *_lanes.values()))
+    unshipped.clear()
+    _lanes.clear()
+    lock.release()
+
+
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh)
 
 
 def lane_of(tensor: torch.Tensor) -> Lane:
@@ -164,5 +192,6 @@ def lane_of(tensor: torch.Tensor) -> Lane:
     if lane is None:
         if len(_lanes) >= _MAX_LANES:
             _lanes.clear()
-        lane = _lanes[key] = Lane(tensor.device, tensor.dtype)
+        stream = torch.cuda.current_stream(index) if index >= 0 else None
+        lane = _lanes[key] = Lane(tensor.device, tensor.dtype, stream)
     return lane

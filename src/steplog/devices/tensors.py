@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 
 from steplog.devices import slabs
 from steplog.devices.pending import (
@@ -25,6 +27,14 @@ from steplog.devices.pending import (
 #: Binning makes temporaries of about 30 bytes an element, so large tensors go in pieces.
 _BIN_CHUNK = 1 << 22
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_TRACED = (
+    "called while torch traces the code (export, jit.trace, make_fx or fake tensors), so there is "
+    "no value to keep. Return the value and log it outside, or use torch.compile."
+)
+_mode_count = torch._C._len_torch_dispatch_stack
+_jit_is_tracing = torch._C._is_tracing
+_in_transform = torch._C._are_functorch_transforms_active
 
 
 class _Copy(Pending):
@@ -106,9 +116,18 @@ def fence(device: torch.device) -> Pending:
 
 def _local(value: Any, *, whole: bool) -> torch.Tensor:
     """Return the detached, ordinary tensor that this rank holds, or raise why there is none."""
-    if value.requires_grad:
+    # Also for an ordinary tensor: its copy would be faked, or replayed into a slab long reused.
+    if _jit_is_tracing() or (_mode_count() and any(map(torch._C._get_dispatch_mode, _TRACERS))):
+        raise TypeError(_TRACED)
+    if _in_transform():
+        raise TypeError(
+            "called inside a torch.func transform. Return the value, and log it outside."
+        )
+    if value.requires_grad or forward_ad._current_level >= 0:
         value = value.detach()
     if type(value) not in _PLAIN:
+        if isinstance(value, FakeTensor):
+            raise TypeError(_TRACED)
         if _is_dtensor(value):
             placements = value.placements
             if any(p.is_partial() or (whole and not p.is_replicate()) for p in placements):
@@ -126,10 +145,6 @@ def _local(value: Any, *, whole: bool) -> torch.Tensor:
         raise TypeError("got a tensor on the meta device, which has no value. Pass a real one.")
     if value.is_complex():
         raise TypeError(f"expected real numbers, got {value.dtype}. Pass .abs() or .real.")
-    if torch._C._functorch.is_functorch_wrapped_tensor(value):
-        raise TypeError(
-            "called inside a torch.func transform. Return the value, and log it outside."
-        )
     tensor: torch.Tensor = value if value.layout is torch.strided else value.to_dense()
     return tensor
 
@@ -158,7 +173,8 @@ def capture_scalars(values: Sequence[torch.Tensor]) -> list[Pending]:
         tensors = [values[position] for position in positions]
         # Ordinary scalars of one device and dtype pass or fail the checks together.
         first = _scalar(tensors[0])
-        if any(type(tensor) not in _PLAIN or tensor.ndim for tensor in tensors):
+        dual = forward_ad._current_level >= 0
+        if dual or any(type(tensor) not in _PLAIN or tensor.ndim for tensor in tensors):
             tensors = list(map(_scalar, tensors))
         if first.is_cuda or first.is_cpu:
             captured = slabs.lane_of(first).put_all(tensors)
@@ -192,16 +208,16 @@ def bin_values(value: torch.Tensor) -> Pending:
         wide = (
             chunk.float() if chunk.is_floating_point() and chunk.itemsize <= 4 else chunk.to(exact)
         )
-        finite = wide.isfinite()
-        # Non-finite values all go to the bucket of NaN, which the meter leaves out.
-        bits = (
-            wide.clamp(-FLOAT32_MAX, FLOAT32_MAX).float().where(finite, math.nan).view(torch.int32)
-        )
+        bad = ~wide.isfinite()
+        # Non-finite values all go to the bucket of NaN, which the meter leaves out. `masked_fill`
+        # hands its number to the kernel, so no scalar tensor has to be copied to the device.
+        narrow = wide.clamp(-FLOAT32_MAX, FLOAT32_MAX).float()
+        bits = narrow.masked_fill_(bad, math.nan).view(torch.int32)
         buckets = (bits >> BUCKET_SHIFT).bitwise_and_(BUCKETS - 1).long()
         # Not bincount, which waits for the device to learn the size of its result.
         counts.scatter_add_(0, buckets, counts.new_ones(()).expand_as(buckets))
-        low, high = wide.where(finite, math.inf).min(), wide.where(finite, -math.inf).max()
-        total, others = wide.where(finite, 0).sum(dtype=exact), (~finite).sum()
+        low, high = wide.masked_fill(bad, math.inf).min(), wide.masked_fill(bad, -math.inf).max()
+        total, others = wide.masked_fill(bad, 0).sum(dtype=exact), bad.sum()
         extremes += [figure.to(exact) for figure in (low, high, total, others)]
     figures = torch.stack(extremes) if extremes else flat.new_empty(0, dtype=exact)
     return Derived(_binned, [_to_host(counts, private=True), _to_host(figures, private=True)])
