@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: help demo test lint constraints check-python
+.PHONY: help demo test lint bench constraints check-python
 
 help:
 	@echo "make demo         train on scikit-learn's digits on 2 ranks"
 	@echo "make test         run the tests"
 	@echo "make lint         run ruff, mypy and import-linter"
+	@echo "make bench        measure steplog beside its peers"
 	@echo "make constraints  pin the newest release of each dependency but torch"
 
 demo: .venv/demo.stamp
@@ -23,10 +24,13 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv-bench/bench.stamp
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
 # Torch pins its own CUDA libraries, which differ by platform, so they are left out.
 constraints: check-python
 	$(PYTHON) -m venv --clear .venv-pins
-	.venv-pins/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" ".[dev]"
+	.venv-pins/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" ".[dev,bench]"
 	.venv-pins/bin/python -m pip freeze --all --exclude pip --exclude steplog > .venv-pins/frozen
 	grep '^#' constraints.txt > .venv-pins/pins
 	sed -E 's/\+.*//; /^(nvidia|cuda|triton)/d' .venv-pins/frozen >> .venv-pins/pins
@@ -39,9 +43,15 @@ constraints: check-python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	@touch $@
 
-$(BIN)/pip:
+# The peers have an environment of their own, so that the tests cannot come to need them.
+.venv-bench/bench.stamp: pyproject.toml constraints.txt | .venv-bench/bin/pip
+	@echo "Installing steplog[bench] into .venv-bench. The first time takes minutes."
+	.venv-bench/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	@touch $@
+
+$(BIN)/pip .venv-bench/bin/pip:
 	@$(MAKE) --no-print-directory check-python
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(@:/bin/pip=)
 
 check-python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

@@ -1,0 +1,136 @@
+"""CPU time of a step with 20 float metrics, in one process.
+
+Every way logs the same prepared rows, back to back, with its default settings. The training
+thread's time is `time.thread_time` over the loop. The whole process's is `time.process_time` from
+before opening until after closing, so it includes other threads and whatever is imported on first
+use, but not the import of the library itself. Slower peers take fewer steps (`STEPS`). Afterwards
+each way's files are read back: a step that is missing, or coalesced, fails the measurement.
+
+The JSON line is buffered and never flushed. trackio runs locally, without its dashboard, system
+monitors, console capture and provenance.
+
+Back-to-back steps let a worker batch many at a time, so the last row takes steps 20 ms apart. It
+covers the steady state, from after a first flush until a second, and includes the sleep's own cost.
+"""
+
+import gc
+import json
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import steplog as sl
+from benchmarks import workload
+from benchmarks.processes import Figures, fresh, medians
+from benchmarks.table import Row
+
+STEPS = {"log_dict": 50_000, "calls": 50_000, "json": 50_000, "trackio": 10_000, "writer": 500}
+PACED_STEPS, PACE = 100, 0.02
+
+
+class Way(NamedTuple):
+    log: Callable[[int, dict[str, float]], Any]
+    close: Callable[[], Any]
+    flush: Callable[[], Any] = lambda: None
+
+
+def _open(way: str) -> Way:
+    if way == "json":
+        file = open("rows.jsonl", "w")  # noqa: SIM115
+        return Way(lambda step, row: file.write(json.dumps(row) + "\n"), file.close, file.flush)
+    if way == "trackio":
+        import trackio
+
+        quiet = dict.fromkeys(("embed", "auto_log_gpu", "auto_log_cpu", "capture_console"), False)
+        trackio.init(project="bench", name="run", **quiet)
+        return Way(lambda step, row: trackio.log(row, step=step), trackio.finish)
+    if way == "writer":
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter("events")
+
+        def add_scalars(step: int, row: dict[str, float]) -> None:
+            for name, value in row.items():
+                writer.add_scalar(name, value, step)
+
+        return Way(add_scalars, writer.close)
+    run = sl.Run("run")
+
+    def log_dict(step: int, row: dict[str, float]) -> None:
+        sl.log_dict(row)
+        run.step()
+
+    def calls(step: int, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            sl.log_averaged(name, value)
+        run.step()
+
+    return Way(log_dict if way == "log_dict" else calls, run.close, run.flush)
+
+
+def _check(way: str, steps: int) -> None:
+    if way == "json":
+        stored = len(Path("rows.jsonl").read_text().splitlines())
+    elif way == "trackio":
+        from trackio.sqlite_storage import SQLiteStorage
+
+        stored = SQLiteStorage.get_log_count("bench", "run")
+    elif way == "writer":
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        stored = len(EventAccumulator("events").Reload().Scalars(workload.NAMES[-1]))
+    else:
+        workload.check_stored(workload.values(steps))
+        return
+    if stored != steps:
+        raise AssertionError(f"{way} stored {stored} of {steps} steps.")
+
+
+def back_to_back(way: str) -> Figures:
+    if peer := {"trackio": "trackio", "writer": "torch.utils.tensorboard"}.get(way):
+        __import__(peer)
+    steps = STEPS[way]
+    prepared = workload.as_dicts(workload.values(steps))
+    gc.freeze()  # No way should pay for scanning the prepared rows.
+    process = time.process_time()
+    log, close, _ = _open(way)
+    thread = time.thread_time()
+    for step, row in enumerate(prepared, 1):
+        log(step, row)
+    thread = time.thread_time() - thread
+    close()
+    process = time.process_time() - process
+    _check(way, steps)
+    return {"thread": thread / steps * 1e6, "process": process / steps * 1e6}
+
+
+def paced(way: str) -> Figures:
+    first, *prepared = workload.as_dicts(workload.values(PACED_STEPS + 1))
+    log, close, flush = _open(way)
+    log(1, first)
+    flush()
+    process = time.process_time()
+    for step, row in enumerate(prepared, 2):
+        time.sleep(PACE)
+        log(step, row)
+    flush()
+    process = time.process_time() - process
+    close()
+    _check(way, PACED_STEPS + 1)
+    return {"process": process / PACED_STEPS * 1e6}
+
+
+def rows(options: Namespace) -> Iterator[Row]:
+    got = medians({way: fresh(back_to_back, way) for way in STEPS}, options.repeats)
+    for way, label in (("log_dict", "log_dict"), ("calls", "20 calls")):
+        peer = ("json", got["json"]["thread"])
+        yield Row(f"{label}, training thread", got[way]["thread"], "us", peer, ratio_at_most=0.5)
+        work, ours = f"{label}, whole process", got[way]["process"]
+        yield Row(work, ours, "us", ("json", got["json"]["process"]), ratio_at_most=1.5)
+        yield Row(work, ours, "us", ("trackio", got["trackio"]["process"]), times_less=4)
+        yield Row(work, ours, "us", ("SummaryWriter", got["writer"]["process"]), times_less=40)
+    got = medians({way: fresh(paced, way) for way in ("log_dict", "json")}, options.repeats)
+    peer = ("json", got["json"]["process"])
+    yield Row("log_dict, whole process, 20 ms apart", got["log_dict"]["process"], "us", peer)
