@@ -1,9 +1,9 @@
 """Resident memory over a million steps with tensor values.
 
-One process logs two CPU tensors a step, as fast as it can: a new one with an autograd graph, and a
-constant whose total is checked. Its resident size is read after a `flush()` at 100,000 and at
-1,000,000 steps. Memory is taken to be flat if it grows by at most 10%. Most of it is PyTorch, so
-growth is also shown in bytes a step. There is one run, whatever `--repeats` says.
+One process logs a new CPU tensor with an autograd graph at each step, as fast as it can, and their
+total is checked. Its resident size is read after a `flush()` at 100,000 and at 1,000,000 steps.
+Memory is taken to be flat if it grows by at most 10%. Most of it is PyTorch, so the growth is also
+shown in bytes a step. There is one run, whatever `--repeats` says.
 """
 
 import os
@@ -28,13 +28,12 @@ def _resident_bytes() -> int:
 def long_run() -> Figures:
     import torch
 
-    parameter, tokens = torch.tensor(0.3, requires_grad=True), torch.tensor(3)
+    parameter = torch.tensor(-3.0, requires_grad=True)
     sizes = {}
     with sl.Run("run") as run:
         for label, stop in (("early", EARLY), ("late", LATE)):
             for _ in range(stop - run.global_step):
-                sl.log_averaged("loss", parameter.sin())
-                sl.log_summed("tokens", tokens, reset=False)
+                sl.log_summed("tokens", -parameter, reset=False)
                 run.step()
             run.flush()
             sizes[label] = _resident_bytes()

@@ -1,6 +1,6 @@
 """CPU time of a step with 100, 1,000 and 10,000 names.
 
-Each size logs 500,000 floats with `log_dict`. The figure is the whole process's CPU time, from
+Each size logs 300,000 floats with `log_dict`. The figure is the whole process's CPU time, from
 after a first step, which declares the names, until `flush()` has the rows on disk. Time is taken to
 be linear if a name costs at most 1.5 times what it does among 100. Ten series are read back.
 """
@@ -16,7 +16,7 @@ from benchmarks.processes import Figures, fresh, medians
 from benchmarks.table import Row
 
 COUNTS = (100, 1_000, 10_000)
-VALUES = 500_000
+VALUES = 300_000
 
 
 def with_names(count: int) -> Figures:

@@ -85,8 +85,9 @@ def _lightning(batches: list[dict[str, Any]], last: Any, logs: bool) -> float:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    # One more step, whose start marks the end of the last.
-    trainer.fit(Model(), [torch.ones(1)] * (len(batches) + 1))
+    # Each rank takes one more step, whose start marks the end of the last.
+    inputs = torch.ones(2 * (len(batches) + 1), 1)
+    trainer.fit(Model(), torch.utils.data.DataLoader(inputs))
     if logs:
         merged = [float(trainer.callback_metrics[name]) for name in NAMES]
         np.testing.assert_allclose(merged, last, rtol=1e-5)
