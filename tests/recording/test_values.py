@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from single import Rows, Total, start, stored
 
 import steplog as sl
@@ -234,3 +235,22 @@ def test_a_built_in_meter_shares_a_name_with_its_function(tmp_path):
     sl.log_gathered("all", "b")
     run.step()
     assert run.compute() == {"mean": 0.67, "low": 3, "all": ["a", "b"]}
+
+
+def test_a_name_logged_again_takes_a_shorter_path_to_the_same_numbers(tmp_path):
+    run = start(tmp_path)
+    mixed = {"f": torch.tensor(0.5), "i": torch.tensor(2**40 + 1), "h": torch.ones(1).bfloat16()}
+    many = {f"many/{index}": torch.tensor(float(index)) for index in range(700)}
+    for _ in range(3):
+        sl.log_dict({"a": 1.0, "b": 2.0}, weight=3)
+        sl.log_dict({"a": 5.0, "b": 6.0}, weight=torch.tensor(1))
+        sl.log_dict(mixed, weight=torch.tensor(2))
+        sl.log_dict(many)
+        for value in (-3, 2**30, torch.tensor(4)):
+            sl.log_summed("n", value)
+        run.step()
+        with pytest.raises(TypeError, match=r'log_dict\("i"\).*shape \(2,\)'):
+            sl.log_dict({**mixed, "i": torch.ones(2)})
+    expected = {"a": 2, "b": 3, "f": 0.5, "i": 2**40 + 1, "h": 1, "n": 2**30 + 1}
+    expected |= {name: index for index, name in enumerate(many)}
+    assert stored(run) == {name: dict.fromkeys((1, 2, 3), v) for name, v in expected.items()}

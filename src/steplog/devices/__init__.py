@@ -12,7 +12,15 @@ from types import ModuleType
 from typing import Any
 
 from steplog.devices import autograd
-from steplog.devices.pending import Derived, Pending, not_scalar, ship, unshipped
+from steplog.devices.pending import (
+    Derived,
+    Pending,
+    not_scalar,
+    ordinary,
+    ship,
+    together,
+    unshipped,
+)
 
 __all__ = [
     "Derived",
@@ -25,6 +33,7 @@ __all__ = [
     "holders",
     "is_array",
     "not_scalar",
+    "ordinary",
     "ship",
     "start_timer",
     "unshipped",
@@ -60,13 +69,16 @@ def capture_scalar(value: Any) -> Pending:
     return pending
 
 
-def capture_scalars(values: Sequence[Any]) -> list[Pending]:
-    """Like `capture_scalar`, with one device operation for all values that are alike."""
-    backends = set(map(_backend, values))
+def capture_scalars(values: Sequence[Any]) -> Pending:
+    """Snapshot one-element arrays, with one device operation for all that are alike.
+
+    The result is a list of Python numbers.
+    """
+    backends = set(map(_backend, dict(zip(map(type, values), values, strict=True)).values()))
     if len(backends) != 1:
-        return [capture_scalar(value) for value in values]
-    pendings: list[Pending] = backends.pop().capture_scalars(values)
-    return pendings
+        return together([capture_scalar(value) for value in values])
+    pending: Pending = backends.pop().capture_scalars(values)
+    return pending
 
 
 def capture_array(value: Any) -> Pending:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 
 def _until_torch_is_loaded() -> int:
     global graph_task
+    if "torch._C" not in sys.modules:
+        return -1
     found = getattr(sys.modules.get("torch._C"), "_current_graph_task_id", None)
     if found is None:
         return -1
@@ -19,6 +22,11 @@ def _until_torch_is_loaded() -> int:
 
 #: Returns -1 unless this thread is in a backward pass. Look it up here at each call.
 graph_task: Callable[[], int] = _until_torch_is_loaded
+
+
+def on_engine_thread() -> bool:
+    """Say whether this is one of autograd's own threads, which run a CUDA backward pass."""
+    return type(threading.current_thread()).__name__ == "_DummyThread"
 
 
 def call_lazy(function: Callable[[], Any]) -> Any:

@@ -16,6 +16,7 @@ from steplog.devices.pending import (
     Derived,
     Pending,
     not_scalar,
+    together,
 )
 
 
@@ -67,8 +68,8 @@ def capture_scalar(value: jax.Array) -> Pending:
     return Derived(np.ndarray.item, [capture_array(value)])
 
 
-def capture_scalars(values: Sequence[jax.Array]) -> list[Pending]:
-    return [capture_scalar(value) for value in values]
+def capture_scalars(values: Sequence[jax.Array]) -> Pending:
+    return together([capture_scalar(value) for value in values])
 
 
 @jax.jit

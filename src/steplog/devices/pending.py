@@ -43,6 +43,11 @@ class Derived(Pending):
         return self._function(*(part.result() for part in self._parts))
 
 
+def together(parts: Sequence[Pending]) -> Pending:
+    """Return one pending value whose result is the list of theirs."""
+    return Derived(lambda *results: list(results), parts)
+
+
 class Shipment(Protocol):
     """Snapshots that stay on their device until `ship` is called."""
 
@@ -52,6 +57,8 @@ class Shipment(Protocol):
 #: Reentrant, since a signal handler or a finalizer may log while its thread is in here.
 lock = threading.RLock()
 unshipped: set[Shipment] = set()
+#: `capture_scalar` for each array type seen so far that is just a value on this rank.
+ordinary: dict[type, Callable[[Any], Pending]] = {}
 
 
 def ship() -> None:

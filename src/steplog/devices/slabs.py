@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -101,6 +101,20 @@ class _Place(Pending):
         return slab.values[self._index]
 
 
+class _Places(_Place):
+    """Ready when the last of its places is."""
+
+    __slots__ = ("_first",)
+
+    def __init__(self, slab: _Slab, first: int, end: int) -> None:
+        super().__init__(slab, end - 1)
+        self._first = first
+
+    def result(self) -> list[Any]:
+        super().result()
+        return self._slab.values[self._first : self._index + 1]
+
+
 class Lane:
     """The slabs of one device, dtype and stream."""
 
@@ -146,21 +160,17 @@ class Lane:
                 unshipped.add(slab)
         return _Place(slab, index)
 
-    def put_all(self, values: Sequence[torch.Tensor]) -> list[Pending]:
-        """Snapshot tensors of no dimensions, with one launch for each slab that they fill."""
-        places: list[Pending] = []
+    def put_all(self, values: list[torch.Tensor]) -> Pending:
+        """Snapshot up to `CAPACITY` tensors of no dimensions with one launch; gives a list."""
         with lock, torch.no_grad():
-            for start in range(0, len(values), CAPACITY):
-                part = list(values[start : start + CAPACITY])
-                slab = self._take(len(part))
-                first, end = slab.used, slab.used + len(part)
-                torch.stack(part, out=slab.memory.buffer[first:end])
-                slab.used = end
-                self._slab = slab
-                if self._stream is not None:
-                    unshipped.add(slab)
-                places += [_Place(slab, index) for index in range(first, end)]
-        return places
+            slab = self._take(len(values))
+            first, end = slab.used, slab.used + len(values)
+            torch.stack(values, out=slab.memory.buffer[first:end])
+            slab.used = end
+            self._slab = slab
+            if self._stream is not None:
+                unshipped.add(slab)
+        return _Places(slab, first, end)
 
 
 def _slow_raw_stream(index: int) -> int:

@@ -6,6 +6,8 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,12 +23,14 @@ from steplog.devices.pending import (
     Pending,
     lock,
     not_scalar,
+    ordinary,
     unshipped,
 )
 
 #: Binning makes temporaries of about 30 bytes an element, so large tensors go in pieces.
 _BIN_CHUNK = 1 << 22
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_SORT = attrgetter("device", "dtype")
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _TRACED = (
     "called while torch traces the code (export, jit.trace, make_fx or fake tensors), so there is "
@@ -164,24 +168,39 @@ def capture_scalar(value: torch.Tensor) -> Pending:
     return Derived(torch.Tensor.item, [_Fetched(tensor)])
 
 
-def capture_scalars(values: Sequence[torch.Tensor]) -> list[Pending]:
-    alike: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for position, value in enumerate(values):
-        alike.setdefault((value.device, value.dtype), []).append(position)
-    pendings: dict[int, Pending] = {}
-    for positions in alike.values():
-        tensors = [values[position] for position in positions]
-        # Ordinary scalars of one device and dtype pass or fail the checks together.
-        first = _scalar(tensors[0])
-        dual = forward_ad._current_level >= 0
-        if dual or any(type(tensor) not in _PLAIN or tensor.ndim for tensor in tensors):
-            tensors = list(map(_scalar, tensors))
-        if first.is_cuda or first.is_cpu:
-            captured = slabs.lane_of(first).put_all(tensors)
-        else:
-            captured = list(map(capture_scalar, tensors))
-        pendings.update(zip(positions, captured, strict=True))
-    return [pendings[position] for position in range(len(values))]
+ordinary.update(dict.fromkeys(_PLAIN, capture_scalar))
+
+
+def _put_all(tensors: list[torch.Tensor]) -> Pending:
+    """Snapshot one-element tensors of one device and dtype."""
+    # Ordinary scalars pass or fail the checks together.
+    first = _scalar(tensors[0])
+    plain = _PLAIN.issuperset(map(type, tensors)) and not any(map(torch.Tensor.dim, tensors))
+    if not plain or forward_ad._current_level >= 0:
+        tensors = list(map(_scalar, tensors))
+    if first.is_cuda or first.is_cpu:
+        return slabs.lane_of(first).put_all(tensors)
+    return Derived(torch.Tensor.tolist, [_Fetched(torch.stack(tensors).detach())])
+
+
+def capture_scalars(values: Sequence[torch.Tensor]) -> Pending:
+    sorts = list(map(_SORT, values))
+    if sorts.count(sorts[0]) == len(sorts) <= slabs.CAPACITY:
+        return _put_all(list(values))
+    alike: dict[object, list[int]] = {}
+    for position, sort in enumerate(sorts):
+        alike.setdefault(sort, []).append(position)
+    parts = [
+        positions[start : start + slabs.CAPACITY]
+        for positions in alike.values()
+        for start in range(0, len(positions), slabs.CAPACITY)
+    ]
+
+    def in_order(*results: list[Any]) -> list[Any]:
+        found = dict(zip(chain(*parts), chain(*results), strict=True))
+        return [found[position] for position in range(len(found))]
+
+    return Derived(in_order, [_put_all([values[position] for position in part]) for part in parts])
 
 
 def _to_host(tensor: torch.Tensor, *, private: bool) -> Pending:

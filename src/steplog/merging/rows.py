@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,7 +115,7 @@ def _as_dicts(
     width = int(counts[0])
     if (counts == width).all() and (indices.reshape(-1, width) == indices[:width]).all():
         # The usual case: every row has the same names. zip stops at their end, value by value.
-        shared, values = [names[index] for index in indices[:width].tolist()], iter(shown)
-        return [dict(zip(shared, values, strict=False)) for _ in range(len(counts))]
+        shared = [names[index] for index in indices[:width].tolist()]
+        return list(map(dict, map(zip, repeat(shared, len(counts)), repeat(iter(shown)))))
     pairs = zip(map(names.__getitem__, indices.tolist()), shown, strict=True)
     return [dict(islice(pairs, count)) for count in counts.tolist()]

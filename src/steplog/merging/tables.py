@@ -33,7 +33,7 @@ def pack(batch: Batch) -> tuple[bytes, bytes] | None:
         return None
     grid = batch.cells.reshape(cells.FIELDS, steps, -1)
     same_meters = (grid[cells.ID] == grid[cells.ID, 0]).all()
-    if not same_meters or (grid[cells.STEP].T != batch.marks[marks.STEP]).any():
+    if not same_meters or (batch.marks[marks.STEP] != grid[cells.STEP].T).any():
         return None
     third = np.where(_is_extreme(grid[KIND, 0]), grid[HIGH], grid[C])
     lines = np.concatenate([batch.marks.T, grid[A], grid[B], third], axis=1)

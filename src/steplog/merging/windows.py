@@ -192,7 +192,9 @@ class Windows:
         columns = (windows, indices, values, low, high, ranks)
         rows = assemble(self.catalog, ends, times, columns, shown, ~timeless, extras)
         if rows is not None:
-            for row in rows.values:
+            # Usually the last row has every name that the others have.
+            covered = len(rows.values[-1]) == np.count_nonzero(np.bincount(rows.ids))
+            for row in rows.values[-1:] if covered and not extras else rows.values:
                 self.latest.update(row)
         return rows
 

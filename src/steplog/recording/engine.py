@@ -120,9 +120,9 @@ class Engine(ABC):
             return False
         limit = min(max(_SLICE, waiting // 4), _LONGEST_SLICE)
         with self._folding:
-            entries, events = self._stream.drain(limit, impatient=impatient or self.giving_up)
+            entries, events, full = self._stream.drain(limit, impatient=impatient or self.giving_up)
             self._folder.feed(entries, events)
-        return len(entries) == limit
+        return full
 
     def _take(self) -> list[Message]:
         with self._folding:

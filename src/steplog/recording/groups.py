@@ -73,6 +73,7 @@ class _Entry:
         self._frames = thread.frames
         self._frames.append(self._frame)
         scope.forget()
+        scope.current()  # Autograd's threads use the main thread's scope, and cannot look it up.
         self.left = False
         self._failed = False
         self._request: tuple[str, Waiter] | None = None

@@ -215,6 +215,7 @@ def _feed(
     kwargs: dict[str, Any],
 ) -> None:
     session = scope.session
+    session.has_objects = True
     needs: list[Pending] = []
     kwargs = values.snapshot(kwargs, needs)
     codes = _codes(scope, name, fresh, reset, priority, kwargs)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from steplog import devices
 from steplog.devices import Pending, autograd
-from steplog.merging.cells import addend
+from steplog.merging.cells import LIMB, addend
 from steplog.merging.specs import Kind
 from steplog.recording import process, replicas, values
+from steplog.recording import scope as scopes
 from steplog.recording.names import named
 from steplog.recording.notices import general
-from steplog.recording.scope import Scope, current
-from steplog.recording.stream import Awaited, Number
+from steplog.recording.scope import Scope, current, thread
+from steplog.recording.stream import NUMBERS, Awaited, Number, interleave
 
 #: Kinds that stay true when lazy values are only sampled.
 _SAMPLED = frozenset({Kind.AVERAGE, Kind.EXPONENT, Kind.STD, Kind.LAST})
@@ -31,8 +35,12 @@ class Call(NamedTuple):
 
 def active(function: str) -> Scope | None:
     """Return this thread's scope, or None if the call is to do nothing."""
-    if autograd.graph_task() != -1 and autograd.is_recomputing():
-        return None
+    if autograd.graph_task() != -1:
+        if autograd.is_recomputing():
+            return None
+        if autograd.on_engine_thread() and not scopes.main.stale:
+            main: Scope = scopes.main  # which is waiting in backward(), perhaps inside a group
+            return main
     scope = current()
     if scope is None and process.forked_from_run:
         general.say(
@@ -68,6 +76,31 @@ def record(
     priority: float,
 ) -> None:
     """Log a scalar, which may be lazy or on a device."""
+    scope = thread.scope
+    quick = scope.quick.get(name) if type(name) is str else None
+    if (
+        quick is not None
+        and quick[0] is call.kind
+        and quick[1] is reset
+        and (weight is ONE or (type(weight) in NUMBERS and 0 <= weight < 1e300))
+        and autograd.graph_task() == -1
+    ):
+        # A name that has been logged before, with a value that needs no conversion.
+        sort, summed = type(value), call.kind in _SUMMED
+        if sort is float:
+            scope.extend((quick[2], value, math.nan if summed else weight))
+            return
+        if sort is int and -LIMB < value < LIMB:
+            scope.extend((quick[2], value, 0.0 if summed else weight))
+            return
+        if (capture := devices.ordinary.get(sort)) is not None:
+            try:
+                number = capture(value)
+            except TypeError as error:
+                raise named(error, call.function, name) from None
+            scope.session.stream.push(Awaited(name, quick[2], number, None if summed else weight))
+            return
+
     scope = active(call.function)
     if scope is None:
         return
@@ -153,10 +186,10 @@ def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
     scope = active("log_dict")
     if scope is None or not metrics:
         return
-    lazy = {name: value for name, value in metrics.items() if callable(weight) or callable(value)}
-    if not lazy:
+    if not (callable(weight) or any(map(callable, metrics.values()))):
         _record_dict(scope, metrics, weight)
         return
+    lazy = {name: value for name, value in metrics.items() if callable(weight) or callable(value)}
     for name in metrics:
         declare(scope, _LOG_DICT, name, None, True, 100)
 
@@ -174,14 +207,15 @@ def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
     name = next(iter(metrics))
     try:
         captured = weight if weight is ONE else values.weight(weight)
+        if _record_familiar(scope, metrics, captured):
+            return
         arrays = {name: value for name, value in metrics.items() if devices.is_array(value)}
         numbers: dict[str, Number | Pending] = {}
         if len(arrays) > 1:
-            try:
-                pendings = devices.capture_scalars(list(arrays.values()))
-                numbers.update(zip(arrays, pendings, strict=True))
-            except TypeError:
-                pass  # Capturing them one by one, below, finds the item to name.
+            with contextlib.suppress(TypeError):  # Capturing one by one finds the item to name.
+                together = [devices.capture_scalars(list(arrays.values()))]
+                for position, name in enumerate(arrays):
+                    numbers[name] = devices.Derived(itemgetter(position), together)
         for name, value in metrics.items():
             if name not in numbers:
                 numbers[name] = values.number(value)
@@ -193,3 +227,20 @@ def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
         raise named(error, "log_dict", name) from None
     for name, codes in entries:
         append(scope, name, codes, numbers[name], captured)
+
+
+def _record_familiar(scope: Scope, metrics: Mapping[str, Any], weight: Number | Pending) -> bool:
+    """Log names that have been logged before, if all are floats or all are ordinary tensors."""
+    try:
+        codes = list(map(scope.averages.__getitem__, metrics))
+        sorts = set(map(type, metrics.values()))
+        if sorts == {float} and not isinstance(weight, Pending):
+            scope.extend(interleave(codes, metrics.values(), weight))
+        elif sorts <= devices.ordinary.keys():
+            numbers = devices.capture_scalars(list(metrics.values()))
+            scope.session.stream.push(Awaited(next(iter(metrics)), codes, numbers, weight))
+        else:
+            return False
+    except (KeyError, TypeError):
+        return False
+    return True

@@ -55,13 +55,13 @@ def _block(members: tuple[int, ...]) -> Iterator[None]:
     outer, before = thread.replicas, scopes.current()
     thread.replicas = _within(outer, members)
     if before is not None:
-        thread.scope = before.replicated(thread.replicas)
+        scopes.use(before.replicated(thread.replicas))
     inside = thread.scope
     try:
         yield
     finally:
         thread.replicas = outer
         if before is not None and thread.scope is inside:
-            thread.scope = before
+            scopes.use(before)
         else:
             scopes.forget()

@@ -214,10 +214,14 @@ class Run:
             session.ship()
         book = session.book
         book.owner = threading.get_ident()
-        with session.lock:
-            self._extend((-float(step), time.time(), book.clock()))
-            session.step = step
-            session.serial += 1
+        mark = (-float(step), time.time(), book.clock())
+        if session.has_objects:
+            with session.lock:
+                self._extend(mark)
+                session.serial += 1
+        else:
+            self._extend(mark)
+        session.step = step
         stream = session.stream
         if stream.busy_since or stream.abandoned or len(stream.entries) > 3 * engine.MAX_ENTRIES:
             session.bind().make_room()

@@ -8,12 +8,14 @@ A value or weight is a number, a one-element array on any device, or a callable 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from threading import get_ident
 
 from steplog.devices import autograd
 from steplog.merging.specs import Kind
 from steplog.meters import DelayedScalar
+from steplog.recording import scope as scopes
 from steplog.recording.recorder import ONE, Call, record, record_dict
-from steplog.recording.scope import thread
+from steplog.recording.stream import NUMBERS
 from steplog.recording.tracing import in_graph
 
 _AVERAGED = Call("log_averaged", Kind.AVERAGE)
@@ -41,9 +43,9 @@ def log_averaged(
         type(value) is float
         and reset is True
         and autograd.graph_task() == -1
-        and (weight is ONE or (type(weight) in (int, float) and 0 <= weight < 1e300))  # type: ignore[operator]
+        and (weight is ONE or (type(weight) in NUMBERS and 0 <= weight < 1e300))  # type: ignore[operator]
     ):
-        scope = thread.scope
+        scope = scopes.main if get_ident() == scopes.main_id else scopes.thread.scope
         try:
             code = scope.averages[name]
         except (KeyError, TypeError):

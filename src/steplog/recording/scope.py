@@ -10,6 +10,7 @@ import math
 import numbers
 import threading
 import weakref
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steplog.merging.specs import Kind, Spec
@@ -55,6 +56,7 @@ class Scope:
         "books",
         "extend",
         "in_group",
+        "quick",
         "replicas",
         "session",
         "slots",
@@ -69,7 +71,9 @@ class Scope:
         self.in_group = books[0].number > 0
         self.extend = session.stream.entries.extend
         self.slots: dict[str, Slot] = {}
-        #: For the fast path: the code of each plain average that feeds a single book.
+        #: For the fast paths, of the names that feed a single book: each one's kind, `reset` and
+        #: code; and the code of each plain average.
+        self.quick: dict[str, tuple[Kind, bool, float]] = {}
         self.averages: dict[str, float] = {}
         #: This scope under each `replicated` block, kept since those are entered every step.
         self.variants: dict[Replicas, Scope] = {}
@@ -111,11 +115,18 @@ class Scope:
                 book.check(spec)
             codes = tuple(book.declare(spec) for book in self.books)
         self.slots[spec.name] = Slot(kind, spec.reset, meter_class, codes)
-        if kind is Kind.AVERAGE and spec.reset and len(codes) == 1:
-            self.averages[spec.name] = codes[0]
+        if len(codes) == 1:
+            self.quick[spec.name] = (kind, spec.reset, codes[0])
+            if kind is Kind.AVERAGE and spec.reset:
+                self.averages[spec.name] = codes[0]
             if self.stale:  # since another thread has just closed the run
-                self.averages.clear()
+                self.expire()
         return codes
+
+    def expire(self) -> None:
+        self.stale = True
+        self.quick.clear()
+        self.averages.clear()
 
 
 def _check_options(round: Any, reset: Any, priority: Any) -> tuple[int | None, bool, float]:
@@ -132,7 +143,7 @@ class _Nowhere:
     """Stands in for the scope of a thread that has yet to look for one."""
 
     stale = True
-    averages: dict[str, float] = {}  # noqa: RUF012
+    quick = averages = MappingProxyType[str, Any]({})
 
 
 class _Thread(threading.local):
@@ -144,6 +155,9 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+#: The main thread's scope again: comparing thread ids takes half as long as reading `thread`.
+main: Any = _Nowhere
+main_id = threading.main_thread().ident
 _lock = threading.RLock()
 _scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
 #: The open runs' frames, oldest first. Threads that have no frame of their own use the last.
@@ -178,20 +192,28 @@ def current() -> Scope | None:
             books.append(frame.book)
             if frame.divert:
                 break
-        scope = thread.scope = Scope(found[-1].session, tuple(books), thread.replicas)
+        scope = Scope(found[-1].session, tuple(books), thread.replicas)
+        use(scope)
     return scope
+
+
+def use(scope: Any) -> None:
+    """Make `scope` this thread's."""
+    global main
+    thread.scope = scope
+    if threading.get_ident() == main_id:
+        main = scope
 
 
 def forget() -> None:
     """Make this thread look for its scope again."""
-    thread.scope = _Nowhere
+    use(_Nowhere)
 
 
 def _invalidate(book: Book | None = None) -> None:
     for scope in list(_scopes):
         if book is None or book in scope.books:
-            scope.stale = True
-            scope.averages.clear()
+            scope.expire()
             _scopes.discard(scope)
 
 
@@ -218,10 +240,11 @@ def close(session: Session) -> None:
 
 
 def reset_after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, main_id
+    _lock, main_id = threading.RLock(), threading.get_ident()
     _runs.clear()
     _invalidate()
+    forget()
 
 
 def newest_run() -> Session | None:

@@ -61,7 +61,8 @@ class Session:
         self.lock = threading.RLock()
         self.engine: Engine | None = None
         self.step = 0
-        #: Changes whenever an unfinished step ends, which `step` need not on a restart.
+        #: Whether `log_meter` keeps meter objects; if so, `serial` changes when their step ends.
+        self.has_objects = False
         self.serial = 0
         self.stepped = False
         self.has_jumped = False

@@ -7,7 +7,7 @@ only one thread drains at a time. A signal handler or a finalizer may therefore 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,36 +18,52 @@ from steplog.merging.folder import Event
 from steplog.merging.outputs import Warn
 
 Number: TypeAlias = int | float
+NUMBERS = frozenset({int, float})
 
 
 class Awaited:
-    """A logged value whose number or weight is still on its way from a device."""
+    """Logged values whose numbers or weight are still on their way from a device."""
 
     __slots__ = ("code", "name", "value", "weight")
 
     def __init__(
-        self, name: str, code: float, value: Number | Pending, weight: Number | Pending | None
+        self,
+        name: str,
+        code: float | Sequence[float],
+        value: Number | Pending,
+        weight: Number | Pending | None,
     ) -> None:
-        """`weight` is None for a sum."""
+        """`weight` is None for a sum. With a list of codes, `value` gives a list too."""
         self.name = name
         self.code = code
         self.value = value
         self.weight = weight
 
-    def resolve(self) -> tuple[float, float, float] | None:
-        value, weight = self.value, self.weight
-        if isinstance(value, Pending):
+    def resolve(self) -> Sequence[Any] | None:
+        """Return the entries, flat, once all has arrived."""
+        value: Any = self.value
+        weight = self.weight
+        if type(value) not in NUMBERS:
             if not value.ready():
                 return None
             value = value.result()
         if weight is None:
             return self.code, *addend(value)
-        if isinstance(weight, Pending):
+        if not isinstance(weight, int | float):
             if not weight.ready():
                 return None
             if (weight := weight.result()) < 0:
                 raise ValueError(f"its weight is negative ({weight})")
-        return self.code, value, weight
+        if isinstance(self.code, float):
+            return self.code, value, weight
+        return interleave(self.code, value, weight)
+
+
+def interleave(codes: Sequence[float], numbers: Iterable[Any], weight: Any) -> list[Any]:
+    """Return the entries of several values with one weight."""
+    entries = [weight] * (3 * len(codes))
+    entries[::3], entries[1::3] = codes, numbers
+    return entries
 
 
 class Later:
@@ -88,40 +104,48 @@ class Stream:
         self.entries.clear()
         self._events.clear()
 
-    def drain(self, limit: int, *, impatient: bool = False) -> tuple[Floats, list[Event]]:
+    def drain(self, limit: int, *, impatient: bool = False) -> tuple[Floats, list[Event], bool]:
         """Remove up to `limit` entries, stopping before the first that awaits a device.
 
-        If `impatient`, such entries are left out instead.
+        If `impatient`, such entries are left out instead. Also says whether `limit` was reached.
         """
         raw = self.entries[: 3 * limit]
-        entries = np.fromiter(raw, np.float64, len(raw)).reshape(-1, 3)
-        count = len(entries)
+        entries = _as_array(raw)
+        end = len(raw)
         events: list[Event] = []
-        arrived: dict[int, tuple[float, float, float]] = {}
-        lost = []
-        for position in np.flatnonzero(entries[:, 0] == 0).tolist() if self._events else ():
-            ticket = raw[3 * position + 1]
-            event: Any = self._events[ticket]
-            if isinstance(event, Awaited | Later):
-                name = event.name
-                try:
-                    event = event.resolve()
-                    if event is None and impatient:
-                        raise TimeoutError("its device has not delivered it")
-                except Exception as error:
-                    self._warn(f"value {name}", f'A value of "{name}" is left out: {error}.')
-                    lost.append(position)
-                    del self._events[ticket]
-                    continue
-                if event is None:
-                    count = position
-                    break
-            del self._events[ticket]
-            if type(event) is tuple:
-                arrived[position] = event
+        # The entries up to `copied`, with arrived values in the place of their tickets.
+        resolved: list[Any] = []
+        copied = 0
+        for at in (np.flatnonzero(entries[:, 0] == 0) * 3).tolist() if self._events else ():
+            held = self._events[raw[at + 1]]
+            event: Any = self._resolve(held, impatient) if isinstance(held, _WAITING) else held
+            if event is None:
+                end = at
+                break
+            del self._events[raw[at + 1]]
+            if type(event) in (tuple, list):
+                resolved += raw[copied:at]
+                resolved += event
+                copied = at + 3
             else:
                 events.append(event)
-        del self.entries[: 3 * count]
-        if arrived:
-            entries[list(arrived)] = list(arrived.values())
-        return (np.delete(entries[:count], lost, axis=0) if lost else entries[:count]), events
+        del self.entries[:end]
+        entries = _as_array(resolved + raw[copied:end]) if copied else entries[: end // 3]
+        return entries, events, end == 3 * limit
+
+    def _resolve(self, held: Awaited | Later, impatient: bool) -> Any:
+        try:
+            resolved = held.resolve()
+            if resolved is None and impatient:
+                raise TimeoutError("its device has not delivered it")
+        except Exception as error:
+            self._warn(f"value {held.name}", f'A value of "{held.name}" is left out: {error}.')
+            return ()
+        return resolved
+
+
+_WAITING = (Awaited, Later)
+
+
+def _as_array(entries: list[Any]) -> Floats:
+    return np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3)
