@@ -98,3 +98,18 @@ def test_the_manifest_names_the_commit_that_git_does(job, tmp_path, monkeypatch)
     job().close()
     manifests = [json.loads(p.read_text()) for p in tmp_path.glob("*/manifest.json")]
     assert [m["git_commit"] for m in manifests] == [git("rev-parse", "HEAD")] * 2
+
+
+def test_a_noted_interrupt_shows_at_once_and_is_taken_back(job, tmp_path, monkeypatch, until):
+    monkeypatch.setattr(writer, "HEARTBEAT_SECONDS", 0.01)
+    one = job().flush()
+    run = open_run(tmp_path)
+    one.writer.note_interrupt()
+    one.add([1], {"x": 1}).flush()
+    assert (run.status, run.series("x").steps.tolist()) == ("interrupted", [1])
+    monkeypatch.setattr(writer, "INTERRUPT_SECONDS", 0.05)
+    one.writer.note_interrupt()
+    until(lambda: run.status == "running")
+    one.writer.note_interrupt()
+    one.close()
+    assert run.status == "finished"

@@ -69,7 +69,7 @@ class Attempt:
         return "lost" if manifest.status == "running" and lapsed else manifest.status
 
     def read_manifest(self) -> None:
-        if self.manifest.status != "running":  # Its last version.
+        if self.manifest.ended:
             return
         where = f"{self._folder}/{MANIFEST}"
         try:

@@ -65,7 +65,7 @@ def search_hidden(run: Folder, number: int, manifest: Manifest) -> Iterator[bool
             earlier = decode_manifest(folder.read(MANIFEST), name)
             horizon = horizon.behind(earlier)
             last = earlier.last_step
-            if earlier.status != "running" and (last is None or last <= own.closing_step):
+            if earlier.ended and (last is None or last <= own.closing_step):
                 continue
         for _, file in reversed(stream_in(ROWS, folder.files())):
             heads = _heads_backwards(folder.read(file))

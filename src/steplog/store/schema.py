@@ -117,6 +117,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     format_version: int
     name: str | None = None
     status: Status = "running"
+    tentative: bool = False  # The status was noted ahead of an end that may not come.
     created: float = 0.0
     heartbeat: float = 0.0
     heartbeat_timeout: float = 60.0
@@ -131,6 +132,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     error: str | None = None
     config: dict[str, Any] = {}
     config_nonfinite: list[list[str | int]] = []
+
+    @property
+    def ended(self) -> bool:
+        """Whether this is the manifest's last version."""
+        return self.status != "running" and not self.tentative
 
 
 class NewerFormatError(ValueError):

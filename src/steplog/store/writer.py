@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import platform
 import threading
@@ -45,6 +46,7 @@ from steplog.store.schema import (
 
 HEARTBEAT_SECONDS = 10.0
 LOST_AFTER_SECONDS = 60.0
+INTERRUPT_SECONDS = 30.0  # A process that outlives a signal by this long is running again.
 RETRY_SECONDS = 0.5
 QUEUE_BYTES = {"rows": 64 * 2**20, "messages": 16 * 2**20, "images": 256 * 2**20}
 _CHUNK_BYTES = 2**18  # Lines that wait are joined up to this size, to save system calls.
@@ -94,6 +96,7 @@ class Writer:
         self._dropped: Counter[str] = Counter()
         self._warned: set[object] = set()
         self._changed = True
+        self._interrupted_until = -math.inf
         self._ending: dict[str, Any] | None = None
         self._manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -148,6 +151,14 @@ class Writer:
     def begin(self, step: int | None, window_start: int | None) -> None:
         """Record, at the first step, where training took up: this hides what was abandoned."""
         self._change(start=Start(*(None if s is None else int(s) for s in (step, window_start))))
+
+    def note_interrupt(self) -> None:
+        """Say "interrupted" without closing, as the process may be about to die.
+
+        A following barrier covers it. If the process lives on, a later heartbeat takes it back.
+        """
+        self._interrupted_until = time.monotonic() + INTERRUPT_SECONDS
+        self._change()
 
     def barrier(self, fsync: bool) -> threading.Event:
         """An event set once all queued so far is written.
@@ -346,6 +357,8 @@ class Writer:
     def _write_manifest(self, files: AttemptFiles, **fields: Any) -> None:
         with self._lock:
             dropped = dict(self._dropped + self._waiting if fields else self._dropped)
+            if not fields and time.monotonic() < self._interrupted_until:
+                fields = {"status": "interrupted", "tentative": True}
             manifest = msgspec.structs.replace(
                 self._manifest, heartbeat=time.time(), dropped=dropped, **fields
             )
