@@ -6,6 +6,9 @@ before opening until after closing, so it includes other threads and whatever is
 use, but not the import of the library itself. Slower peers take fewer steps (`STEPS`). Afterwards
 each way's files are read back: a step that is missing, or coalesced, fails the measurement.
 
+Each figure, the peers' too, is the lowest of `--repeats` + 2 runs that take turns: a shared core
+can run at half speed for a second at a time, which a median of a few runs does not remove.
+
 The JSON line is buffered and never flushed. trackio runs locally, without its dashboard, system
 monitors, console capture and provenance.
 
@@ -123,7 +126,7 @@ def paced(way: str) -> Figures:
 
 
 def rows(options: Namespace) -> Iterator[Row]:
-    got = medians({way: fresh(back_to_back, way) for way in STEPS}, options.repeats)
+    got = medians({way: fresh(back_to_back, way) for way in STEPS}, options.repeats + 2, min)
     for way, label in (("log_dict", "log_dict"), ("calls", "20 calls")):
         peer = ("json", got["json"]["thread"])
         yield Row(f"{label}, training thread", got[way]["thread"], "us", peer, ratio_at_most=0.5)

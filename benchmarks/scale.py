@@ -74,7 +74,7 @@ def _posts(rank: int, period: float) -> tuple[bytes, list[tuple[float, bytes]]]:
     def refuse(key: str, message: str) -> None:
         raise AssertionError(message)
 
-    folder = Folder(rank, 1, refuse)
+    folder = Folder(rank, 1, refuse, WORLD)
 
     def message(start: int, stop: int) -> bytes:
         folder.feed(entries[start:stop].reshape(-1, 3), [])

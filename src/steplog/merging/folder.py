@@ -43,6 +43,7 @@ from steplog.merging.outputs import Warn
 from steplog.merging.specs import Spec
 
 SLOTS = 2**24
+_MAX_TOLD = 100
 
 
 @dataclass(slots=True)
@@ -142,7 +143,9 @@ class Folder:
             book.finished.add(book.finished.pop().widened(ends, book.specs))
 
     def _punctuate(self, message: Ask | Restart | Closed) -> None:
-        if isinstance(message, Closed) or (isinstance(message, Restart) and self._stepped):
+        if isinstance(message, Closed) and message.cut_short:
+            self._tell_unfinished(self._books[0], message.time)
+        elif isinstance(message, Closed) or (isinstance(message, Restart) and self._stepped):
             self._end_unfinished(self._books[0])
         if isinstance(message, Closed):
             message = replace(message, elapsed=float(message.elapsed - self._clock) / 1e9)
@@ -279,6 +282,19 @@ class Folder:
         done, book.carry = book.carry, cells.NO_CELLS
         done[cells.STEP] = step
         self._finish(book, done)
+
+    def _tell_unfinished(self, book: _Book, time: float) -> None:
+        """Keep a step that was cut short as text: its numbers would depend on where it was cut."""
+        carry, book.carry = cells.end_step(book.carry.copy()), cells.NO_CELLS
+        values, *_ = cells.evaluate(carry, np.full(carry.shape[1], np.nan))
+        slots = [*carry[cells.ID].astype(np.intp).tolist(), *book.live]
+        shown = [f"{value:.6g}" for value in values.tolist()] + ["..."] * len(book.live)
+        book.live.clear()
+        pairs = zip(slots[:_MAX_TOLD], shown, strict=False)
+        if told := ", ".join(f"{book.specs[book.keys[slot]].name}={text}" for slot, text in pairs):
+            more = f" and {len(slots) - _MAX_TOLD} more" if len(slots) > _MAX_TOLD else ""
+            text = f"Step {self.passed + 1} was cut short and is not stored. It had {told}{more}."
+            self._outbox.append(Text(time, self.passed, "WARNING", "steplog", text))
 
     def _add_marks(self, steps: Floats, times: Floats, clocks: Floats) -> None:
         new = np.zeros((marks.FIELDS, len(steps)))

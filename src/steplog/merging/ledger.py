@@ -37,6 +37,7 @@ class Ledger:
         self.closed: dict[int, messages.Closed] = {}
         self.dropped: set[int] = set()
         self.heard: set[int] = set()
+        self._cut_short: set[int] = set()
         self._world = range(world_size)
         self._log_every = log_every
         self._notice_after = min(timeout, PATIENCE) / 2
@@ -99,6 +100,8 @@ class Ledger:
             case messages.Closed():
                 self.closed[rank] = message
                 self._groups.release_all(rank)
+                if message.cut_short:
+                    self._cut_short.add(rank)
                 if message.error is not None:
                     self._out.append(Said(rank, message.error))
 
@@ -180,11 +183,14 @@ class Ledger:
     def finish(self, now: float, time: float) -> list[Output]:
         """End the run, once rank 0 has closed and no rank is awaited. `time` is the wall clock."""
         out = self.advance(now)
-        self.timeline.end(self._missing(), time, self.closed[0].elapsed)
+        self.timeline.end(self._missing(self.timeline.committed), time, self.closed[0].elapsed)
         return out + self._out
 
-    def _missing(self) -> tuple[int, ...]:
-        return tuple(sorted(self.dropped))
+    def _missing(self, step: int) -> tuple[int, ...]:
+        """Return the ranks that are given up, or were cut short, before `step`."""
+        passed = self.timeline.passed
+        gone = self.dropped | self._cut_short
+        return tuple(sorted(rank for rank in gone if passed[rank] < step))
 
     def _counted_on(self) -> list[int]:
         if not self.closed and not self.dropped and not self._restarts:
@@ -200,7 +206,11 @@ class Ledger:
         timeline = self.timeline
         passed, ranks = timeline.passed, self._counted_on()
         frontier = min(map(passed.__getitem__, ranks), default=timeline.top)
-        timeline.commit(frontier, self._missing(), now)
+        # Rows name a rank as missing from the step after the last that it finished before failing.
+        for stop in sorted({passed[rank] for rank in self._cut_short}):
+            if timeline.committed < stop < frontier:
+                timeline.commit(stop, self._missing(stop), now)
+        timeline.commit(frontier, self._missing(frontier), now)
 
         moved = self._restarts.get(self._era + 1, {})
         if moved:
@@ -250,7 +260,7 @@ class Ledger:
                 f"{name_ranks(late)} closed the run without calling load_state_dict() or rewind(). "
                 "Rows after the restart hold the other ranks' values.",
             )
-        old.end(self._missing(), old.windows.now.time)
+        old.end(tuple(sorted(self.dropped)), old.windows.now.time)
         for question in old.questions.values():
             self._out.append(question.answer(error="the other ranks went back to a checkpoint"))
         self._out.append(Restarted())

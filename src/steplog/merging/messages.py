@@ -8,7 +8,7 @@ import msgspec
 
 from steplog.merging.specs import Spec
 
-Topic: TypeAlias = Literal["compute", "state", "flush", "final", "group"]
+Topic: TypeAlias = Literal["compute", "state", "flush", "save", "final", "group"]
 Status: TypeAlias = Literal["finished", "failed", "interrupted"]
 
 
@@ -121,6 +121,9 @@ class Closed(_Message):
     error: Text | None = None
     #: The training clock in ns; the sender's folder turns it into seconds since its last step.
     elapsed: float = 0.0
+    #: An exception or a signal ended it, so the values of an unfinished step are only a part.
+    cut_short: bool = False
+    time: float = 0.0
 
 
 Message: TypeAlias = Values | Lines | Left | Release | Write | Text | Ask | Restart | Closed

@@ -40,6 +40,7 @@ class Leader(Engine):
         self.ledger, self.sink = ledger, sink
         self._hub: Hub | None = None
         self._broken = False
+        self._merged_at = 0.0
         self._held: list[_Held] = []
         self._finished_at: float | None = None
         self._awaited: tuple[int, ...] = ()
@@ -53,7 +54,10 @@ class Leader(Engine):
 
     def _tick(self, now: float) -> bool:
         more = False
-        if self._finished_at is None:
+        # In a large world a round costs milliseconds, however little has come.
+        due = self.urgent or now - self._merged_at >= min(self.world_size / 4096, 0.15)
+        if self._finished_at is None and due:
+            self._merged_at = now
             more = self._fold()
             for message in self._take():
                 self.ledger.receive(0, message, now)
@@ -61,6 +65,8 @@ class Leader(Engine):
             self._hand_on(self.ledger.advance(now), now)
             if 0 in self.ledger.closed:
                 self._try_to_finish(now)
+            if more:
+                self._merged_at = 0.0
         try:
             self._send_replies(now)
             if self._finished_at is not None and not self._held:
@@ -120,7 +126,7 @@ class Leader(Engine):
         if reply.topic == "flush":
             loggers = [(event, now + PATIENCE) for event in self.sink.flush_loggers()]
             return [(writer.barrier(fsync=True), math.inf), *loggers]
-        if reply.topic == "state" and not writer.failing:
+        if reply.topic in ("state", "save") and not writer.failing:
             return [(writer.barrier(fsync=False), now + _STATE_PATIENCE)]
         if reply.topic == "final":
             return [(writer.barrier(fsync=False), now + 1)]

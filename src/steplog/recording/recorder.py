@@ -12,7 +12,7 @@ from steplog import devices
 from steplog.devices import Pending, autograd
 from steplog.merging.cells import LIMB, addend
 from steplog.merging.specs import Kind
-from steplog.recording import process, replicas, values
+from steplog.recording import process, replicas, signals, values
 from steplog.recording import scope as scopes
 from steplog.recording.names import named
 from steplog.recording.notices import general
@@ -42,7 +42,9 @@ def active(function: str) -> Scope | None:
             main: Scope = scopes.main  # which is waiting in backward(), perhaps inside a group
             return main
     scope = current()
-    if scope is None and process.forked_from_run:
+    if scope is None and signals.terminating:
+        signals.stand_still()
+    elif scope is None and process.forked_from_run:
         general.say(
             f"forked {process.generation}",
             f"{function}() was called in a forked process, such as a DataLoader worker, and values "
@@ -178,13 +180,15 @@ _LOG_DICT = Call("log_dict", Kind.AVERAGE)
 
 def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
     """Log averages. If one item is refused, none is logged."""
-    if not isinstance(metrics, Mapping):
+    if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise TypeError(
             f"log_dict: expected a mapping of names to scalars, got {type(metrics).__name__}. "
             "For one value, call log_averaged(name, value)."
         )
     scope = active("log_dict")
     if scope is None or not metrics:
+        return
+    if weight is ONE and _record_familiar(scope, metrics, weight):
         return
     if not (callable(weight) or any(map(callable, metrics.values()))):
         _record_dict(scope, metrics, weight)
@@ -207,7 +211,7 @@ def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
     name = next(iter(metrics))
     try:
         captured = weight if weight is ONE else values.weight(weight)
-        if _record_familiar(scope, metrics, captured):
+        if weight is not ONE and _record_familiar(scope, metrics, captured):
             return
         arrays = {name: value for name, value in metrics.items() if devices.is_array(value)}
         numbers: dict[str, Number | Pending] = {}
@@ -232,13 +236,17 @@ def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
 def _record_familiar(scope: Scope, metrics: Mapping[str, Any], weight: Number | Pending) -> bool:
     """Log names that have been logged before, if all are floats or all are ordinary tensors."""
     try:
-        codes = list(map(scope.averages.__getitem__, metrics))
-        sorts = set(map(type, metrics.values()))
-        if sorts == {float} and not isinstance(weight, Pending):
-            scope.extend(interleave(codes, metrics.values(), weight))
-        elif sorts <= devices.ordinary.keys():
-            numbers = devices.capture_scalars(list(metrics.values()))
-            scope.session.stream.push(Awaited(next(iter(metrics)), codes, numbers, weight))
+        names, items = list(metrics), list(metrics.values())
+        known, codes = scope.last_dict
+        if names != known:
+            codes = [scope.averages[name] for name in names]
+            scope.last_dict = names, codes
+        sorts = list(map(type, items))
+        if sorts.count(float) == len(sorts) and type(weight) in NUMBERS:
+            scope.extend(interleave(codes, items, weight))
+        elif devices.ordinary.keys() >= set(sorts):
+            numbers = devices.capture_scalars(items)
+            scope.session.stream.push(Awaited(names[0], codes, numbers, weight))
         else:
             return False
     except (KeyError, TypeError):

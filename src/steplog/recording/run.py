@@ -16,7 +16,7 @@ from steplog import devices, ranks, store
 from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
 from steplog.merging import checkpoint
 from steplog.merging.messages import Answer, Closed, Topic
-from steplog.recording import engine, process, scope, values, writes
+from steplog.recording import engine, process, scope, signals, values, writes
 from steplog.recording.config import as_config
 from steplog.recording.leader import Leader
 from steplog.recording.notices import general
@@ -30,6 +30,8 @@ _MAX_STEP = 2**53 - 1
 _MAX_TIMEOUT = threading.TIMEOUT_MAX / 2
 #: Seconds that `close` waits for the loggers.
 _LOGGER_PATIENCE = 30.0
+#: Seconds that a signal handler of the user's is held up, for the other ranks and the disk.
+_SIGNAL_PATIENCE = 2.0
 #: Open runs by the real path of their folder.
 _by_folder: dict[str, Run] = {}
 
@@ -118,6 +120,7 @@ class Run:
         process.close_at_exit(self, self._close)
         self._make_current()
         self._session.start(self._on_bound)
+        signals.watch(self)
 
     def _make_current(self) -> None:
         scope.open_run(self._session)
@@ -196,6 +199,7 @@ class Run:
             )
             return False
         if self._session.closed:
+            signals.stand_still()
             raise RuntimeError(f"{call}: the run is closed. Open a new Run on its folder to go on.")
         return True
 
@@ -209,22 +213,27 @@ class Run:
         if session.attention or process.generation:
             if not self._usable("run.step()"):
                 return
+            if not session.stepped:
+                signals.watch(self)  # A handler may have been set since the run was opened.
             session.before_step(step)
         if devices.unshipped:
             session.ship()
-        book = session.book
+        book, stream = session.book, session.stream
         book.owner = threading.get_ident()
         mark = (-float(step), time.time(), book.clock())
+        # First: if Ctrl-C comes in between, a step number is skipped, and not used twice.
+        session.step = step
         if session.has_objects:
             with session.lock:
                 self._extend(mark)
                 session.serial += 1
         else:
             self._extend(mark)
-        session.step = step
-        stream = session.stream
+        # After the mark: a step that returns must stand before the `Closed` of a termination.
         if stream.busy_since or stream.abandoned or len(stream.entries) > 3 * engine.MAX_ENTRIES:
-            session.bind().make_room()
+            (session.engine or session.bind()).make_room()
+        if signals.terminating:
+            signals.stand_still()
 
     def _jump(self, to: int) -> int:
         session = self._session
@@ -321,9 +330,31 @@ class Run:
             if session.closed:
                 return
             process.closed(self)
+            cleanup.callback(signals.forget, self)
             _by_folder.pop(self._folder_key, None)
             cleanup.push(lambda _, stopped, __: self._finish(stopped))
             session.close(error)
+
+    def _note_signal(self) -> None:
+        """Save the finished steps, since the user's handler, which runs next, may never return."""
+        session = self._session
+        session.signalled = True
+        if session.closed or session.engine is None:
+            return
+        if session.sink is not None:
+            session.sink.writer.note_interrupt()
+        token, waiter = session.request("save")
+        if not waiter.done.wait(_SIGNAL_PATIENCE):
+            session.waiters.abandon(token)
+
+    def _terminate(self) -> None:
+        """Close at once, from any thread: the process is about to die."""
+        session = self._session
+        session.signalled = True
+        if session.closed and session.engine is not None:  # Its own thread may be waiting in close.
+            session.engine.done.wait(_SIGNAL_PATIENCE)
+            session.engine.giving_up = True
+        self._close(KeyboardInterrupt())
 
     def _finish(self, stopped: BaseException | None) -> None:
         """Close the store and the loggers. `stopped` is what cut the wait for other ranks short."""
@@ -333,8 +364,12 @@ class Run:
             self._undo.pop()()
         if not isinstance(leader, Leader) or leader.sink is None:
             return
-        own = Closed("interrupted") if isinstance(stopped, KeyboardInterrupt) else session.outcome
-        hurry = own.status != "finished"
+        own = session.outcome
+        if own.status == "finished" and (
+            session.signalled or isinstance(stopped, KeyboardInterrupt)
+        ):
+            own = Closed("interrupted")
+        hurry = session.hurried or signals.terminating or isinstance(stopped, KeyboardInterrupt)
         # The first rank to fail is usually the cause of the others' errors.
         outcome = leader.ledger.failure() or own
         disk, loggers = (1.0, 1.0) if hurry else (max(session.timeout, 10.0), _LOGGER_PATIENCE)

@@ -56,6 +56,7 @@ class Scope:
         "books",
         "extend",
         "in_group",
+        "last_dict",
         "quick",
         "replicas",
         "session",
@@ -75,6 +76,8 @@ class Scope:
         #: code; and the code of each plain average.
         self.quick: dict[str, tuple[Kind, bool, float]] = {}
         self.averages: dict[str, float] = {}
+        #: The names that `log_dict` last found in `averages`, and their codes.
+        self.last_dict: tuple[list[str], list[float]] = ([], [])
         #: This scope under each `replicated` block, kept since those are entered every step.
         self.variants: dict[Replicas, Scope] = {}
         self.stale = False

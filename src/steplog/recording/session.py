@@ -76,6 +76,9 @@ class Session:
         #: How this rank closed, and on other ranks than 0 the run's values as of then.
         self.outcome = Closed("finished")
         self.final: Answer | None = None
+        #: Whether it closed after an exception, and whether SIGTERM or SIGINT has arrived.
+        self.hurried = False
+        self.signalled = False
         self._on_bound: OnBound | None = None
         self._lookout: Lookout | None = None
         self._closed = False
@@ -255,8 +258,11 @@ class Session:
         """End this rank's part. After an `error`, take a few seconds at most and do not raise."""
         engine = self.bind()
         self.outcome = _outcome(error, self.step)
-        self.outcome.elapsed = self.book.clock()
-        failed = self.outcome.status != "finished"
+        failed = self.hurried = self.outcome.status != "finished"
+        if self.signalled and (not failed or isinstance(error, SystemExit)):
+            self.outcome = Closed("interrupted")
+        self.outcome.elapsed, self.outcome.time = self.book.clock(), time.time()
+        self.outcome.cut_short = failed or (self.signalled and error is not None)
         for entry in list(self.entries):
             entry.settle(failed)
         self._closed = self.attention = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 import threading
 import time
 
@@ -41,7 +42,8 @@ class Worker:
     def __init__(self) -> None:
         self._engines: list[Engine | Lookout] = []
         self._lock = threading.Lock()
-        self._wake = threading.Event()
+        # Not an Event, whose `set` would deadlock in a signal handler that interrupts it.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def add(self, engine: Engine | Lookout) -> None:
@@ -53,7 +55,8 @@ class Worker:
         self.wake()
 
     def wake(self) -> None:
-        self._wake.set()
+        if self._wake.empty():
+            self._wake.put(None)
 
     def join(self, timeout: float) -> None:
         """Wait for the thread if it has no more to do.
@@ -76,8 +79,8 @@ class Worker:
                 continue
             # While a call waits, poll quickly at first, and then ever more slowly.
             pause = min(pause * 1.5, TICK) if urgent else TICK
-            if self._wake.wait(max(start + pause - time.monotonic(), pause / 2)):
-                self._wake.clear()
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=max(start + pause - time.monotonic(), pause / 2))
                 pause = _FASTEST
 
     def _round(self) -> tuple[bool, bool] | None:
