@@ -32,6 +32,8 @@ _MAX_TIMEOUT = threading.TIMEOUT_MAX / 2
 _LOGGER_PATIENCE = 30.0
 #: Seconds that a signal handler of the user's is held up, for the other ranks and the disk.
 _SIGNAL_PATIENCE = 2.0
+#: Seconds into a close after a failure or a signal at which the mirror is given up.
+_HURRIED_MIRROR = 3.5
 #: Open runs by the real path of their folder.
 _by_folder: dict[str, Run] = {}
 
@@ -67,6 +69,7 @@ class Run:
         config: A mapping, dataclass, Namespace or OmegaConf, stored with the run.
         log_every: Steps in a window; each window gives one row.
         loggers: Back ends that get each row. None means `[ProgressLogger()]`.
+        mirror: An fsspec URL at which to keep a copy of the folder, such as "s3://bucket/run".
         append: Hide nothing that earlier attempts stored in this folder.
         local: Ignore the other ranks: for a run that only this process opens.
         timeout: Seconds that a call waits for other ranks, and that a rank may lag.
@@ -80,6 +83,7 @@ class Run:
         config: Any = None,
         log_every: int = 1,
         loggers: Iterable[Callback] | None = None,
+        mirror: str | None = None,
         append: bool = False,
         local: bool = False,
         timeout: float = 600.0,
@@ -112,6 +116,7 @@ class Run:
             dir = store.new_run_dir(os.environ.get("STEPLOG_DIR") or "runs", name)
         store.check_run_dir(dir)
         self._dir = Path(os.path.abspath(os.path.expanduser(dir)))
+        self._mirror = None if mirror is None else store.check_mirror_url(mirror, self._dir)
         self._folder_key = os.path.realpath(self._dir)
         if (earlier := _by_folder.get(self._folder_key)) is not None:
             earlier.close()
@@ -131,6 +136,7 @@ class Run:
             self._callbacks = []
             return None, lambda: self._undo.append(share_terminal())
         warn = self._session.notices.tell
+        mirror = store.Mirror(self._mirror, self._dir, warn) if self._mirror else None
 
         def new_writer() -> store.Writer:
             return store.Writer(
@@ -140,10 +146,12 @@ class Run:
                 rank_count=world_size,
                 append=self._append,
                 warn=warn,
+                taken=mirror.last_number if mirror else None,
             )
 
         loggers = [callback for callback in self._callbacks if isinstance(callback, Logger)]
-        sink = Sink(new_writer, loggers, warn, announce=str(self._dir) if self._chosen else None)
+        announce = str(self._dir) if self._chosen else None
+        sink = Sink(new_writer, loggers, warn, announce, mirror)
         return sink, lambda: self._call_hook("setup", self._callbacks)
 
     def _call_hook(self, hook: str, callbacks: list[Callback]) -> None:
@@ -329,10 +337,11 @@ class Run:
         with self._closing, contextlib.ExitStack() as cleanup:
             if session.closed:
                 return
+            began = time.monotonic()
             process.closed(self)
             cleanup.callback(signals.forget, self)
             _by_folder.pop(self._folder_key, None)
-            cleanup.push(lambda _, stopped, __: self._finish(stopped))
+            cleanup.push(lambda _, stopped, __: self._finish(stopped, began))
             session.close(error)
 
     def _note_signal(self) -> None:
@@ -343,6 +352,8 @@ class Run:
             return
         if session.sink is not None:
             session.sink.writer.note_interrupt()
+            if session.sink.mirror is not None:
+                session.sink.mirror.hurry()
         token, waiter = session.request("save")
         if not waiter.done.wait(_SIGNAL_PATIENCE):
             session.waiters.abandon(token)
@@ -356,7 +367,7 @@ class Run:
             session.engine.giving_up = True
         self._close(KeyboardInterrupt())
 
-    def _finish(self, stopped: BaseException | None) -> None:
+    def _finish(self, stopped: BaseException | None, began: float) -> None:
         """Close the store and the loggers. `stopped` is what cut the wait for other ranks short."""
         session = self._session
         leader = session.engine
@@ -375,7 +386,8 @@ class Run:
         disk, loggers = (1.0, 1.0) if hurry else (max(session.timeout, 10.0), _LOGGER_PATIENCE)
         trace = outcome.error.message if outcome.error else None
         session.notices.keep = None  # A closed store would answer each warning with another.
-        busy = leader.sink.close(outcome.status, trace, disk, loggers)
+        mirror_until = began + _HURRIED_MIRROR if hurry else None
+        busy = leader.sink.close(outcome.status, trace, disk, loggers, mirror_until)
         self._call_hook("finalize", [each for each in self._callbacks if each not in busy])
 
     def __enter__(self) -> Self:

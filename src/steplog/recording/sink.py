@@ -11,7 +11,7 @@ from typing import Any
 from steplog.loggers import Feed, Logger
 from steplog.merging.messages import Status, Text, Write
 from steplog.merging.outputs import Begun, Merged, Output, Restarted, Said
-from steplog.store import Histogram, Rows, Writer
+from steplog.store import Histogram, Mirror, Rows, Writer
 
 
 class Sink:
@@ -23,9 +23,11 @@ class Sink:
         loggers: Sequence[Logger],
         warn: Callable[[str], None],
         announce: str | None,
+        mirror: Mirror | None = None,
     ) -> None:
         """`announce` is the run's folder, if the other ranks need to be told it."""
         self.announce = announce
+        self.mirror = mirror
         self.latest: dict[str, Any] = {}
         self.writer = new_writer()
         self._new_writer = new_writer
@@ -86,17 +88,29 @@ class Sink:
         self.pass_on()
         return [feed.flush() for feed in self._feeds]
 
-    def close(self, status: Status, error: str | None, disk: float, loggers: float) -> list[Logger]:
+    def close(
+        self,
+        status: Status,
+        error: str | None,
+        disk: float,
+        loggers: float,
+        mirror_until: float | None = None,
+    ) -> list[Logger]:
         """End the attempt, from the closing thread. Return the loggers that are still busy.
 
-        `disk` and `loggers` are the seconds to wait for each.
+        `disk` and `loggers` are the seconds to wait for each. In a hurry, the mirror has until
+        the monotonic time `mirror_until`.
         """
         start = time.monotonic()
         self.writer.close(status, error)
+        if self.mirror is not None and mirror_until is not None:
+            self.mirror.hurry()
         for feed in self._feeds:
             feed.close()
         for writer in (self.writer, *self._earlier):
             writer.join(max(0.0, start + disk - time.monotonic()))
+        if self.mirror is not None:
+            self.mirror.close(None if mirror_until is None else mirror_until - time.monotonic())
         busy = []
         for feed in self._feeds:
             if not feed.join(max(0.05, start + loggers - time.monotonic())):

@@ -9,20 +9,21 @@ from __future__ import annotations
 import errno
 import io
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from steplog.store.schema import LOGS, ROWS, attempt_name, attempts_in, stream_name
+from steplog.store.schema import LOGS, ROWS, attempt_name, attempts_in, segment_name, stream_name
 
-FILE_BYTES = 8 * 2**20  # A journal file this large is full, and never written again.
+FILE_BYTES = 16 * 2**20  # A journal file this large is full, and never written again.
 
 
 class AttemptFiles:
-    """Constructing it claims the next attempt of the run."""
+    """Constructing it claims the next attempt of the run, with a number above `after`."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, after: int = 0) -> None:
         run.mkdir(parents=True, exist_ok=True)
-        self.number = max((n for n, _ in attempts_in(os.listdir(run))), default=0) + 1
+        self.number = max([after, *(n for n, _ in attempts_in(os.listdir(run)))]) + 1
         while True:
             self._path = run / attempt_name(self.number)
             try:
@@ -36,6 +37,32 @@ class AttemptFiles:
 
     def append(self, stream: str, lines: bytes) -> None:
         self._streams[stream].append(lines)
+
+    @property
+    def journal(self) -> int:
+        """The number of the journal that took the last rows."""
+        return self._streams[ROWS].number
+
+    def end_journal(self) -> None:
+        self._streams[ROWS].next_file()
+
+    def replace_journal(
+        self, number: int, segment: memoryview, cancelled: Callable[[], bool]
+    ) -> None:
+        """Put a segment in the place of an ended journal. Another thread may call this."""
+        path = self._path / segment_name(number)
+        temporary = path.with_name(path.name + ".tmp")
+        try:
+            temporary.write_bytes(segment)
+            _fsync(temporary)
+            if cancelled():
+                return
+            os.replace(temporary, path)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+        _fsync(self._path)
+        (self._path / stream_name(ROWS, number)).unlink(missing_ok=True)
 
     def put(self, name: str, data: bytes) -> None:
         """Write or replace a whole file, so that neither a reader nor a crash sees half of it."""
@@ -71,14 +98,14 @@ class AttemptFiles:
 class _Stream:
     def __init__(self, folder: Path, name: str, unsynced: set[Path]) -> None:
         self._folder, self._name, self._unsynced = folder, name, unsynced
-        self._number = 1
+        self.number = 1
         self._path = folder / stream_name(name, 1)
         self._size = 0  # after the last append that succeeded
         self._file: io.FileIO | None = None
 
     def append(self, lines: bytes) -> None:
         if self._size >= FILE_BYTES:
-            self._next_file()
+            self.next_file()
         written = 0
         try:
             while self._file is None:
@@ -87,7 +114,7 @@ class _Stream:
                 # Only the file knows how much of a failed append arrived.
                 written = os.fstat(self._file.fileno()).st_size - self._size
                 if not 0 <= written <= len(lines):
-                    self._next_file()
+                    self.next_file()
             view = memoryview(lines)
             while written < len(lines):
                 written += os.write(self._file.fileno(), view[written:])
@@ -103,12 +130,12 @@ class _Stream:
             with suppress(OSError):
                 file.close()
 
-    def _next_file(self) -> None:
+    def next_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close()  # NFS reports failed writes here.
-        self._number += 1
-        self._path = self._folder / stream_name(self._name, self._number)
+        self.number += 1
+        self._path = self._folder / stream_name(self._name, self.number)
         self._size = 0
 
 

@@ -1,9 +1,21 @@
-"""Read-only access to a folder, local or behind an fsspec URL. Nothing is cached."""
+"""Read-only access to a folder, local or behind an fsspec URL.
+
+Every listing is fresh. Behind a URL, a mirror's pieces of a journal read as that journal.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
+
+import msgspec
+
+from steplog.store import mirror_pieces as pieces
+from steplog.store.schema import MANIFEST, decode_manifest
 
 
 class Folder(Protocol):
@@ -29,8 +41,17 @@ def open_folder(where: str | os.PathLike[str]) -> Folder:
         return LocalFolder(os.path.abspath(os.path.expanduser(path)))
     import fsspec
 
-    filesystem, inner = fsspec.core.url_to_fs(path)
-    return RemoteFolder(filesystem, inner.rstrip("/"), path.rstrip("/"))
+    @functools.cache
+    def connect(pid: int) -> Any:  # A connection does not work in a forked child.
+        return fsspec.core.url_to_fs(path, skip_instance_cache=True)
+
+    inner = connect(os.getpid())[1].rstrip("/")
+    return RemoteFolder(lambda: connect(os.getpid())[0], inner, path.rstrip("/"))
+
+
+def without_password(text: str) -> str:
+    """For showing a URL, or a message that may hold one."""
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
 
 
 class LocalFolder:
@@ -68,33 +89,76 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    def __init__(self, filesystem: Any, path: str, url: str) -> None:
+    def __init__(self, filesystem: Callable[[], Any], path: str, url: str) -> None:
         self._filesystem, self._path, self._url = filesystem, path, url
+        # As last listed. A later listing could catch them half removed, and end a journal early.
+        self._pieces: dict[str, list[pieces.Piece]] | None = None
 
     def __str__(self) -> str:
         return self._url
 
     def child(self, name: str) -> Folder:
-        path = f"{self._path}/{name}" if self._path else name
-        return RemoteFolder(self._filesystem, path, f"{self._url}/{name}")
+        return RemoteFolder(self._filesystem, self._inner(name), f"{self._url}/{name}")
 
     def folders(self) -> list[str]:
         return [name for name, entry in self._list().items() if entry["type"] == "directory"]
 
     def files(self) -> dict[str, int]:
         entries = self._list().items()
-        return {name: entry["size"] for name, entry in entries if entry["type"] == "file"}
+        sizes = {name: entry["size"] for name, entry in entries if entry["type"] == "file"}
+        chains = {file: pieces.chain(found) for file, found in pieces.by_file(sizes).items()}
+        self._pieces = {f: chain for f, chain in chains.items() if chain and f not in sizes}
+        whole = {n: s for n, s in sizes.items() if n != pieces.HEARTBEAT and not pieces.parse(n)}
+        return whole | {file: pieces.length(chain) for file, chain in self._pieces.items()}
 
-    def read(self, name: str, start: int = 0) -> bytes:
-        path = f"{self._path}/{name}"
-        self._filesystem.invalidate_cache(path)
-        return bytes(self._filesystem.cat_file(path, start=start or None))
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        if name == MANIFEST and not start and stop is None:
+            return self._manifest()
+        if self._pieces is None and name.endswith(".jsonl"):
+            self.files()
+        if chain := (self._pieces or {}).get(name):
+            stop_at = pieces.length(chain) if stop is None else stop
+            with suppress(FileNotFoundError):  # Replaced meanwhile, perhaps by the whole file.
+                return pieces.assemble(chain, start, stop_at, self._get_all)
+        return self._get(name, start, stop)
 
     def identity(self) -> str:
         return self._url
 
+    def _manifest(self) -> bytes:
+        """With the heartbeat that a mirror sends apart."""
+        text = self._get(MANIFEST)
+        with suppress(FileNotFoundError, ValueError):  # The caller reports a damaged manifest.
+            manifest = decode_manifest(text, MANIFEST)
+            if not manifest.ended:
+                manifest.heartbeat = max(manifest.heartbeat, float(self._get(pieces.HEARTBEAT)))
+                return msgspec.json.encode(manifest)
+        return text
+
+    def _get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        if stop is not None and stop <= start:
+            return b""
+        filesystem, path = self._filesystem(), self._inner(name)
+        filesystem.invalidate_cache(path)
+        return bytes(filesystem.cat_file(path, start=start or None, end=stop))
+
+    def _get_all(self, names: list[str]) -> list[bytes]:
+        filesystem = self._filesystem()
+        if not filesystem.async_impl:
+            return [self._get(name) for name in names]
+        nothing = [None] * len(names)
+        results = filesystem.cat_ranges(list(map(self._inner, names)), nothing, nothing)
+        for result in results:  # Fetched side by side; a failure is returned, not raised.
+            if isinstance(result, Exception):
+                raise result
+        return list(map(bytes, results))
+
+    def _inner(self, name: str) -> str:
+        return f"{self._path}/{name}" if self._path else name
+
     def _list(self) -> dict[str, Any]:
-        self._filesystem.invalidate_cache(self._path)
-        entries = {e["name"].rstrip("/"): e for e in self._filesystem.ls(self._path, detail=True)}
+        filesystem = self._filesystem()
+        filesystem.invalidate_cache(self._path)
+        entries = {e["name"].rstrip("/"): e for e in filesystem.ls(self._path, detail=True)}
         entries.pop(self._path, None)  # Object stores may list a folder's own marker.
         return {path.rpartition("/")[2]: entry for path, entry in entries.items()}

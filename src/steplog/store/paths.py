@@ -21,7 +21,10 @@ def new_run_dir(root: str | os.PathLike[str], name: str | None) -> Path:
 def check_run_dir(path: str | os.PathLike[str]) -> None:
     """Raise if a run must not be written at `path`. Faults of the disk are left to the writer."""
     if "://" in os.fspath(path):
-        raise ValueError(f"A run is written to a local folder, got the URL {os.fspath(path)!r}.")
+        raise ValueError(
+            f"A run is written to a local folder, got the URL {os.fspath(path)!r}. Pass a folder, "
+            "and the URL as mirror=."
+        )
     folder = Path(path)
     for place in (folder, *folder.parents):
         if os.path.exists(place) and not os.path.isdir(place):

@@ -25,6 +25,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from steplog.store.columns import Columns, Packer
 from steplog.store.disk import AttemptFiles
 from steplog.store.encoding import encode_log, encode_rows
 from steplog.store.files import LocalFolder
@@ -43,6 +44,7 @@ from steplog.store.schema import (
     image_name,
     pack_config,
 )
+from steplog.store.sealing import Sealer
 
 HEARTBEAT_SECONDS = 10.0
 LOST_AFTER_SECONDS = 60.0
@@ -60,6 +62,7 @@ class _Item:
     data: bytes | bytearray | tuple[str, Image]
     count: int
     size: int
+    columns: Columns | None = None  # of rows
 
 
 @dataclass(slots=True)
@@ -80,12 +83,16 @@ class Writer:
         rank_count: int,
         append: bool,
         warn: Callable[[str], None],
+        taken: Callable[[], int] | None = None,
     ) -> None:
+        """`taken` gives the highest attempt number used elsewhere, and may block for a while."""
+        self._taken_elsewhere = taken or (lambda: 0)
         self._dir = Path(os.path.abspath(dir))
         self._rank_count = rank_count
         self._warn = warn
         self._pid = os.getpid()
         self._image_numbers = itertools.count(1)
+        self._packer = Packer()
         self._done = threading.Event()
 
         # Reentrant, since a signal handler may log while its thread is in here.
@@ -112,6 +119,7 @@ class Writer:
         # Changed by the thread alone.
         self._files: AttemptFiles | None = None
         self._taken: deque[_Item | _Barrier] = deque()
+        self._sealer = Sealer(self._packer.names, self._say)
         self._manifest_due = True
         self._next_heartbeat = 0.0
         self._failing = False
@@ -129,12 +137,12 @@ class Writer:
     def add_rows(self, rows: Rows) -> None:
         if not rows.values or self._forked():
             return
-        lines = encode_rows(rows, self._rank_count, self._keep_image)
+        lines, columns = encode_rows(rows, self._rank_count, self._keep_image, self._packer)
         last = int(rows.steps.max())
         with self._lock:
             known = self._manifest.last_step
             self._manifest.last_step = last if known is None else max(known, last)
-        self._enqueue(_Item("rows", lines, len(rows), len(lines)))
+        self._enqueue(_Item("rows", lines, len(rows), len(lines), columns))
 
     def add_log(
         self, time: float, step: int, rank: int, level: str, logger: str, message: str
@@ -268,6 +276,9 @@ class Writer:
             saved = self._try(self._write_waiting)
             while self._search_on():
                 pass
+            if saved and self._ending and self._ending["status"] == "finished":
+                self._try(self._seal_the_rest)
+            self._sealer.cancel()
             ended = self._try(self._write_ending)
             self._failing = not (saved and ended)
             if self._failing or self._dropped:
@@ -299,7 +310,7 @@ class Writer:
     def _try(self, write: Callable[[AttemptFiles], None]) -> bool:
         try:
             if self._files is None:
-                self._files = AttemptFiles(self._dir)
+                self._files = AttemptFiles(self._dir, self._taken_elsewhere())
             write(self._files)
         except Exception as error:
             self._failing = True
@@ -336,6 +347,11 @@ class Writer:
                     self._write_manifest(files)
         if time.monotonic() >= self._next_heartbeat:
             self._write_manifest(files)
+        self._sealer.end_if_old(files)
+
+    def _seal_the_rest(self, files: AttemptFiles) -> None:
+        files.release()
+        self._sealer.finish(files)
 
     def _write_item(self, files: AttemptFiles, item: _Item) -> None:
         if isinstance(item.data, tuple):
@@ -350,6 +366,8 @@ class Writer:
                 files.put(path, png)
         else:
             files.append(_STREAMS[item.kind], bytes(item.data))
+            if item.columns is not None:
+                self._sealer.written(files, item.columns, len(item.data))
         with self._lock:
             self._waiting_bytes[item.kind] -= item.size
             self._waiting[item.kind] -= item.count
@@ -397,6 +415,8 @@ def _absorb(last: _Item, item: _Item) -> bool:
     if isinstance(last.data, bytes):
         last.data = bytearray(last.data)
     last.data += item.data
+    if last.columns is not None and item.columns is not None:
+        last.columns.extend(item.columns)
     last.count += item.count
     last.size += item.size
     return True
