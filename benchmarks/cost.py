@@ -6,8 +6,9 @@ before opening until after closing, so it includes other threads and whatever is
 use, but not the import of the library itself. Slower peers take fewer steps (`STEPS`). Afterwards
 each way's files are read back: a step that is missing, or coalesced, fails the measurement.
 
-Each figure, the peers' too, is the lowest of `--repeats` + 2 runs that take turns: a shared core
-can run at half speed for a second at a time, which a median of a few runs does not remove.
+A shared core can run at half speed for a second at a time. So within each process the JSON line
+takes turns with the way that is measured, in `BLOCKS` blocks each, and its time is taken out of
+that way's. A ratio to JSON is of the same process, the median of `--repeats`.
 
 The JSON line is buffered and never flushed. trackio runs locally, without its dashboard, system
 monitors, console capture and provenance.
@@ -29,7 +30,8 @@ from benchmarks import workload
 from benchmarks.processes import Figures, fresh, medians
 from benchmarks.table import Row
 
-STEPS = {"log_dict": 50_000, "calls": 50_000, "json": 50_000, "trackio": 10_000, "writer": 500}
+BLOCKS = 25
+STEPS = {"log_dict": 200_000, "calls": 200_000, "json": 25_000, "trackio": 10_000, "writer": 500}
 PACED_STEPS, PACE = 100, 0.02
 
 
@@ -91,22 +93,35 @@ def _check(way: str, steps: int) -> None:
         raise AssertionError(f"{way} stored {stored} of {steps} steps.")
 
 
+def _timed(log: Callable[[int, dict[str, float]], Any], rows: list[Any], first: int) -> float:
+    start = time.thread_time()
+    for step, row in enumerate(rows, first):
+        log(step, row)
+    return time.thread_time() - start
+
+
 def back_to_back(way: str) -> Figures:
     if peer := {"trackio": "trackio", "writer": "torch.utils.tensorboard"}.get(way):
         __import__(peer)
-    steps = STEPS[way]
+    steps, json_steps = STEPS[way], min(STEPS[way], STEPS["json"])
     prepared = workload.as_dicts(workload.values(steps))
     gc.freeze()  # No way should pay for scanning the prepared rows.
+    line = _open("json")
     process = time.process_time()
     log, close, _ = _open(way)
-    thread = time.thread_time()
-    for step, row in enumerate(prepared, 1):
-        log(step, row)
-    thread = time.thread_time() - thread
+    thread = lines = 0.0
+    size, json_size = steps // BLOCKS, json_steps // BLOCKS
+    for block in range(BLOCKS):
+        thread += _timed(log, prepared[block * size : (block + 1) * size], block * size + 1)
+        # Other rows than the block before or after, which would be in the cache.
+        start = (block + BLOCKS // 2) % BLOCKS * size
+        lines += _timed(line.log, prepared[start : start + json_size], 1)
     close()
-    process = time.process_time() - process
+    process = time.process_time() - process - lines
+    line.close()
     _check(way, steps)
-    return {"thread": thread / steps * 1e6, "process": process / steps * 1e6}
+    thread, process, lines = thread / steps * 1e6, process / steps * 1e6, lines / json_steps * 1e6
+    return {"json": lines, "thread": thread / lines, "process": process / lines}
 
 
 def paced(way: str) -> Figures:
@@ -126,14 +141,17 @@ def paced(way: str) -> Figures:
 
 
 def rows(options: Namespace) -> Iterator[Row]:
-    got = medians({way: fresh(back_to_back, way) for way in STEPS}, options.repeats + 2, min)
+    ways = {way: fresh(back_to_back, way) for way in STEPS if way != "json"}
+    got = medians(ways, options.repeats)
     for way, label in (("log_dict", "log_dict"), ("calls", "20 calls")):
-        peer = ("json", got["json"]["thread"])
-        yield Row(f"{label}, training thread", got[way]["thread"], "us", peer, ratio_at_most=0.5)
-        work, ours = f"{label}, whole process", got[way]["process"]
-        yield Row(work, ours, "us", ("json", got["json"]["process"]), ratio_at_most=1.5)
-        yield Row(work, ours, "us", ("trackio", got["trackio"]["process"]), times_less=4)
-        yield Row(work, ours, "us", ("SummaryWriter", got["writer"]["process"]), times_less=40)
+        line = got[way]["json"]
+        thread, ours = got[way]["thread"] * line, got[way]["process"] * line
+        yield Row(f"{label}, training thread", thread, "us", ("json", line), ratio_at_most=0.5)
+        work = f"{label}, whole process"
+        yield Row(work, ours, "us", ("json", line), ratio_at_most=1.5)
+        for peer, name, times in (("trackio", "trackio", 4), ("writer", "SummaryWriter", 40)):
+            theirs = got[peer]["process"] * got[peer]["json"]
+            yield Row(work, ours, "us", (name, theirs), times_less=times)
     got = medians({way: fresh(paced, way) for way in ("log_dict", "json")}, options.repeats)
     peer = ("json", got["json"]["process"])
     yield Row("log_dict, whole process, 20 ms apart", got["log_dict"]["process"], "us", peer)

@@ -84,13 +84,11 @@ def fresh(function: Callable[..., Figures], *arguments: Any) -> Callable[[], Fig
     return partial(together, partial(function, *arguments))
 
 
-def medians(
-    ways: Mapping[Any, Callable[[], Figures]], repeats: int, pick: Any = statistics.median
-) -> dict[Any, Figures]:
-    """Return each way's median figures, or `pick`'s. They take turns, to share any drift."""
+def medians(ways: Mapping[Any, Callable[[], Figures]], repeats: int) -> dict[Any, Figures]:
+    """Return each way's median figures. The ways take turns, so drift reaches all alike."""
     rounds = [{name: way() for name, way in ways.items()} for _ in range(repeats)]
     return {
-        name: {key: pick(each[name][key] for each in rounds) for key in figures}
+        name: {key: statistics.median(each[name][key] for each in rounds) for key in figures}
         for name, figures in rounds[0].items()
     }
 

@@ -23,7 +23,7 @@ MAX_ENTRIES = 1 << 20
 MAX_WAITING = 2**30
 #: The age, in seconds, of a round that is probably short of the GIL and not stuck in I/O.
 _STARVED = (0.005, 0.25)
-_TURN = 0.00025
+_TURN = 0.001
 
 
 class Engine(ABC):
