@@ -111,7 +111,7 @@ class Run:
         self._undo: list[Callable[[], None]] = []
         self._closing = threading.RLock()
 
-        self._chosen = dir is None
+        self._chosen, self._folder_made = dir is None, False
         if dir is None:
             dir = store.new_run_dir(os.environ.get("STEPLOG_DIR") or "runs", name)
         store.check_run_dir(dir)
@@ -182,14 +182,22 @@ class Run:
         """The run's folder. If rank 0 chose it, other ranks wait for it the first time."""
         session = self._session
         if not self._chosen or not session.bind().rank:
-            return self._dir
+            return self._made(self._dir)
         if session.waiters.folder is None:
             waiter = session.waiters.expect(FOLDER_TOKEN)
             process.worker.wake()
             if session.waiters.folder is None:
                 session.wait("run.model_dir", FOLDER_TOKEN, waiter)
             session.waiters.abandon(FOLDER_TOKEN)
-        return Path(str(session.waiters.folder))
+        return self._made(Path(str(session.waiters.folder)))
+
+    def _made(self, folder: Path) -> Path:
+        """Make sure, once, that the folder is there: the store makes it in the background."""
+        if not self._folder_made:
+            self._folder_made = True
+            with contextlib.suppress(OSError):  # which the store reports
+                folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     @property
     def latest(self) -> dict[str, Any]:
