@@ -104,7 +104,7 @@ def test_a_reader_follows_the_writer_across_files(job, tmp_path, monkeypatch):
     one.writer.set_config({"lr": 1})
     one.close("failed", "Traceback\nValueError: no")
     assert (run.status, run.error, run.config) == ("failed", "Traceback\nValueError: no", {"lr": 1})
-    assert len(list(tmp_path.glob("*/journal-*"))) == 3
+    assert {path.stem[-1] for path in tmp_path.glob("*/*-*")} == {"1", "2", "3"}
 
 
 def test_a_torn_tail_is_read_once_it_is_whole(job, tmp_path, recwarn):

@@ -1,51 +1,34 @@
-"""One attempt as a reader sees it: its manifest, and what its journals held at the last look."""
+"""One attempt as a reader sees it: its manifest, and its parts as they were last listed."""
 
 from __future__ import annotations
 
-import math
 import time
-from array import array
-from collections.abc import Callable
-from functools import partial
-
-import numpy as np
+from collections.abc import Callable, Iterator
 
 from steplog.store.files import Folder
-from steplog.store.histogram import Histogram
-from steplog.store.image import Image
-from steplog.store.journal import Tail
+from steplog.store.journal import Journal, Log
+from steplog.store.parts import Part, Place
 from steplog.store.schema import (
     FORMAT_VERSION,
     LOGS,
     MANIFEST,
+    PROVISIONAL,
     ROWS,
-    HistogramRecord,
     LogRecord,
     Manifest,
     NewerFormatError,
-    RowRecord,
+    SegmentNames,
     Status,
-    StoredValue,
-    TextRecord,
     decode_manifest,
+    segment_name,
+    segments_in,
     stream_in,
 )
 from steplog.store.series import Points
 
-_PROVISIONAL, _CLOSING = 1, 2
+_LISTINGS = 8
 
-
-class _Column:
-    """The points of one name. `rows` and `extreme_rows` hold ascending row numbers."""
-
-    __slots__ = ("extreme_rows", "extremes", "numbers", "others", "rows")
-
-    def __init__(self) -> None:
-        self.rows = array("q")
-        self.numbers = array("d")
-        self.others: dict[int, object] = {}  # by row number
-        self.extreme_rows = array("q")
-        self.extremes = array("d")  # low, high and rank in turn
+Firsts = dict[str, tuple[int, int]]  # By name, in the order first written: see `first_point`.
 
 
 class Attempt:
@@ -54,13 +37,12 @@ class Attempt:
         # Until it is read, and if it is damaged: an attempt that hides nothing and is lost.
         self.manifest = Manifest(format_version=FORMAT_VERSION)
         self.exists = False  # False between the writer's mkdir and its first file.
-        self.logs: list[LogRecord] = []
-        self.columns: dict[str, _Column] = {}
         self._folder, self._report = folder, report
-        self._row_tail = Tail(folder, ROWS, RowRecord, report)
-        self._log_tail = Tail(folder, LOGS, LogRecord, report)
-        self._steps, self._times, self._flags = array("q"), array("d"), array("B")
-        self._missing: dict[int, tuple[int, ...]] = {}  # by row number
+        self._place = Place(folder, report)
+        self._parts: dict[tuple[str, int], Part] = {}  # by file, and for a segment its size
+        self._logs: dict[str, Log] = {}
+        self._settled: list[Part] = []  # The leading segments, whose names are in `_firsts`.
+        self._firsts: Firsts = {}
 
     @property
     def status(self) -> Status:
@@ -80,42 +62,80 @@ class Attempt:
             return
         except ValueError as error:
             self._report(where, f"the manifest is damaged ({error})")
+        self._place.usual_rank = 0 if self.manifest.world_size == 1 else -1
         self.exists = True
 
-    def read_rows(self) -> None:
-        self._row_tail.consume(self._folder.files(), self._add_row)
+    def list_parts(self) -> None:
+        sizes, files = self._listing()
+        parts: dict[tuple[str, int], Part] = {}
+        for _, file in sorted(files.items()):
+            key = file, -1 if file.startswith(ROWS) else sizes[file]
+            part = parts[key] = self._parts.get(key) or self._new_part(*key)
+            if isinstance(part, Journal):
+                part.size = sizes[file]
+        self._parts = parts
+        if self.manifest.ended and (gaps := set(range(1, len(files) + 1)) - files.keys()):
+            self._place.damaged(segment_name(min(gaps)), "the file is missing, as is its journal")
 
-    def read_logs(self) -> None:
-        self._log_tail.consume(self._folder.files(), self.logs.append)
+    def logs(self) -> Iterator[LogRecord]:
+        sizes = self._folder.files()
+        for _, file in stream_in(LOGS, sizes):
+            log = self._logs.get(file) or self._logs.setdefault(file, Log(self._place, file))
+            log.size = sizes[file]
+            yield from log.records()
 
-    def points(self, name: str) -> Points:
-        """A copy of all points of `name`, in the order written."""
-        column = self.columns.get(name) or _Column()
-        rows, numbers = np.array(column.rows), np.array(column.numbers)
-        low, high = numbers.copy(), numbers.copy()
-        high_rank = np.full(len(rows), 0 if self.manifest.world_size == 1 else -1, dtype=np.int32)
-        at = np.searchsorted(rows, column.extreme_rows)
-        low[at], high[at], high_rank[at] = np.array(column.extremes).reshape(-1, 3).T
+    def firsts(self) -> Firsts:
+        parts = list(self._parts.values())
+        if parts[: len(self._settled)] != self._settled:
+            self._settled, self._firsts = [], {}
+        for part in parts[len(self._settled) :]:
+            if isinstance(part, Journal):
+                break
+            _note(self._firsts, part.names())
+            self._settled.append(part)
+        firsts = dict(self._firsts)
+        for part in parts[len(self._settled) :]:
+            _note(firsts, part.names())
+        return firsts
 
-        others, missing = np.empty(len(rows), dtype=object), np.empty(len(rows), dtype=object)
-        at = np.searchsorted(rows, list(column.others))
-        others[at] = np.fromiter(column.others.values(), dtype=object)
-        for i in np.flatnonzero(np.isin(rows, list(self._missing))).tolist():
-            missing[i] = self._missing[column.rows[i]]
+    def points(self, name: str, start: int | None = None, stop: int | None = None) -> Points:
+        """At least the points with `start <= step < stop`, in the order written."""
+        found = (part.points(name, start, stop) for part in self._parts.values())
+        points = Points.joined([one for one in found if one is not None])
+        if stop is not None and points.flagged(PROVISIONAL) is not None:
+            return self.points(name, start)  # What replaces them may lie past `stop`.
+        return points.without_replaced()
 
-        flags = _pick(self._flags, rows)
-        return Points(
-            steps=_pick(self._steps, rows),
-            times=_pick(self._times, rows),
-            numbers=numbers,
-            others=others,
-            low=low,
-            high=high,
-            high_rank=high_rank,
-            provisional=flags & _PROVISIONAL > 0,
-            closing=flags & _CLOSING > 0,
-            missing=missing,
-        )
+    def everything(self) -> dict[str, Points]:
+        """The points of all names, from one pass over the files."""
+        found: dict[str, list[Points]] = {}
+        for part in self._parts.values():
+            for name, points in part.everything():
+                found.setdefault(name, []).append(points)
+        return {name: Points.joined(found.pop(name)).without_replaced() for name in list(found)}
+
+    def _listing(self) -> tuple[dict[str, int], dict[int, str]]:
+        """All sizes, and the file that stands for each number.
+
+        A listing is no snapshot: it can miss both a journal and the segment that replaces it, or
+        hold a new journal beside an outdated size of the one before. Numbers that two listings in a
+        row agree on, taken from the second, have neither fault.
+        """
+        before = None
+        for _ in range(_LISTINGS):
+            sizes = self._folder.files()
+            files = dict(stream_in(ROWS, sizes)) | dict(segments_in(sizes))
+            if self.manifest.ended or files.keys() == before:
+                break
+            before = set(files)
+        return sizes, files
+
+    def _new_part(self, file: str, size: int) -> Part:
+        if size < 0:
+            return Journal(self._place, file)
+        from steplog.store.segment import Segment
+
+        return Segment(self._place, file, size)
 
     def _manifest_bytes(self) -> bytes:
         try:
@@ -124,52 +144,13 @@ class Attempt:
             files = self._folder.files()
             if MANIFEST in files:
                 return self._folder.read(MANIFEST)
-            if stream_in(ROWS, files) or stream_in(LOGS, files):
+            if stream_in(ROWS, files) or stream_in(LOGS, files) or segments_in(files):
                 raise ValueError("the file is missing") from None
             raise
 
-    def _add_row(self, record: RowRecord) -> None:
-        # Whatever can fail comes first, so that a damaged row leaves nothing behind.
-        unusual = {k: self._value(v) for k, v in record.values.items() if type(v) is not float}
-        row = len(self._steps)
-        self._steps.append(record.step)
-        self._times.append(record.time)
-        closing = record.closing and record.source == "window"
-        self._flags.append(_PROVISIONAL * record.provisional + _CLOSING * closing)
-        if record.missing:
-            self._missing[row] = record.missing
-        columns = self.columns
-        for name, value in record.values.items():
-            column = columns.get(name) or columns.setdefault(name, _Column())
-            if type(value) is not float:
-                restored = unusual[name]
-                if isinstance(restored, float):
-                    value = restored
-                else:
-                    column.others[row], value = restored, math.nan
-            column.rows.append(row)
-            column.numbers.append(value)
-        for name, (low, high, rank) in (record.extremes or {}).items():
-            if name in record.values:
-                columns[name].extreme_rows.append(row)
-                columns[name].extremes.extend((float(low), float(high), rank))
 
-    def _value(self, value: StoredValue) -> float | str | Histogram | Image:
-        if isinstance(value, float | int | str):
-            return float(value)
-        if isinstance(value, TextRecord):
-            return value.text
-        if isinstance(value, HistogramRecord):
-            total = None if value.sum is None else float(value.sum)
-            try:
-                return Histogram(value.edges, value.counts, total, value.nonfinite)
-            except OverflowError as error:
-                raise ValueError(str(error)) from None
-        load = partial(self._folder.read, value.path)
-        return Image._stored(load, value.width, value.height, value.caption)
-
-
-def _pick(data: array[int] | array[float], rows: np.ndarray) -> np.ndarray:
-    # The view must not outlive this call: an array that is viewed cannot grow.
-    picked: np.ndarray = np.frombuffer(data, dtype=data.typecode)[rows]
-    return picked
+def _note(firsts: Firsts, names: SegmentNames) -> None:
+    for name, step, flags in names:
+        known = firsts.get(name)
+        if known is None or (step, flags) < known:
+            firsts[name] = step, flags

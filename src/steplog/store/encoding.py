@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from steplog.store.columns import Columns, Packer
 from steplog.store.histogram import Histogram
 from steplog.store.image import Image
 from steplog.store.rows import Rows, Value
@@ -21,6 +22,7 @@ from steplog.store.schema import (
     ImageRecord,
     LogRecord,
     RowRecord,
+    StoredObject,
     StoredValue,
     TextRecord,
     encodable,
@@ -33,25 +35,31 @@ KeepImage = Callable[[Image], str | None]
 _encoder = msgspec.json.Encoder(enc_hook=float)  # The hook is for NumPy's scalars.
 
 
-def encode_rows(rows: Rows, world_size: int, keep_image: KeepImage) -> bytes:
+def encode_rows(
+    rows: Rows, world_size: int, keep_image: KeepImage, packer: Packer
+) -> tuple[bytes, Columns]:
+    """The lines, and the same points as columns for sealing."""
     values: list[Any] = rows.values
+    objects: list[tuple[int, str, StoredObject]] = []
     unusual = _unusual_rows(rows)
     if unusual:
         values = list(values)
-        for i in unusual:
+        for i in sorted(unusual):
             values[i] = _stored_values(values[i], keep_image)
+            objects += [(i, k, v) for k, v in values[i].items() if isinstance(v, StoredObject)]
+    telling = _telling(rows, world_size)
     records = map(
         RowRecord,
         rows.steps.tolist(),
         rows.times.tolist(),
         values,
-        _extremes(rows, world_size) or repeat(None),
+        _extremes(rows, telling) if telling.any() else repeat(None),
         repeat(rows.source),
         repeat(bool(rows.closing)),
         repeat(bool(rows.provisional)),
         repeat(tuple(map(int, rows.missing))),
     )
-    return _encoder.encode_lines(list(records))
+    return _encoder.encode_lines(list(records)), packer.pack(rows, telling, objects)
 
 
 def encode_log(time: float, step: int, rank: int, level: str, logger: str, message: str) -> bytes:
@@ -89,15 +97,17 @@ def _stored_values(values: dict[str, Value], keep_image: KeepImage) -> dict[str,
     return stored
 
 
-def _extremes(rows: Rows, world_size: int) -> list[dict[str, Any] | None] | None:
-    """For each row, the extremes that say something; None if no row has any."""
+def _telling(rows: Rows, world_size: int) -> np.ndarray:
+    """The points whose extremes say something."""
     telling = rows.high_rank >= 0
     if world_size == 1:
         telling &= rows.low != rows.high
-    if not telling.any():
-        return None
-    if world_size == 1:
-        telling &= ~(np.isnan(rows.low) & np.isnan(rows.high))
+        if telling.any():
+            telling &= ~(np.isnan(rows.low) & np.isnan(rows.high))
+    return telling
+
+
+def _extremes(rows: Rows, telling: np.ndarray) -> list[dict[str, Any] | None]:
     points = np.flatnonzero(telling)
     names = map(rows.names.__getitem__, rows.ids[points].tolist())
     low, high = _spelled(rows.low[points]), _spelled(rows.high[points])

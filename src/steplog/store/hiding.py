@@ -10,14 +10,17 @@ from typing import Any
 import msgspec
 
 from steplog.store.files import Folder
+from steplog.store.parts import Place
 from steplog.store.schema import (
     MANIFEST,
     ROWS,
     Manifest,
     attempts_in,
     decode_manifest,
+    segments_in,
     stream_in,
 )
+from steplog.store.sealing import import_pyarrow
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
@@ -38,6 +41,9 @@ class Horizon:
         window_start = _HIGHEST if start.window_start is None else start.window_start
         return Horizon(step, min(step, self.closing_step, window_start))
 
+    def hides_all_from(self, start: int | None) -> bool:
+        return self.step == _LOWEST or (start is not None and start > self.step)
+
     def hides(self, step: Any, closing: Any) -> Any:
         """For one row, or elementwise for arrays."""
         return (step > self.step) | (closing & (step > self.closing_step))
@@ -45,6 +51,7 @@ class Horizon:
 
 class _RowHead(msgspec.Struct, gc=False):
     step: int
+    values: msgspec.Raw
     source: str = "window"
     closing: bool = False
 
@@ -52,7 +59,7 @@ class _RowHead(msgspec.Struct, gc=False):
 def search_hidden(run: Folder, number: int, manifest: Manifest) -> Iterator[bool]:
     """Look for a row that was visible until attempt `number` began as `manifest` says.
 
-    Yields whether one was found after each file, so that the caller can work in between.
+    Yields whether one was found after each file, so that the caller can stop early.
     """
     own = Horizon().behind(manifest)
     horizon = Horizon()
@@ -67,9 +74,25 @@ def search_hidden(run: Folder, number: int, manifest: Manifest) -> Iterator[bool
             last = earlier.last_step
             if earlier.ended and (last is None or last <= own.closing_step):
                 continue
-        for _, file in reversed(stream_in(ROWS, folder.files())):
-            heads = _heads_backwards(folder.read(file))
-            yield any(own.hides(*head) and not before.hides(*head) for head in heads)
+        files = folder.files()
+        segments = dict(segments_in(files))
+        for i, file in sorted((dict(stream_in(ROWS, files)) | segments).items(), reverse=True):
+            if i in segments:
+                yield _newly_hidden(folder, file, files[file], before, own)
+            else:
+                heads = _heads_backwards(folder.read(file))
+                yield any(own.hides(*head) and not before.hides(*head) for head in heads)
+
+
+def _newly_hidden(folder: Folder, file: str, size: int, before: Horizon, own: Horizon) -> bool:
+    import_pyarrow()
+    from steplog.store.segment import Segment
+
+    segment = Segment(Place(folder, lambda file, problem: None), file, size)
+    for points in segment.reaching(own.closing_step + 1, before.step):
+        if len(points.within(before).within(own).steps) < len(points.within(before).steps):
+            return True
+    return False
 
 
 def _heads_backwards(journal: bytes) -> Iterator[tuple[int, bool]]:
@@ -79,4 +102,5 @@ def _heads_backwards(journal: bytes) -> Iterator[tuple[int, bool]]:
             head = decode(line)
         except (msgspec.DecodeError, ValueError, RecursionError):
             continue
-        yield head.step, head.closing and head.source == "window"
+        if len(head.values) > len("{}"):
+            yield head.step, head.closing and head.source == "window"

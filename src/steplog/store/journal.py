@@ -1,48 +1,198 @@
-"""Follows a stream of numbered JSON Lines files, parsing each line once.
+"""Reads JSON Lines files as they grow, parsing each line once for as long as it stays cached.
 
-A line counts only when its newline has arrived: a torn tail is left for the next look.
+A line counts only when its newline has arrived: a torn tail is left for the next look. Nothing past
+the listed size is read, so a manifest that was read after the listing covers all rows.
 """
 
 from __future__ import annotations
 
+import math
+from array import array
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
+import numpy as np
 
-from steplog.store.files import Folder
-from steplog.store.schema import stream_in
+from steplog.store.cache import Slot
+from steplog.store.parts import Moved, Place
+from steplog.store.schema import LogRecord, RowRecord, SegmentNames, row_flags
+from steplog.store.series import Points
 
-T = TypeVar("T")
+
+class _Content(Protocol):
+    def add(self, record: Any) -> None:
+        """Raises ValueError, and keeps nothing, if the record makes no sense."""
+
+    def size(self) -> int: ...
 
 
-class Tail(Generic[T]):
-    def __init__(
-        self, folder: Folder, stream: str, record: type[T], report: Callable[[str, str], None]
-    ) -> None:
-        self._folder, self._stream, self._report = folder, stream, report
-        self._decode = msgspec.json.Decoder(record).decode
-        self._seen: dict[str, tuple[int, int]] = {}  # file -> bytes and lines consumed
+C = TypeVar("C", bound=_Content)
 
-    def consume(self, sizes: dict[str, int], accept: Callable[[T], None]) -> None:
-        """Hand over the new records. `accept` raises ValueError for one that makes no sense."""
-        for _, name in stream_in(self._stream, sizes):
-            for number, line in self._new_lines(name, sizes[name]):
-                try:
-                    accept(self._decode(line))
-                except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                    self._report(f"{self._folder}/{name}", f"line {number} is damaged ({error})")
 
-    def _new_lines(self, name: str, size: int) -> Iterator[tuple[int, bytes]]:
-        offset, number = self._seen.get(name, (0, 0))
-        if size <= offset:
-            return
-        lines = self._folder.read(name, offset).split(b"\n")
+class _Lines(Generic[C]):
+    def __init__(self, place: Place, file: str, record: type, new: Callable[[], C]) -> None:
+        self.size = 0  # as last listed
+        self._place, self._file, self._record, self._new = place, file, record, new
+        self._slot: Slot[C] = Slot()
+        self._looked = self._offset = self._lines = 0
+
+    def _content(self) -> C:
+        content = self._slot.get()
+        if content is None:
+            content, self._looked, self._offset, self._lines = self._new(), 0, 0, 0
+        if self.size <= self._looked:
+            return content
         try:
-            for line in lines[:-1]:
-                number += 1
-                offset += len(line) + 1
+            data = self._place.folder.read(self._file, self._offset, self.size)
+        except FileNotFoundError as error:
+            raise Moved(str(error)) from None
+        self._slot = Slot()  # After Ctrl-C in a notebook, start again: no line may count twice.
+        decode: Callable[[bytes], Any] = msgspec.json.Decoder(self._record).decode
+        *lines, torn = data.split(b"\n")
+        for number, line in enumerate(lines, self._lines + 1):
+            try:
                 if line:
-                    yield number, line
-        finally:  # Also after Ctrl-C in a notebook, which must not read lines twice.
-            self._seen[name] = offset, number
+                    content.add(decode(line))
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                self._place.damaged(self._file, f"line {number} is damaged ({error})")
+        self._looked = self._offset + len(data)
+        self._offset, self._lines = self._looked - len(torn), self._lines + len(lines)
+        self._slot.put(content, content.size())
+        return content
+
+
+class _Messages(list[LogRecord]):
+    add = list.append
+
+    def size(self) -> int:
+        return sum(300 + len(record.message) for record in self)
+
+
+class Log(_Lines[_Messages]):
+    def __init__(self, place: Place, file: str) -> None:
+        super().__init__(place, file, LogRecord, _Messages)
+
+    def records(self) -> list[LogRecord]:
+        return self._content()
+
+
+class _Column:
+    """The points of one name. `rows` and `extreme_rows` hold ascending row numbers."""
+
+    __slots__ = ("extreme_rows", "extremes", "first", "numbers", "others", "rows")
+
+    def __init__(self) -> None:
+        self.first = (0, 0)  # See `first_point`.
+        self.rows = array("q")
+        self.numbers = array("d")
+        self.others: dict[int, object] = {}  # by row number
+        self.extreme_rows = array("q")
+        self.extremes = array("d")  # low, high and rank in turn
+
+
+class _Rows:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._columns: dict[str, _Column] = {}
+        self._steps, self._times, self._flags = array("q"), array("d"), array("B")
+        self._missing: dict[int, tuple[int, ...]] = {}  # by row number
+        self._size = 0
+        # Rows with the same names collect as row numbers and a matrix, to be split by slicing.
+        self._alike: dict[tuple[str, ...], tuple[array[int], array[float]]] = {}
+        self._claimed: set[str] = set()
+
+    def size(self) -> int:
+        return self._size + 17 * len(self._steps) + 600 * len(self.columns())
+
+    def add(self, record: RowRecord) -> None:
+        row, values = len(self._steps), record.values
+        listed: list[Any] = [*values.values()]
+        others: dict[str, object] = {}
+        try:
+            numbers = array("d", listed)
+        except TypeError:
+            restored = dict(zip(values, map(self._place.restore, listed), strict=True))
+            others = {k: v for k, v in restored.items() if not isinstance(v, float)}
+            numbers = array("d", [v if type(v) is float else math.nan for v in restored.values()])
+        # Nothing fails from here on, so a damaged row leaves nothing behind.
+        self._steps.append(record.step)
+        self._times.append(record.time)
+        self._flags.append(row_flags(record.source, record.closing, record.provisional))
+        if record.missing:
+            self._missing[row] = record.missing
+        rows, matrix = self._alike.get(names := tuple(values)) or self._claim(names)
+        rows.append(row)
+        matrix += numbers
+        self._size += 16 * len(numbers)
+        for name, value in others.items():
+            self._columns[name].others[row] = value
+            self._size += 200 + 4 * len(msgspec.json.encode(values[name]))
+        if record.extremes:
+            self._size += 32 * len(record.extremes)
+            for name, (low, high, rank) in record.extremes.items():
+                if name in values:
+                    column = self._columns[name]
+                    column.extreme_rows.append(row)
+                    column.extremes.fromlist([float(low), float(high), rank])
+
+    def columns(self) -> dict[str, _Column]:
+        for names, (rows, matrix) in self._alike.items():
+            first = min((self._steps[row], self._flags[row]) for row in rows)
+            for i, name in enumerate(names):
+                column = self._columns[name]
+                if not column.rows or first < column.first:
+                    column.first = first
+                column.rows += rows
+                column.numbers += matrix[i :: len(names)]
+        self._alike, self._claimed = {}, set()
+        return self._columns
+
+    def _claim(self, names: tuple[str, ...]) -> tuple[array[int], array[float]]:
+        if not self._claimed.isdisjoint(names):  # A name's points must stay in order.
+            self.columns()
+        self._claimed.update(names)
+        for name in names:
+            if name not in self._columns:
+                self._columns[name] = _Column()
+        return self._alike.setdefault(names, (array("q"), array("d")))
+
+    def points(self, column: _Column) -> Points:
+        rows, numbers = np.array(column.rows), np.array(column.numbers)
+        steps, times = _pick(self._steps, rows), _pick(self._times, rows)
+        points = Points.plain(steps, times, numbers, self._place.usual_rank)
+        if (flags := _pick(self._flags, rows)).any():
+            points = points._replace(flags=flags)
+        if column.extreme_rows:
+            low, high, high_rank = numbers.copy(), numbers.copy(), points.high_rank.copy()
+            at = np.searchsorted(rows, column.extreme_rows)
+            low[at], high[at], high_rank[at] = np.array(column.extremes).reshape(-1, 3).T
+            points = points._replace(low=low, high=high, high_rank=high_rank)
+        for field, by_row in (("others", column.others), ("missing", self._missing)):
+            if by_row:
+                objects = np.fromiter(map(by_row.get, column.rows), object, len(rows))
+                points = points._replace(**{field: objects})
+        return points
+
+
+class Journal(_Lines[_Rows]):
+    def __init__(self, place: Place, file: str) -> None:
+        super().__init__(place, file, RowRecord, lambda: _Rows(place))
+
+    def names(self) -> SegmentNames:
+        return [(name, *column.first) for name, column in self._content().columns().items()]
+
+    def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
+        rows = self._content()
+        column = rows.columns().get(name)
+        return None if column is None else rows.points(column)
+
+    def everything(self) -> Iterator[tuple[str, Points]]:
+        rows = self._content()
+        return ((name, rows.points(column)) for name, column in rows.columns().items())
+
+
+def _pick(data: array[int] | array[float], rows: np.ndarray) -> np.ndarray:
+    # The view must not outlive this call: an array that is viewed cannot grow.
+    picked: np.ndarray = np.frombuffer(data, dtype=data.typecode)[rows]
+    return picked

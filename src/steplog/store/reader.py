@@ -1,25 +1,38 @@
 """Reads a run folder, also while it is being written.
 
-Every call looks at the folder again and parses only what is new. Nothing is ever written, and
+Every call looks at the folder again and reads only what it needs. Nothing is ever written, and
 what is returned is the caller's own copy.
 """
 
 from __future__ import annotations
 
 import difflib
+import functools
 import logging
 import operator
 import os
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from steplog.store.attempt import Attempt
 from steplog.store.files import Folder, open_folder
 from steplog.store.hiding import Horizon
-from steplog.store.schema import LogRecord, NewerFormatError, Status, attempts_in, unpack_config
+from steplog.store.parts import Moved
+from steplog.store.schema import (
+    GROUP,
+    PROVISIONAL,
+    WRITE,
+    LogRecord,
+    NewerFormatError,
+    Status,
+    attempts_in,
+    unpack_config,
+)
 from steplog.store.series import Points, Series
 from steplog.store.summary import summarize
 
@@ -27,6 +40,24 @@ if TYPE_CHECKING:
     import pyarrow
 
 _DAMAGE_REPORTS = 1000
+_LOOKS = 100
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Views = list[tuple[Attempt, Horizon]]
+
+
+def _again_if_moved(method: Callable[P, T]) -> Callable[P, T]:
+    """Start over when a journal was sealed between listing and reading it."""
+
+    @functools.wraps(method)
+    def patient(*arguments: P.args, **options: P.kwargs) -> T:
+        for _ in range(_LOOKS):
+            with suppress(Moved):
+                return method(*arguments, **options)
+        return method(*arguments, **options)
+
+    return patient
 
 
 class RunReader:
@@ -80,12 +111,13 @@ class RunReader:
         with self._lock:
             return list(self._damage)
 
+    @_again_if_moved
     def names(self) -> list[str]:
-        """The names that have a visible point, in order of first appearance."""
+        """The names that have a visible point, in order of their first step."""
         with self._lock:
-            views = self._views()
-            return [name for name in _all_names(views) if _is_visible(views, name)]
+            return _visible_names(self._views())
 
+    @_again_if_moved
     def series(
         self,
         name: str,
@@ -103,20 +135,16 @@ class RunReader:
         if max_points is not None and operator.index(max_points) < 1:
             raise ValueError(f"series({name!r}): max_points must be 1 or more, got {max_points}.")
         with self._lock:
-            views = self._views()
-            if not any(name in a.columns for a, _ in views):
-                raise KeyError(self._unknown(name, _all_names(views)))
+            views = chosen = self._views()
             if attempt is not None:
-                views = [(a, Horizon()) for a, _ in views if a.number == attempt]
-                if not views:
-                    raise ValueError(
-                        f"series({name!r}): no attempt {attempt!r}; there are {self.attempts}."
-                    )
-            points = _points(views, name)
-        if start is not None:
-            points = points.take(points.steps >= start)
-        if stop is not None:
-            points = points.take(points.steps < stop)
+                chosen = [(a, Horizon()) for a, _ in views if a.number == attempt]
+            points = _points(chosen, name, start, stop) if isinstance(name, str) else Points.empty()
+            if not len(points.steps) and not any(name in a.firsts() for a, _ in views):
+                raise KeyError(self._unknown(name, _visible_names(views)))
+            if not chosen:
+                raise ValueError(
+                    f"series({name!r}): no attempt {attempt!r}; there are {self.attempts}."
+                )
         if max_points is not None:
             points = points.thinned(max_points)
         return points.as_series(name)
@@ -130,45 +158,48 @@ class RunReader:
         with self._lock:
             records: list[LogRecord] = []
             for attempt in self._attempts():
-                attempt.read_logs()
-                records += attempt.logs
+                records += attempt.logs()
         if rank is not None:
             records = [record for record in records if record.rank == rank]
         if least is not None:
             records = [r for r in records if _level_number(r.level, levels) >= least]
         return records
 
+    @_again_if_moved
     def table(self) -> pyarrow.Table:
         """All visible numeric points as step, time, name and value, in order of step."""
         import pyarrow as pa
 
+        from steplog.store.arrow import from_numbers, from_texts
+
         parts = [(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int32), np.empty(0))]
+        names: list[bytes] = []
         with self._lock:
-            views = self._views()
-            names = _all_names(views)
-            for i, name in enumerate(names):
-                points = _points(views, name)
+            for name, points in _everything(self._views()):
                 points = points.take(~points.is_other())
-                ids = np.full(len(points.steps), i, dtype=np.int32)
+                ids = np.full(len(points.steps), len(names), dtype=np.int32)
                 parts.append((points.steps, points.times, ids, points.numbers))
+                names.append(name.encode())
         steps, times, ids, values = map(np.concatenate, zip(*parts, strict=True))
+        parts.clear()
         order = np.argsort(steps, kind="stable")
         return pa.table(
             {
-                "step": steps[order],
-                "time": times[order],
-                "name": pa.array(names, pa.large_string()).take(ids[order]),
-                "value": values[order],
+                "step": from_numbers(steps[order]),
+                "time": from_numbers(times[order]),
+                "name": from_texts(names).take(from_numbers(ids[order])),
+                "value": from_numbers(values[order]),
             }
         )
 
     def __repr__(self) -> str:
         return f"RunReader({self.path!r})"
 
+    @_again_if_moved
     def __str__(self) -> str:
         with self._lock:
             views = self._views()
-            series = (_points(views, name).as_series(name) for name in _all_names(views))
+            series = (points.as_series(name) for name, points in _everything(views))
             return summarize(self.name, self.path, self.status, self.error, len(views), series)
 
     def _attempts(self) -> list[Attempt]:
@@ -185,12 +216,12 @@ class RunReader:
                 raise FileNotFoundError(f"There is no run in {self._folder}.")
             return attempts
 
-    def _views(self) -> list[tuple[Attempt, Horizon]]:
-        """All attempts with their rows up to date, and how much of each is visible."""
+    def _views(self) -> Views:
+        """All attempts with their parts up to date, and how much of each is visible."""
         attempts = self._attempts()
         for attempt in attempts:
-            attempt.read_rows()
-            attempt.read_manifest()  # Again: rows just read may belong to a start just recorded.
+            attempt.list_parts()
+            attempt.read_manifest()  # Again: rows just listed may belong to a start just recorded.
         views, horizon = [], Horizon()
         for attempt in reversed(attempts):
             views.append((attempt, horizon))
@@ -263,22 +294,38 @@ def list_runs(root: str | os.PathLike[str]) -> list[RunReader]:
     return sorted(runs, key=lambda run: run.path)
 
 
-def _all_names(views: list[tuple[Attempt, Horizon]]) -> list[str]:
-    return list(dict.fromkeys(name for attempt, _ in views for name in attempt.columns))
+def _visible_names(views: Views) -> list[str]:
+    """By first step; at one step windows, then groups, then writes, each in the order written."""
+    places: dict[str, tuple[int, int]] = {}
+    for attempt, horizon in views:
+        if horizon.hides_all_from(None):
+            continue
+        whole = horizon == Horizon()
+        for name, (step, flags) in attempt.firsts().items():
+            if step > horizon.step:
+                continue
+            # Only its points can tell if a first point that may be hidden or replaced was the last.
+            doubtful = not whole and (step > horizon.closing_step or flags & PROVISIONAL)
+            if doubtful and not len(_points([(attempt, horizon)], name).steps):
+                continue
+            place = step, flags & (GROUP | WRITE)
+            places[name] = min(place, places.get(name, place))
+    return sorted(places, key=places.__getitem__)
 
 
-def _is_visible(views: list[tuple[Attempt, Horizon]], name: str) -> bool:
-    if any(horizon == Horizon() and name in attempt.columns for attempt, horizon in views):
-        return True
-    return len(_points(views, name).steps) > 0
-
-
-def _points(views: list[tuple[Attempt, Horizon]], name: str) -> Points:
+def _points(views: Views, name: str, start: int | None = None, stop: int | None = None) -> Points:
     parts = []
-    for attempt, horizon in [view for view in views if name in view[0].columns] or views[:1]:
-        points = attempt.points(name).without_replaced()
-        parts.append(points.take(~horizon.hides(points.steps, points.closing)))
-    return Points.joined(parts).last_by_step()
+    for attempt, horizon in views:
+        if not horizon.hides_all_from(start):
+            parts.append(attempt.points(name, start, stop).within(horizon))
+    return Points.joined(parts).last_by_step().between(start, stop)
+
+
+def _everything(views: Views) -> Iterator[tuple[str, Points]]:
+    found = [(a.everything(), horizon) for a, horizon in views if not horizon.hides_all_from(None)]
+    for name in _visible_names(views):
+        parts = [points.pop(name).within(horizon) for points, horizon in found if name in points]
+        yield name, Points.joined(parts).last_by_step()
 
 
 def _level_number(name: str, levels: dict[str, int]) -> int:

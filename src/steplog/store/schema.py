@@ -10,10 +10,14 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 ROWS, LOGS = "journal", "log"  # The two streams of numbered files.
+GROUPS_KEY, NAMES_KEY = b"steplog.groups", b"steplog.names"  # In a segment's footer.
+# A point's flags. Of points at one step, the one with the lowest flags counts as the first.
+CLOSING, PROVISIONAL, GROUP, WRITE = 1, 2, 4, 8
 
 Status = Literal["running", "finished", "failed", "interrupted", "lost"]
 NonFinite = Literal["NaN", "Infinity", "-Infinity"]
@@ -31,6 +35,10 @@ def stream_name(stream: str, number: int) -> str:
     return f"{stream}-{number:06d}.jsonl"
 
 
+def segment_name(number: int) -> str:
+    return f"segment-{number:06d}.parquet"
+
+
 def image_name(number: int) -> str:
     return f"images/{number:06d}.png"
 
@@ -45,9 +53,27 @@ def stream_in(stream: str, names: Iterable[str]) -> list[tuple[int, str]]:
     return _numbered(stream + r"-([0-9]{6,})\.jsonl", names)
 
 
+def segments_in(names: Iterable[str]) -> list[tuple[int, str]]:
+    """The segments in an attempt's listing. Each stands for the journal of its number."""
+    return _numbered(r"segment-([0-9]{6,})\.parquet", names)
+
+
 def _numbered(pattern: str, names: Iterable[str]) -> list[tuple[int, str]]:
     matches = map(re.compile(pattern).fullmatch, names)
     return sorted((int(match[1]), match[0]) for match in matches if match)
+
+
+def row_flags(source: str, closing: bool, provisional: bool) -> int:
+    origin = CLOSING * closing if source == "window" else GROUP if source == "group" else WRITE
+    return int(origin + PROVISIONAL * provisional)
+
+
+def first_point(steps: np.ndarray, flags: np.ndarray, starts: np.ndarray) -> list[tuple[int, int]]:
+    """For the points from each of `starts` on: the lowest step, and the lowest flags at it."""
+    lowest = np.minimum.reduceat(steps, starts)
+    there = steps == np.repeat(lowest, np.diff(starts, append=len(steps)))
+    least = np.minimum.reduceat(np.where(there, flags, 255), starts)
+    return list(zip(lowest.tolist(), least.tolist(), strict=True))
 
 
 def spell(number: float) -> Number:
@@ -81,7 +107,24 @@ class ImageRecord(msgspec.Struct, tag="image", omit_defaults=True):
     caption: str | None = None
 
 
-StoredValue = Number | bool | TextRecord | HistogramRecord | ImageRecord
+StoredObject = TextRecord | HistogramRecord | ImageRecord
+StoredValue = Number | bool | StoredObject
+SegmentNames = list[tuple[str, int, int]]  # Each name and its `first_point`, as first written.
+
+
+class Detail(msgspec.Struct, omit_defaults=True):
+    """What a segment's numeric columns cannot hold of a point."""
+
+    value: StoredObject | None = None
+    missing: tuple[int, ...] = ()
+
+
+class RowGroup(msgspec.Struct, array_like=True, gc=False):
+    first_name: str
+    last_name: str
+    min_step: int
+    max_step: int
+    used: list[str]  # The optional columns that say anything.
 
 
 class RowRecord(msgspec.Struct, omit_defaults=True, gc=False):

@@ -17,9 +17,10 @@ import platform
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,6 +51,7 @@ HEARTBEAT_SECONDS = 10.0
 LOST_AFTER_SECONDS = 60.0
 INTERRUPT_SECONDS = 30.0  # A process that outlives a signal by this long is running again.
 RETRY_SECONDS = 0.5
+SEARCH_PATIENCE = 0.5  # After a failure, how long `close` waits to say what was hidden.
 QUEUE_BYTES = {"rows": 64 * 2**20, "messages": 16 * 2**20, "images": 256 * 2**20}
 _CHUNK_BYTES = 2**18  # Lines that wait are joined up to this size, to save system calls.
 _ITEM_BYTES = 256  # What an item takes beside its data.
@@ -123,8 +125,7 @@ class Writer:
         self._manifest_due = True
         self._next_heartbeat = 0.0
         self._failing = False
-        self._searched = False
-        self._search: Iterator[bool] | None = None
+        self._search: threading.Thread | None = None
 
         self._thread = threading.Thread(target=self._run, name="steplog-store", daemon=True)
         self._thread.start()
@@ -133,6 +134,13 @@ class Writer:
     def failing(self) -> bool:
         """Whether the last try to write failed."""
         return self._failing
+
+    @property
+    def lost_rows(self) -> int:
+        """How many rows and pictures were dropped, or are unwritten although the attempt ended."""
+        with self._lock:
+            counts = self._dropped + self._waiting if self._ending else self._dropped
+            return counts["rows"] + counts["images"]
 
     def add_rows(self, rows: Rows) -> None:
         if not rows.values or self._forked():
@@ -270,17 +278,17 @@ class Writer:
             self._change(host=encodable(platform.node()), git_commit=current_commit())
             while self._wait():
                 self._try(self._write_waiting)
-                self._search_on()
             # The second try takes what was queued behind an outage that has just ended.
             self._try(self._write_waiting)
             saved = self._try(self._write_waiting)
-            while self._search_on():
-                pass
-            if saved and self._ending and self._ending["status"] == "finished":
+            unhurried = self._ending is not None and self._ending["status"] == "finished"
+            if saved and unhurried:
                 self._try(self._seal_the_rest)
             self._sealer.cancel()
             ended = self._try(self._write_ending)
             self._failing = not (saved and ended)
+            if self._search is not None and self._search.is_alive():
+                self._search.join(None if unhurried else SEARCH_PATIENCE)
             if self._failing or self._dropped:
                 self._say("lost", f"{self._unsaved()} could not be saved in {self._dir}.")
         finally:
@@ -300,7 +308,7 @@ class Writer:
         with self._lock:
             if self._failing:
                 self._lock.wait_for(lambda: self._ending, RETRY_SECONDS)
-            elif self._search is None:
+            else:
                 self._lock.wait_for(
                     lambda: self._inbox or self._changed or self._ending,
                     self._next_heartbeat - time.monotonic(),
@@ -383,27 +391,27 @@ class Writer:
         files.put(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         self._manifest_due = False
         self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-        if manifest.start is not None and not self._searched:
-            self._searched = True
-            self._search = search_hidden(LocalFolder(str(self._dir)), files.number, manifest)
+        if manifest.start is not None and self._search is None:
+            # Reading earlier attempts takes a while, and rows must not wait for it.
+            announce = partial(self._announce_hidden, files.number, manifest, manifest.start)
+            self._search = threading.Thread(target=announce, name="steplog-search", daemon=True)
+            if files.number > 1:
+                try:
+                    self._search.start()
+                except RuntimeError:  # At exit, Python starts no thread.
+                    announce()
 
     def _write_ending(self, files: AttemptFiles) -> None:
         self._write_manifest(files, **(self._ending or {}))
         files.sync()
 
-    def _search_on(self) -> bool:
-        """Search one more file for hidden points. False when there is none left."""
-        if self._search is None:
-            return False
-        try:
-            found = next(self._search, None)
-        except OSError:
-            found = None
-        if found and self._files and self._manifest.start:
-            self._say("hidden", _hiding(self._dir, self._files.number, self._manifest.start))
-        if found is not False:
-            self._search = None
-        return self._search is not None
+    def _announce_hidden(self, number: int, manifest: Manifest, start: Start) -> None:
+        with suppress(OSError):
+            for found in search_hidden(LocalFolder(str(self._dir)), number, manifest):
+                if found:
+                    self._say("hidden", _hiding(self._dir, number, start))
+                if found or self._done.is_set():
+                    return
 
 
 def _absorb(last: _Item, item: _Item) -> bool:

@@ -1,0 +1,56 @@
+"""What journals and segments, the parts of an attempt, have in common for a reader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from steplog.store.files import Folder
+from steplog.store.histogram import Histogram
+from steplog.store.image import Image
+from steplog.store.schema import HistogramRecord, SegmentNames, StoredValue, TextRecord
+from steplog.store.series import Points
+
+
+class Moved(FileNotFoundError):
+    """A listed file is gone, as a journal is once sealed. Look at the folder again."""
+
+
+@dataclass(slots=True)
+class Place:
+    """The attempt that a part is in."""
+
+    folder: Folder
+    report: Callable[[str, str], None]
+    usual_rank: int = -1  # The `high_rank` of a point without extremes.
+
+    def damaged(self, file: str, problem: str) -> None:
+        self.report(f"{self.folder}/{file}", problem)
+
+    def restore(self, value: StoredValue) -> float | str | Histogram | Image:
+        """Raises ValueError for a value that makes no sense."""
+        if isinstance(value, float | int | str):
+            return float(value)
+        if isinstance(value, TextRecord):
+            return value.text
+        if isinstance(value, HistogramRecord):
+            total = None if value.sum is None else float(value.sum)
+            try:
+                return Histogram(value.edges, value.counts, total, value.nonfinite)
+            except OverflowError as error:
+                raise ValueError(str(error)) from None
+        load = partial(self.folder.read, value.path)
+        return Image._stored(load, value.width, value.height, value.caption)
+
+
+class Part(Protocol):
+    """Points come in the order written, and may be read-only views."""
+
+    def names(self) -> SegmentNames: ...
+
+    def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
+        """At least those with `start <= step < stop`."""
+
+    def everything(self) -> Iterator[tuple[str, Points]]: ...
