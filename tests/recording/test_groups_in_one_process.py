@@ -93,3 +93,19 @@ def test_replicated_changes_nothing_on_one_rank(tmp_path):
     sl.log_summed("n", 1)
     run.step()
     assert stored(run) == {"n": {1: 6}}
+
+
+def test_a_familiar_name_follows_its_own_thread_into_and_out_of_a_group(tmp_path):
+    run = start(tmp_path)
+
+    def validate():
+        with sl.group("val"):
+            sl.log_averaged("x", 9.0)
+            sl.log_averaged("x", 9.0)
+            in_thread(lambda: sl.log_averaged("x", 3.0))
+
+    sl.log_averaged("x", 1.0)
+    in_thread(validate)
+    sl.log_averaged("x", 2.0)
+    run.step()
+    assert stored(run) == {"x": {1: 2}, "val/x": {0: 9}}

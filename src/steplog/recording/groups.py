@@ -71,6 +71,7 @@ class _Entry:
         self._stopped = [book for book in fed.books if book.stop_clock()] if fed else []
         self._frame = Frame(session, self._book, divert, local)
         self._frames = thread.frames
+        scope.count_block(1)
         self._frames.append(self._frame)
         scope.forget()
         scope.current()  # Autograd's threads use the main thread's scope, and cannot look it up.
@@ -87,6 +88,7 @@ class _Entry:
         if self._frame in self._frames:
             self._frames.remove(self._frame)
         scope.retire(self._book)
+        scope.count_block(-1)
         for book in self._stopped:
             book.start_clock()
         if session.closed:

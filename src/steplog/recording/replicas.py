@@ -53,6 +53,7 @@ def replicated(process_group: Any) -> AbstractContextManager[None]:
 @contextmanager
 def _block(members: tuple[int, ...]) -> Iterator[None]:
     outer, before = thread.replicas, scopes.current()
+    scopes.count_block(1)
     thread.replicas = _within(outer, members)
     if before is not None:
         scopes.use(before.replicated(thread.replicas))
@@ -65,3 +66,4 @@ def _block(members: tuple[int, ...]) -> Iterator[None]:
             scopes.use(before)
         else:
             scopes.forget()
+        scopes.count_block(-1)

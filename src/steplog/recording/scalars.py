@@ -8,7 +8,6 @@ A value or weight is a number, a one-element array on any device, or a callable 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from threading import get_ident
 
 from steplog.devices import autograd
 from steplog.merging.specs import Kind
@@ -45,7 +44,7 @@ def log_averaged(
         and autograd.graph_task() == -1
         and (weight is ONE or (type(weight) in NUMBERS and 0 <= weight < 1e300))  # type: ignore[operator]
     ):
-        scope = scopes.main if get_ident() == scopes.main_id else scopes.thread.scope
+        scope = scopes.common or scopes.thread.scope
         try:
             code = scope.averages[name]
         except (KeyError, TypeError):

@@ -158,7 +158,12 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-#: The main thread's scope again: comparing thread ids takes half as long as reading `thread`.
+#: The scope of every thread while they cannot differ: one run, and no group or `replicated` block.
+#: Reading `thread` takes a quarter of the time of logging a float.
+common: Any = None
+_plain: Scope | None = None
+_blocks = 0
+#: The main thread's scope again, for autograd's threads.
 main: Any = _Nowhere
 main_id = threading.main_thread().ident
 _lock = threading.RLock()
@@ -182,6 +187,7 @@ def frames() -> list[Frame]:
 
 def current() -> Scope | None:
     """Return this thread's scope, or None if no run and no group is open."""
+    global _plain
     scope: Scope = thread.scope
     if not scope.stale:
         return scope
@@ -197,7 +203,18 @@ def current() -> Scope | None:
                 break
         scope = Scope(found[-1].session, tuple(books), thread.replicas)
         use(scope)
+        if not scope.in_group and not scope.replicas.mask:
+            _plain = scope
+            count_block(0)
     return scope
+
+
+def count_block(change: int) -> None:
+    """Note that some thread enters (1) or has left (-1) a group or a `replicated` block."""
+    global _blocks, common
+    with _lock:
+        _blocks += change
+        common = _plain if not _blocks and len(_runs) == 1 else None
 
 
 def use(scope: Any) -> None:
@@ -214,10 +231,13 @@ def forget() -> None:
 
 
 def _invalidate(book: Book | None = None) -> None:
+    global _plain
     for scope in list(_scopes):
         if book is None or book in scope.books:
             scope.expire()
             _scopes.discard(scope)
+    if _plain is not None and _plain.stale:
+        _plain = None
 
 
 def retire(book: Book) -> None:
@@ -234,12 +254,14 @@ def open_run(session: Session) -> None:
         thread.frames.append(frame)
         _runs.append(frame)
         _invalidate()
+        count_block(0)
 
 
 def close(session: Session) -> None:
     with _lock:
         _runs[:] = [frame for frame in _runs if frame.session is not session]
         _invalidate()
+        count_block(0)
 
 
 def reset_after_fork() -> None:
