@@ -100,8 +100,9 @@ class Attempt:
 
     def points(self, name: str, start: int | None = None, stop: int | None = None) -> Points:
         """At least the points with `start <= step < stop`, in the order written."""
-        found = (part.points(name, start, stop) for part in self._parts.values())
-        points = Points.joined([one for one in found if one is not None])
+        parts = self._parts.values()
+        most = sum(part.most(name, start, stop) for part in parts)
+        points = Points.gathered(filter(None, (p.points(name, start, stop) for p in parts)), most)
         if stop is not None and points.flagged(PROVISIONAL) is not None:
             return self.points(name, start)  # What replaces them may lie past `stop`.
         return points.without_replaced()

@@ -182,6 +182,10 @@ class Journal(_Lines[_Rows]):
     def names(self) -> SegmentNames:
         return [(name, *column.first) for name, column in self._content().columns().items()]
 
+    def most(self, name: str, start: int | None, stop: int | None) -> int:
+        column = self._content().columns().get(name)
+        return 0 if column is None else len(column.rows)
+
     def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
         rows = self._content()
         column = rows.columns().get(name)

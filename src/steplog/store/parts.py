@@ -50,6 +50,9 @@ class Part(Protocol):
 
     def names(self) -> SegmentNames: ...
 
+    def most(self, name: str, start: int | None, stop: int | None) -> int:
+        """An upper bound on how many `points` gives."""
+
     def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
         """At least those with `start <= step < stop`."""
 

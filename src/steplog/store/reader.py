@@ -172,25 +172,24 @@ class RunReader:
 
         from steplog.store.arrow import from_numbers, from_texts
 
-        parts = [(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int32), np.empty(0))]
         names: list[bytes] = []
+        columns = zip(("step", "time", "value"), Points.empty(), strict=False)
+        parts: dict[str, list[np.ndarray]] = {name: [empty] for name, empty in columns}
         with self._lock:
             for name, points in _everything(self._views()):
-                points = points.take(~points.is_other())
-                ids = np.full(len(points.steps), len(names), dtype=np.int32)
-                parts.append((points.steps, points.times, ids, points.numbers))
+                if (other := points.is_other()).any():
+                    points = points.take(~other)
                 names.append(name.encode())
-        steps, times, ids, values = map(np.concatenate, zip(*parts, strict=True))
-        parts.clear()
-        order = np.argsort(steps, kind="stable")
-        return pa.table(
-            {
-                "step": from_numbers(steps[order]),
-                "time": from_numbers(times[order]),
-                "name": from_texts(names).take(from_numbers(ids[order])),
-                "value": from_numbers(values[order]),
-            }
-        )
+                for column, values in zip(parts.values(), points, strict=False):
+                    column.append(values)
+        sizes = list(map(len, parts["step"][1:]))
+        order = np.argsort(np.concatenate(parts["step"]), kind="stable")
+        # One column at a time, so that each can use the memory of the one before.
+        step, time, value = (from_numbers(np.concatenate(parts.pop(c))[order]) for c in [*parts])
+        ids = np.repeat(np.arange(len(names), dtype=np.int32), sizes)[order]
+        del order
+        words = from_texts(names).take(from_numbers(ids))
+        return pa.table({"step": step, "time": time, "name": words, "value": value})
 
     def __repr__(self) -> str:
         return f"RunReader({self.path!r})"

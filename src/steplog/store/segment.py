@@ -45,6 +45,7 @@ _decode_detail = msgspec.json.Decoder(Detail).decode
 class _Footer(NamedTuple):
     metadata: Any
     groups: list[RowGroup]
+    sizes: list[int]  # of the groups, in points
 
 
 class Segment:
@@ -63,14 +64,14 @@ class Segment:
             self._damaged("the list of names", error)
             return [(name, *points.first()) for name, points in self.everything()]
 
+    def most(self, name: str, start: int | None, stop: int | None) -> int:
+        footer = self._footer()
+        i = _find(footer.groups, name, start, stop)
+        return 0 if i is None else footer.sizes[i]
+
     def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
         footer = self._footer()
-        i = bisect_left(footer.groups, name, key=attrgetter("last_name"))
-        if i == len(footer.groups) or name < (group := footer.groups[i]).first_name:
-            return None
-        if start is not None and group.max_step < start:
-            return None
-        if stop is not None and group.min_step >= stop:
+        if (i := _find(footer.groups, name, start, stop)) is None:
             return None
         points, spans = self._group(footer, i)
         return points.take(spans[name]) if name in spans else None
@@ -104,10 +105,14 @@ class Segment:
             tail = self._read(self.size - length, self.size)
         try:
             metadata = _open(pa.BufferReader(b"PAR1" + tail)).metadata
-            footer = _Footer(metadata, _decode_groups(metadata.metadata[GROUPS_KEY]))
+            groups = _decode_groups(metadata.metadata[GROUPS_KEY])
+            sizes = [metadata.row_group(i).num_rows for i in range(len(groups))]
+            if min(sizes, default=0) < 0 or sum(sizes) != metadata.num_rows:
+                raise ValueError("its row groups do not add up")
+            footer = _Footer(metadata, groups, sizes)
         except _DAMAGE as error:
             self._damaged("the segment", error)
-            footer = _Footer(None, [])
+            footer = _Footer(None, [], [])
         self._slot.put(footer, _FOOTER_GROWTH * min(length, len(tail)))
         return footer
 
@@ -187,6 +192,15 @@ class _Excerpt(io.RawIOBase):
         part = self._data[start : start + size if start >= 0 else 0]
         self._at += len(part)
         return part
+
+
+def _find(groups: list[RowGroup], name: str, start: int | None, stop: int | None) -> int | None:
+    i = bisect_left(groups, name, key=attrgetter("last_name"))
+    if i == len(groups) or name < groups[i].first_name:
+        return None
+    if start is not None and groups[i].max_step < start:
+        return None
+    return None if stop is not None and groups[i].min_step >= stop else i
 
 
 def _open(source: Any, **options: Any) -> Any:

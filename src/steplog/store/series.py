@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -83,6 +84,28 @@ class Points(NamedTuple):
         bounds = (values if all(map(is_, b, numbers)) else np.concatenate(b) for b in (low, high))
         return cls(np.concatenate(steps), np.concatenate(times), values, *bounds, *map(_join, rest))
 
+    @classmethod
+    def gathered(cls, parts: Iterable[Points], most: int) -> Points:
+        """As `joined`, for at most `most` points that are read as they are asked for.
+
+        Each part is copied and let go at once. Fresh memory costs more than decoding does.
+        """
+        main = np.empty(most, np.int64), np.empty(most), np.empty(most)
+        size, rest = 0, []
+        for part in parts:
+            span = slice(size, size := size + len(part.steps))
+            for column, values in zip(main, part, strict=False):
+                column[span] = values
+            if span.start < size:
+                bounds = (None if b is part.numbers else b for b in (part.low, part.high))
+                rest.append((span, *bounds, *part[5:]))
+        if not rest:
+            return cls.empty()
+        steps, times, numbers = (column[:size] for column in main)
+        spans, lows, highs, *others = zip(*rest, strict=True)
+        low, high = (_laid_over(numbers, spans, bounds) for bounds in (lows, highs))
+        return cls(steps, times, numbers, low, high, *map(_join, others))
+
     def take(self, which: np.ndarray | slice) -> Points:
         """`which` names no point twice."""
         if isinstance(which, slice):
@@ -153,7 +176,7 @@ class Points(NamedTuple):
         buckets = (limit - len(chosen[0])) // len(scores)
         starts = np.arange(buckets) * size // buckets
         chosen += [_best(score, sign, starts) for score, sign in scores]
-        return self.take(np.unique(np.concatenate(chosen)))
+        return self.take(np.array(sorted(set(np.concatenate(chosen).tolist())), np.intp))
 
     def _scores(self) -> list[tuple[np.ndarray, int]]:
         """For each reason to keep a point, an array and a sign: see `_best`."""
@@ -196,8 +219,8 @@ class Points(NamedTuple):
 def _best(score: np.ndarray, sign: int, starts: np.ndarray) -> np.ndarray:
     """Where `sign * score` is first at its highest in each bucket, unless that is -inf."""
     if len(score) >= _WIDE_BUCKET * len(starts):
-        find = np.argmax if sign > 0 else np.argmin
-        hits = starts + [find(bucket) for bucket in np.split(score, starts[1:])]
+        find = np.ndarray.argmax if sign > 0 else np.ndarray.argmin
+        hits = starts + [find(score[a:b]) for a, b in pairwise([*starts.tolist(), len(score)])]
     else:
         best = (np.maximum if sign > 0 else np.minimum).reduceat(score, starts)
         hits = np.flatnonzero(score == np.repeat(best, np.diff(starts, append=len(score))))
@@ -215,6 +238,15 @@ def _join(columns: Sequence[np.ndarray]) -> np.ndarray:
     if all(column.strides == (0,) and column[0] == first[0] for column in columns):
         return np.broadcast_to(first[:1], sum(map(len, columns)))
     return np.concatenate(columns)
+
+
+def _laid_over(
+    numbers: np.ndarray, spans: Sequence[slice], bounds: Sequence[np.ndarray | None]
+) -> np.ndarray:
+    if all(bound is None for bound in bounds):
+        return numbers
+    pairs = zip(spans, bounds, strict=True)
+    return np.concatenate([numbers[span] if bound is None else bound for span, bound in pairs])
 
 
 def _own(column: np.ndarray) -> np.ndarray:
