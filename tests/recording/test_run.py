@@ -219,7 +219,7 @@ def test_loggers_get_rows_in_order_beside_one_that_fails(tmp_path, caplog):
     ("ending", "code", "status"), [("", 0, "finished"), ("1 / 0", 1, "failed")]
 )
 def test_a_run_closes_at_exit(tmp_path, ending, code, status):
-    script = f"import steplog as sl; sl.Run('r').step(); sl.log_summed('n', 4); {ending}"
+    script = f"import steplog as sl; run = sl.Run('r'); sl.log_summed('n', 4); run.step(); {ending}"
     python(script, tmp_path, code)
     reader = sl.open_run(tmp_path / "r")
     assert (reader.status, reader.series("n").values.tolist()) == (status, [4])

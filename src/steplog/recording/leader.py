@@ -125,7 +125,7 @@ class Leader(Engine):
         writer = self.sink.writer
         if reply.topic == "flush":
             loggers = [(event, now + PATIENCE) for event in self.sink.flush_loggers()]
-            return [(writer.barrier(fsync=True), math.inf), *loggers]
+            return [*((event, math.inf) for event in self.sink.sync()), *loggers]
         if reply.topic in ("state", "save") and not writer.failing:
             return [(writer.barrier(fsync=False), now + _STATE_PATIENCE)]
         if reply.topic == "final":
@@ -139,6 +139,9 @@ class Leader(Engine):
                 if not self.giving_up:
                     self._held.append(item)
                 continue
+            if item.reply.topic == "flush" and item.gates and self.sink is not None:
+                answer = item.reply.answer
+                answer.error = answer.error or self.sink.loss(item.reply.ranks)
             if 0 in item.reply.ranks:
                 self._waiters.deliver(item.reply.answer)
             if self._hub is not None and (others := [rank for rank in item.reply.ranks if rank]):

@@ -15,9 +15,10 @@ from typing import Any, Self
 from steplog import devices, ranks, store
 from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
 from steplog.merging import checkpoint
-from steplog.merging.messages import Answer, Closed, Topic
+from steplog.merging.messages import Answer, Topic
 from steplog.recording import engine, process, scope, signals, values, writes
 from steplog.recording.config import as_config
+from steplog.recording.ending import Ending
 from steplog.recording.leader import Leader
 from steplog.recording.notices import general
 from steplog.recording.session import Session
@@ -28,14 +29,6 @@ from steplog.recording.waiting import FOLDER_TOKEN
 _MAX_STEP = 2**53 - 1
 #: Stands for `math.inf`, which the threading module's waits refuse.
 _MAX_TIMEOUT = threading.TIMEOUT_MAX / 2
-#: Seconds that `close` waits for the loggers.
-_LOGGER_PATIENCE = 30.0
-#: Seconds that a signal handler of the user's is held up, for the other ranks and the disk.
-_SIGNAL_PATIENCE = 2.0
-#: Seconds into a close after a failure or a signal at which the mirror is given up.
-_HURRIED_MIRROR = 3.5
-#: Open runs by the real path of their folder.
-_by_folder: dict[str, Run] = {}
 
 
 def _whole(call: str, argument: str, value: Any, least: int) -> int:
@@ -108,8 +101,6 @@ class Run:
         self._name, self._append = name, append
         self._config = as_config(config, "Run")
         self._callbacks = _callbacks(loggers)
-        self._undo: list[Callable[[], None]] = []
-        self._closing = threading.RLock()
 
         self._chosen, self._folder_made = dir is None, False
         if dir is None:
@@ -117,15 +108,10 @@ class Run:
         store.check_run_dir(dir)
         self._dir = Path(os.path.abspath(os.path.expanduser(dir)))
         self._mirror = None if mirror is None else store.check_mirror_url(mirror, self._dir)
-        self._folder_key = os.path.realpath(self._dir)
-        if (earlier := _by_folder.get(self._folder_key)) is not None:
-            earlier.close()
-        _by_folder[self._folder_key] = self
-
-        process.close_at_exit(self, self._close)
+        self._ending = Ending(self._session, os.path.realpath(self._dir), self._finalize)
         self._make_current()
         self._session.start(self._on_bound)
-        signals.watch(self)
+        signals.watch(self._ending)
 
     def _make_current(self) -> None:
         scope.open_run(self._session)
@@ -134,7 +120,7 @@ class Run:
         """Return this rank's sink, and what to do once the session is ready for use."""
         if rank:
             self._callbacks = []
-            return None, lambda: self._undo.append(share_terminal())
+            return None, lambda: self._ending.undo.append(share_terminal())
         warn = self._session.notices.tell
         mirror = store.Mirror(self._mirror, self._dir, warn) if self._mirror else None
 
@@ -229,8 +215,8 @@ class Run:
         if session.attention or process.generation:
             if not self._usable("run.step()"):
                 return
-            if not session.stepped:
-                signals.watch(self)  # A handler may have been set since the run was opened.
+            if not session.stepped or signals.stale:
+                signals.watch(self._ending)  # A handler may have been set meanwhile.
             session.before_step(step)
         if devices.unshipped:
             session.ship()
@@ -285,6 +271,7 @@ class Run:
             raise RuntimeError(f"{call} was called in a forked process. Call it in the parent.")
         if not session.closed:
             return session.wait(call, *session.request(topic))
+        signals.stand_still()
         if isinstance(session.engine, Leader) and session.engine.done.is_set():
             return session.engine.ledger.timeline.answer(topic)
         if session.final is None or session.final.error:
@@ -333,69 +320,14 @@ class Run:
         """Wait until the rows up to this rank's step are on disk, and given to the loggers."""
         if not self._session.closed:
             self._ask("run.flush()", "flush")
+        elif not self._session.inherited and (sink := self._session.sink) and (loss := sink.loss()):
+            raise RuntimeError(f"run.flush(): {loss}.")
 
     def close(self) -> None:
         """Store what is left and end the attempt. Safe to repeat; also happens at exit."""
-        self._close(None)
+        self._ending.close(None)
 
-    def _close(self, error: BaseException | None) -> None:
-        session = self._session
-        if session.inherited:
-            return
-        with self._closing, contextlib.ExitStack() as cleanup:
-            if session.closed:
-                return
-            began = time.monotonic()
-            process.closed(self)
-            cleanup.callback(signals.forget, self)
-            _by_folder.pop(self._folder_key, None)
-            cleanup.push(lambda _, stopped, __: self._finish(stopped, began))
-            session.close(error)
-
-    def _note_signal(self) -> None:
-        """Save the finished steps, since the user's handler, which runs next, may never return."""
-        session = self._session
-        session.signalled = True
-        if session.closed or session.engine is None:
-            return
-        if session.sink is not None:
-            session.sink.writer.note_interrupt()
-            if session.sink.mirror is not None:
-                session.sink.mirror.hurry()
-        token, waiter = session.request("save")
-        if not waiter.done.wait(_SIGNAL_PATIENCE):
-            session.waiters.abandon(token)
-
-    def _terminate(self) -> None:
-        """Close at once, from any thread: the process is about to die."""
-        session = self._session
-        session.signalled = True
-        if session.closed and session.engine is not None:  # Its own thread may be waiting in close.
-            session.engine.done.wait(_SIGNAL_PATIENCE)
-            session.engine.giving_up = True
-        self._close(KeyboardInterrupt())
-
-    def _finish(self, stopped: BaseException | None, began: float) -> None:
-        """Close the store and the loggers. `stopped` is what cut the wait for other ranks short."""
-        session = self._session
-        leader = session.engine
-        while self._undo:
-            self._undo.pop()()
-        if not isinstance(leader, Leader) or leader.sink is None:
-            return
-        own = session.outcome
-        if own.status == "finished" and (
-            session.signalled or isinstance(stopped, KeyboardInterrupt)
-        ):
-            own = Closed("interrupted")
-        hurry = session.hurried or signals.terminating or isinstance(stopped, KeyboardInterrupt)
-        # The first rank to fail is usually the cause of the others' errors.
-        outcome = leader.ledger.failure() or own
-        disk, loggers = (1.0, 1.0) if hurry else (max(session.timeout, 10.0), _LOGGER_PATIENCE)
-        trace = outcome.error.message if outcome.error else None
-        session.notices.keep = None  # A closed store would answer each warning with another.
-        mirror_until = began + _HURRIED_MIRROR if hurry else None
-        busy = leader.sink.close(outcome.status, trace, disk, loggers, mirror_until)
+    def _finalize(self, busy: list[Logger]) -> None:
         self._call_hook("finalize", [each for each in self._callbacks if each not in busy])
 
     def __enter__(self) -> Self:
@@ -407,7 +339,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(error)
+        self._ending.close(error)
 
     def __repr__(self) -> str:
         return f"Run({str(self._dir)!r}, global_step={self.global_step})"

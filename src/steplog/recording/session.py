@@ -6,6 +6,7 @@ This is the training thread's side. It appends to the stream, and waits only in 
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import time
 import traceback
@@ -79,11 +80,15 @@ class Session:
         #: Whether it closed after an exception, and whether SIGTERM or SIGINT has arrived.
         self.hurried = False
         self.signalled = False
+        #: The last finished step when a signal handler began that has not returned.
+        self.handled_at: int | None = None
         self._on_bound: OnBound | None = None
         self._lookout: Lookout | None = None
         self._closed = False
         self._generation = process.generation
         self._restarts = 0
+        #: Calls that gave up. Their late answers must not be taken for those of later calls.
+        self._abandoned = 0
 
     @property
     def inherited(self) -> bool:
@@ -191,7 +196,7 @@ class Session:
     def request(self, topic: Topic, group: GroupId | None = None) -> tuple[str, Waiter]:
         """Send a request, without waiting for its answer."""
         self.bind()
-        token = f"{topic} {tuple(group) if group else (self._restarts, self.step)}"
+        token = f"{topic} {tuple(group) if group else (self._restarts, self.step, self._abandoned)}"
         waiter = self.waiters.expect(token)
         self.ship()
         self.stream.push(Ask(token, topic, group))
@@ -210,6 +215,7 @@ class Session:
         finally:
             if not waiter.done.is_set():
                 self.waiters.abandon(token)
+                self._abandoned += 1
         return self.answer_of(call, waiter)
 
     def answer_of(self, call: str, waiter: Waiter) -> Answer:
@@ -262,7 +268,9 @@ class Session:
         if self.signalled and (not failed or isinstance(error, SystemExit)):
             self.outcome = Closed("interrupted")
         self.outcome.elapsed, self.outcome.time = self.book.clock(), time.time()
-        self.outcome.cut_short = failed or (self.signalled and error is not None)
+        self.outcome.cut_short = (
+            failed or self.handled_at == self.step or (self.signalled and error is not None)
+        )
         for entry in list(self.entries):
             entry.settle(failed)
         self._closed = self.attention = True
@@ -299,7 +307,9 @@ def _outcome(error: BaseException | None, step: int) -> Closed:
         if not error.code:
             return Closed("finished")
         error = error.__context__ or error
-    if isinstance(error, KeyboardInterrupt):
+    # Under `asyncio.run`, Ctrl-C arrives as the main task's cancellation.
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", KeyboardInterrupt)
+    if isinstance(error, (KeyboardInterrupt, cancelled)):
         return Closed("interrupted")
     trace = "".join(traceback.format_exception(error)).rstrip()
     return Closed("failed", Text(time.time(), step, "ERROR", "steplog", as_text(trace)))

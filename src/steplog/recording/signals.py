@@ -3,11 +3,14 @@
 - A handler of the user's is wrapped: the steps are saved, and then it runs.
 - With none, SIGTERM ends the process as ever, but only once the runs are closed (`sigterm`).
 - With none, SIGINT raises KeyboardInterrupt, which closes a run as any exception does.
+
+Only the main thread can wrap a handler, so the worker looks for new ones and `step()` wraps them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import signal
 import threading
@@ -21,13 +24,18 @@ from steplog.recording.sigterm import Watch
 
 
 class Watched(Protocol):
-    def _note_signal(self) -> None: ...
-    def _terminate(self) -> None: ...
+    def note_signal(self) -> None: ...
+    def outlive_signal(self) -> None: ...
+    def call_attention(self) -> None: ...
+    def terminate(self) -> None: ...
 
 
 #: The process is dying of SIGTERM.
 terminating = False
+#: A handler has been set or removed since the last `watch`.
+stale = False
 _CLOSER = "steplog-terminate"
+_seen: tuple[object, ...] = ()
 _runs: list[Watched] = []
 _watch: Watch | None = None
 _lock = threading.RLock()
@@ -47,10 +55,13 @@ class _Wrapper:
             self._saving = True
             try:
                 for run in list(_runs):
-                    run._note_signal()
+                    run.note_signal()
             finally:
                 self._saving = False
-        return self.__wrapped__(number, frame)
+        result = self.__wrapped__(number, frame)
+        for run in list(_runs):
+            run.outlive_signal()
+        return result
 
 
 def _on_main_thread() -> bool:
@@ -59,7 +70,7 @@ def _on_main_thread() -> bool:
 
 def watch(run: Watched) -> None:
     """Look after `run`, under the handlers that are set now. Safe to repeat."""
-    global _watch, _fork_hooked
+    global _watch, _fork_hooked, _seen, stale
     with _lock:
         if run not in _runs:
             _runs.append(run)
@@ -71,9 +82,9 @@ def watch(run: Watched) -> None:
         for number in (signal.SIGTERM, signal.SIGINT) if _on_main_thread() else ():
             handler = signal.getsignal(number)
             ours = isinstance(handler, _Wrapper) or handler is signal.default_int_handler
-            # asyncio knows its own handlers by identity, and runs the user's from its loop.
-            if callable(handler) and not ours and not _is_asyncios(handler):
-                signal.signal(number, _Wrapper(handler))
+            # `asyncio.run` knows its handler by identity. What it does is to cancel the main task.
+            if callable(handler) and not ours and _module(handler) != "asyncio.runners":
+                _set(number, _Wrapper(handler), like=handler)
         if _watch is not None and not _watch.in_place():
             _watch.stop()
             _watch = None
@@ -82,10 +93,32 @@ def watch(run: Watched) -> None:
                 _watch = Watch.start(_close_all)
             except (OSError, RuntimeError) as error:
                 general.say("sigterm", f"SIGTERM may lose the last steps, unwatched: {error}")
+        _seen, stale = _handlers(), False
 
 
-def _is_asyncios(handler: Any) -> bool:
-    return str(getattr(getattr(handler, "func", handler), "__module__", "")).startswith("asyncio")
+def _module(handler: Any) -> object:
+    return getattr(getattr(handler, "func", handler), "__module__", None)
+
+
+def _set(number: int, handler: Callable[[int, FrameType | None], Any], like: object) -> None:
+    signal.signal(number, handler)
+    if _module(like) == "asyncio.unix_events":  # It has asked that system calls be restarted.
+        signal.siginterrupt(number, False)
+
+
+def _handlers() -> tuple[object, ...]:
+    watch = _watch
+    displaced = watch is not None and not watch.in_place()
+    return signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT), displaced
+
+
+def look_for_changes() -> None:
+    """Have the next `step()` call `watch` if a handler has changed. Any thread may call this."""
+    global stale
+    if _runs and any(map(operator.is_not, _handlers(), _seen)):
+        stale = True
+        for run in list(_runs):
+            run.call_attention()
 
 
 def forget(run: Watched) -> None:
@@ -101,7 +134,7 @@ def forget(run: Watched) -> None:
             _watch = None
         for number in (signal.SIGTERM, signal.SIGINT) if _on_main_thread() else ():
             if isinstance(handler := signal.getsignal(number), _Wrapper):
-                signal.signal(number, handler.__wrapped__)
+                _set(number, handler.__wrapped__, like=handler.__wrapped__)
 
 
 def _close_all(seconds: float) -> None:
@@ -119,7 +152,7 @@ def _close_all(seconds: float) -> None:
 
 def _close(run: Watched) -> None:
     with contextlib.suppress(Exception):
-        run._terminate()
+        run.terminate()
 
 
 def stand_still() -> None:
@@ -130,11 +163,15 @@ def stand_still() -> None:
 
 def _hold_back() -> None:
     # A child that is terminated at birth would write to the parent's pipe, and so end the parent.
+    if _on_main_thread() and _watch is not None:
+        _watch.expect_on_any_thread(True)
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def _let_through() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+    if _on_main_thread() and _watch is not None:
+        _watch.expect_on_any_thread(signal.SIGTERM in _forking.mask)
 
 
 def _start_afresh() -> None:

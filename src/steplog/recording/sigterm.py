@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import os
 import select
 import signal
@@ -33,8 +34,9 @@ _WATCHDOG = """trap '' TERM INT HUP
 ) &"""
 
 
+@functools.cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return ctypes.PyDLL(None)  # Keeps the GIL, which the worker would have to win back.
 
 
 def _action() -> ctypes.Array[ctypes.c_void_p]:
@@ -59,7 +61,7 @@ class Watch:
         self._pid = os.getpid()
         self._signalled, self._signal = os.pipe()
         self._ended, self._alive = os.pipe()
-        os.set_blocking(self._signal, False)  # Many threads' stacks must not stall the handler.
+        os.set_blocking(self._signal, False)  # A long stack must not stall the handler.
         with contextlib.suppress(OSError):  # With no shell, the launcher's SIGKILL has to do.
             self._start_watchdog()
         self._thread = threading.Thread(
@@ -67,8 +69,19 @@ class Watch:
         )
         self._thread.start()
         faulthandler.unregister(signal.SIGTERM)  # It would not install its handler a second time.
-        faulthandler.register(signal.SIGTERM, self._signal, all_threads=True)
+        self._register(signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []))
         self._handler = _action()[0]
+
+    def _register(self, any_thread: bool) -> None:
+        # Walking the stack of a thread that runs or ends meanwhile can crash. But with only its own
+        # stack to show, a thread without Python would write nothing. The main thread gets the
+        # signal unless it blocks it.
+        faulthandler.register(signal.SIGTERM, self._signal, all_threads=any_thread)
+
+    def expect_on_any_thread(self, expected: bool) -> None:
+        """Say whether the main thread is blocking the signal."""
+        if self.in_place():
+            self._register(expected)
 
     def _start_watchdog(self) -> None:
         import fcntl

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -34,6 +34,8 @@ class Sink:
         self._earlier: list[Writer] = []
         self._feeds = [Feed(logger, warn) for logger in loggers]
         self._warn = warn
+        #: By rank, the lost rows of each writer that its flushes have been told of.
+        self._reported: dict[int, dict[Writer, int]] = {}
         self._begun = False
         self._latest_step = -1
         #: Committed rows of this tick: the step whose row they follow, their steps, their values.
@@ -83,6 +85,19 @@ class Sink:
             steps, values = [row[1] for row in rows], [row[2] for row in rows]
         for feed in self._feeds:
             feed.put(steps, values)
+
+    def sync(self) -> list[threading.Event]:
+        """Return events that are set once the rows so far are on disk, or given up."""
+        return [writer.barrier(fsync=True) for writer in (*self._earlier, self.writer)]
+
+    def loss(self, ranks: Iterable[int] = (0,)) -> str:
+        """Describe the lost rows that one of `ranks` has not heard of, if any. For any thread."""
+        lost = {writer: writer.lost_rows for writer in (*self._earlier, self.writer)}
+        new = 0
+        for rank in ranks:
+            known, self._reported[rank] = self._reported.get(rank, {}), lost
+            new = max(new, sum(count - known.get(writer, 0) for writer, count in lost.items()))
+        return f"{new:,} of the rows or pictures could not be saved on disk" if new > 0 else ""
 
     def flush_loggers(self) -> list[threading.Event]:
         self.pass_on()

@@ -8,6 +8,7 @@ import threading
 import time
 
 from steplog import ranks
+from steplog.recording import signals
 from steplog.recording.engine import Engine
 
 #: Seconds between rounds: a kill loses little more than this.
@@ -85,6 +86,7 @@ class Worker:
 
     def _round(self) -> tuple[bool, bool] | None:
         """Tick every engine; say whether work is left and whether a call waits, or None to end."""
+        signals.look_for_changes()
         more = [engine.tick() for engine in self._engines]
         with self._lock:
             self._engines = [engine for engine in self._engines if not engine.done.is_set()]

@@ -1,0 +1,164 @@
+"""Crashes and resumes, as a reader of the folder sees them."""
+
+import json
+import os
+import signal
+
+import pytest
+from launch import ranks, stored
+from single import Clock, python, start
+
+import steplog as sl
+
+
+def train(run, value, until, sparse=()):
+    for step in range(run.global_step + 1, until + 1):
+        sl.log_averaged("loss", value)
+        if step in sparse:
+            sl.log_averaged("sparse", value)
+        run.step()
+
+
+def test_each_resume_hides_the_steps_abandoned_before_it(tmp_path):
+    def attempt(rank, state, value, checkpoint, last, sparse):
+        run = start(tmp_path / "run")
+        if state:
+            run.load_state_dict(json.loads((tmp_path / state).read_text()))
+        train(run, value, checkpoint, sparse)
+        (tmp_path / str(checkpoint)).write_text(json.dumps(run.state_dict()))
+        train(run, value, last, sparse)
+        run.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def crash(*args):
+        assert ranks(1, attempt, *args, check=False)[0].exitcode == -signal.SIGKILL
+        points = stored(tmp_path / "run")
+        return list(points["loss"].values()), points["sparse"]
+
+    assert crash(None, 10, 3, 5, (2, 5)) == ([10] * 5, {2: 10, 5: 10})
+    assert crash("3", 20, 4, 6, (6,)) == ([10, 10, 10, 20, 20, 20], {2: 10, 6: 20})
+    assert crash("4", 30, 5, 5, ()) == ([10, 10, 10, 20, 30], {2: 10})
+    reader = sl.open_run(tmp_path / "run")
+    assert reader.series("loss", attempt=1).values.tolist() == [10] * 5
+    assert reader.series("loss", attempt=2).steps.tolist() == [4, 5, 6]
+
+
+def test_a_closing_row_gives_way_to_the_window_that_covers_it(tmp_path):
+    with start(tmp_path, log_every=4) as run:
+        train(run, 10, 6)
+        state = run.state_dict()
+    assert stored(tmp_path) == {"loss": {4: 10, 6: 10}}
+    with start(tmp_path, log_every=4) as run:
+        run.load_state_dict(state)
+        train(run, 20, 8)
+    assert stored(tmp_path) == {"loss": {4: 10, 8: 15}}
+
+
+def test_a_rewind_in_the_process_hides_the_steps_taken_again(tmp_path):
+    with start(tmp_path) as run:
+        train(run, 10, 6, sparse=(2, 6))
+        run.rewind(3)
+        train(run, 20, 5)
+    assert stored(tmp_path) == {"loss": {1: 10, 2: 10, 3: 10, 4: 20, 5: 20}, "sparse": {2: 10}}
+
+
+@pytest.mark.parametrize(
+    ("way", "stop", "before", "after"),
+    [("torch", 1, 1, 2), ("torch", 4, 3, 1), ("torch", 7, 2, 3), ("dcp", 6, 2, 1)],
+)
+def test_a_kill_and_a_resume_on_another_world_size_change_no_number(
+    tmp_path, way, stop, before, after
+):
+    def work(run, rank, world_size, until):
+        for step in range(run.global_step + 1, until + 1):
+            for sample in range(rank, 6, world_size):
+                sl.log_averaged("loss", step * sample, weight=sample + 1)
+                sl.log_max("peak", sample - step)
+                sl.log_summed("tokens", step, reset=False)
+            run.step()
+
+    def first(rank):
+        import torch
+
+        run = start(tmp_path / "run", log_every=4)
+        work(run, rank, before, stop)
+        if way == "dcp":
+            import torch.distributed.checkpoint as dcp
+
+            dcp.save({"run": run}, checkpoint_id=tmp_path / "saved")
+        elif rank == 0:
+            torch.save(run.state_dict(), tmp_path / "saved")
+        work(run, rank, before, stop + 3)
+        run.flush()
+        torch.distributed.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def second(rank):
+        import torch
+
+        with start(tmp_path / "run", log_every=4) as run:
+            if way == "dcp":
+                import torch.distributed.checkpoint as dcp
+
+                dcp.load({"run": run}, checkpoint_id=tmp_path / "saved")
+            else:
+                run.load_state_dict(torch.load(tmp_path / "saved", weights_only=True))
+            assert run.global_step == stop
+            work(run, rank, after, 12)
+
+    assert -signal.SIGKILL in [each.exitcode for each in ranks(before, first, check=False)]
+    ranks(after, second)
+    assert stored(tmp_path / "run") == {
+        "loss": pytest.approx({end: (end - 1.5) * 70 / 21 for end in (4, 8, 12)}),
+        "peak": {end: 5 - (end - 3) for end in (4, 8, 12)},
+        "tokens": {end: 3 * end * (end + 1) for end in (4, 8, 12)},
+    }
+
+
+def test_rates_leave_out_the_downtime(tmp_path, monkeypatch):
+    clock, state = Clock(monkeypatch), None
+    for milliseconds in (1000, 3000):
+        with start(tmp_path, log_every=4) as run:
+            clock.ms += 3_600_000 if state else 0  # Loading the checkpoint is downtime too.
+            if state:
+                run.load_state_dict(state)
+            for _ in range(2):
+                clock.ms += milliseconds
+                sl.log_rate("window", 100)
+                sl.log_rate("total", 100, reset=False)
+                run.step()
+            state = run.state_dict()
+        clock.ms += 3_600_000
+    assert stored(tmp_path) == {"window": {4: 400 / 8}, "total": {4: 400 / 8}}
+
+
+def test_an_evaluation_process_adds_to_a_run_in_progress(tmp_path):
+    with start(tmp_path / "run", config={"lr": 0.1}) as run:
+        train(run, 10, 5)
+        run.flush()
+        python("import steplog as sl; sl.Run('run').write({'bleu': 31}, step=3)", tmp_path)
+        assert sl.open_run(tmp_path / "run").status == "running"
+        train(run, 10, 8)
+    assert stored(tmp_path / "run") == {"loss": dict.fromkeys(range(1, 9), 10), "bleu": {3: 31}}
+    reader = sl.open_run(tmp_path / "run")
+    assert (reader.status, reader.config) == ("finished", {"lr": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"meters": '{"version": 2}'}, "version 2.*upgrade"),
+        ({"meters": '{"version": 1, "clo'}, "damaged"),
+        ({"meters": None}, "rewind"),
+        ({"step": -1}, "got -1"),
+    ],
+)
+def test_a_bad_or_newer_state_is_refused_and_changes_nothing(tmp_path, change, message):
+    with start(tmp_path, log_every=4) as run:
+        train(run, 10, 1)
+        state = run.state_dict()
+        train(run, 10, 2)
+        with pytest.raises(ValueError, match=message):
+            run.load_state_dict(state | change)
+        train(run, 20, 4)
+    assert stored(tmp_path) == {"loss": {4: 15}}
