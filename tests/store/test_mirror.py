@@ -218,12 +218,12 @@ def test_after_every_change_to_the_store_a_reader_sees_a_prefix(s3, tmp_path, un
     assert s3.objects() == local_files(tmp_path)
 
 
-@pytest.mark.parametrize("rows_a_round", [1, 100])
-def test_uploads_total_at_most_three_times_the_final_size(s3, tmp_path, until, rows_a_round):
+@pytest.mark.parametrize(("rows_a_round", "dtype"), [(1, "f8"), (100, "f8"), (100, "f4")])
+def test_uploads_total_at_most_three_times_the_final_size(s3, tmp_path, until, rows_a_round, dtype):
     random = np.random.default_rng(0)
-    with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run:
+    with sl.Run(tmp_path, mirror=s3.url, loggers=[], health=False) as run:
         for done in range(1, 21):
-            for row in random.random((rows_a_round, 20)).tolist():
+            for row in random.random((rows_a_round, 20), dtype).tolist():
                 sl.log_dict({f"train/metric_{i}": value for i, value in enumerate(row)})
                 run.step()
             run.flush()

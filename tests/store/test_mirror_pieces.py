@@ -1,5 +1,8 @@
 import json
+import zlib
 
+import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,3 +40,13 @@ def test_a_damaged_piece_is_reported_and_the_rest_reads(tmp_path):
     next(folder.glob(f"*.{size}-*")).write_bytes(b"rubbish")
     with pytest.warns(RuntimeWarning, match="journal-000001.jsonl: line 2"):
         assert sl.open_run(f"file://{tmp_path}").series("x").values.tolist() == [1, 3]
+
+
+def test_float32_values_are_shortened_and_come_back_byte_for_byte():
+    values = np.random.default_rng(0).normal(size=500) * np.logspace(-30, 30, 500)
+    numbers = [*values.tolist(), *values.astype(np.float32).tolist(), 1e300]
+    text = msgspec.json.encode({"numbers": numbers, "text": ":0.10000000149011612"}) + b"\n"
+    piece = pieces.Piece("journal-000001.jsonl", 0, len(text), 0)
+    packed = pieces.pack(text, b"")
+    assert b"\x01" in zlib.decompress(packed)
+    assert pieces.assemble([piece], 0, len(text), lambda names: [packed]) == text

@@ -29,7 +29,7 @@ class Folder(Protocol):
     def files(self) -> dict[str, int]:
         """The sizes of the files directly inside, by name."""
 
-    def read(self, name: str, start: int = 0) -> bytes: ...
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
 
     def identity(self) -> str:
         """The same for every path that leads to this folder."""
@@ -79,10 +79,10 @@ class LocalFolder:
                     continue
         return sizes
 
-    def read(self, name: str, start: int = 0) -> bytes:
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         with open(os.path.join(self._path, name), "rb") as file:
             file.seek(start)
-            return file.read()
+            return file.read(-1 if stop is None else max(0, stop - start))
 
     def identity(self) -> str:
         return os.path.realpath(self._path)

@@ -3,11 +3,15 @@
 `journal-000001.jsonl.START-STOP-SEED.z` holds bytes START to STOP of that file, compressed by zlib
 with the file's first SEED bytes as its dictionary. A slow job sends one row a piece, and without
 the dictionary each piece would spell out every name again. SEED is never above START.
+
+Before compression, a long number that is exactly a float32 becomes the byte 1 and its 8 hex digits.
+Most training values are such, and their 17 digits would take twice the room of the final Parquet.
 """
 
 from __future__ import annotations
 
 import re
+import struct
 import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,6 +19,8 @@ from typing import NamedTuple
 HEARTBEAT = "heartbeat"  # Sent instead of the manifest, whose config may be large.
 SEED_BYTES = 2**15  # zlib's window
 _NAME = re.compile(r"(.+\.jsonl)\.(0|[1-9][0-9]*)-([1-9][0-9]*)-(0|[1-9][0-9]*)\.z")
+_LONG_NUMBER = re.compile(rb"(?<=[:,\[])-?[0-9][0-9.]{12,}(?:e-[0-9]+)?")
+_SHORTENED = re.compile(rb"\x01([0-9a-f]{8})")
 
 
 class Piece(NamedTuple):
@@ -54,7 +60,21 @@ def length(chained: list[Piece]) -> int:
     return chained[-1].stop if chained else 0
 
 
+def _shorten(match: re.Match[bytes]) -> bytes:
+    try:
+        bits = struct.pack(">f", float(match[0]))
+    except (ValueError, OverflowError):
+        return match[0]
+    return b"\x01" + bits.hex().encode() if _spell(bits) == match[0] else match[0]
+
+
+def _spell(bits: bytes) -> bytes:
+    return repr(struct.unpack(">f", bits)[0]).encode()
+
+
 def pack(data: bytes, seed: bytes) -> bytes:
+    # JSON has no byte 1 of its own, unless it is damaged already.
+    data = _LONG_NUMBER.sub(_shorten, data.replace(b"\x01", b"?"))
     # Z_FILTERED skips the short matches that random digits offer, which cost more than they save.
     packer = zlib.compressobj(6, strategy=zlib.Z_FILTERED, zdict=seed)
     return packer.compress(data) + packer.flush()
@@ -83,4 +103,5 @@ def _unpack(packed: bytes, seed: bytes, size: int) -> bytes:
         data = unpacker.decompress(packed, size + 1)
     except zlib.error:
         data = b""
+    data = _SHORTENED.sub(lambda match: _spell(bytes.fromhex(match[1].decode())), data)
     return data if unpacker.eof and len(data) == size else b"?" * (size - 1) + b"\n"
