@@ -33,7 +33,7 @@ constraints: check-python
 	.venv-pins/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" ".[dev,bench]"
 	.venv-pins/bin/python -m pip freeze --all --exclude pip --exclude steplog > .venv-pins/frozen
 	grep '^#' constraints.txt > .venv-pins/pins
-	sed -E 's/\+.*//; /^(nvidia|cuda|triton)/d' .venv-pins/frozen >> .venv-pins/pins
+	sed -E 's/\+.*//; /^nvidia-ml-py/!{/^(nvidia|cuda|triton)/d;}' .venv-pins/frozen >> .venv-pins/pins
 	mv .venv-pins/pins constraints.txt
 	rm -r .venv-pins
 

@@ -136,11 +136,11 @@ def quiet(outcomes):
 
 
 def stored(folder):
-    """Return a run's series as {name: {step: value}}."""
+    """Return the series that a run's user logged, as {name: {step: value}}."""
     import steplog
 
     reader = steplog.open_run(folder)
-    found = map(reader.series, reader.names())
+    found = (reader.series(name) for name in reader.names() if not name.startswith("system/"))
     return {s.name: dict(zip(s.steps.tolist(), s.values.tolist(), strict=True)) for s in found}
 
 

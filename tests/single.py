@@ -14,7 +14,8 @@ class Rows(sl.Logger):
         self.rows = []
 
     def log_metrics(self, metrics, step):
-        self.rows.append((step, metrics))
+        if not next(iter(metrics)).startswith("system/"):
+            self.rows.append((step, metrics))
 
 
 class Total(sl.BaseMeter):
@@ -49,7 +50,7 @@ def stored(run):
     """Close the run, and return its points as {name: {step: value}}."""
     run.close()
     reader = sl.open_run(run.model_dir)
-    series = {name: reader.series(name) for name in reader.names()}
+    series = {name: reader.series(name) for name in reader.names() if "system/" not in name}
     return {
         name: dict(zip(each.steps.tolist(), each.values.tolist(), strict=True))
         for name, each in series.items()

@@ -1,5 +1,6 @@
 """Training telemetry that is right on any number of ranks, free to call, and kept."""
 
+from steplog import health as _health
 from steplog.loggers import Callback, Logger, ProgressLogger
 from steplog.meters import (
     AveragedExponentMeter,
@@ -28,6 +29,7 @@ from steplog.ranks import (
     get_world_size,
     initialize_distributed_training,
 )
+from steplog.recording import extensions as _extensions
 from steplog.recording.console import log, log_accuracy, logAccuracy
 from steplog.recording.groups import group
 from steplog.recording.objects import log_distribution, log_gathered, log_meter
@@ -55,6 +57,7 @@ from steplog.recording.timers import (
 from steplog.store import Histogram, Image, list_runs, open_run
 
 __version__ = "0.1.0"
+_extensions.health = _health.attach
 
 __all__ = [
     "AverageMeter",

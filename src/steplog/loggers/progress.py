@@ -9,6 +9,9 @@ from steplog.loggers.base import Logger
 from steplog.loggers.display import Display
 from steplog.loggers.rates import SampleRate
 
+#: The names that a row of the health checks can begin with. Those rows are not shown.
+_SYSTEM_ROW = frozenset({"system/cpu_percent", "system/recompiles"})
+
 
 class ProgressLogger(Logger):
     """Shows the step, the newest metrics and the rate; with `total` steps, a bar and time left.
@@ -32,6 +35,8 @@ class ProgressLogger(Logger):
 
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
         display = self._display
+        if next(iter(metrics), None) in _SYSTEM_ROW:
+            return
         if display is None or display.ended:
             self._display = Display(self._total, metrics, step)
         else:

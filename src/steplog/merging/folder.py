@@ -14,9 +14,9 @@ one declared meter of a book. Events are everything else, and come in a list bes
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec.structs import replace
@@ -32,6 +32,7 @@ from steplog.merging.messages import (
     Left,
     Lines,
     Message,
+    Note,
     Release,
     Restart,
     State,
@@ -75,6 +76,17 @@ class Use:
 Event: TypeAlias = Open | Declare | Use | Message
 
 
+class Finished(NamedTuple):
+    """Cells that each hold one whole step of this rank, with keys in ID."""
+
+    cells: Cells
+    specs: dict[int, Spec]
+    #: Of a group's names; empty for the run's own.
+    prefix: str
+    #: The step that a group was left at, if that is what finished these cells.
+    left_at: int | None
+
+
 @dataclass
 class _Book:
     group: GroupId | None
@@ -106,6 +118,8 @@ class Folder:
         self._outbox: list[Message] = []
         #: About how many bytes are ready for `take`, beyond `size`.
         self.waiting = 0
+        #: Sees all finished cells, and may add messages.
+        self.observer: Callable[[Finished], Iterable[Message]] | None = None
 
     @property
     def size(self) -> int:
@@ -271,17 +285,19 @@ class Folder:
         done[cells.STEP] = steps[done[cells.STEP].astype(np.intp)]
         self._finish(book, done)
 
-    @staticmethod
-    def _finish(book: _Book, done: Cells) -> None:
+    def _finish(self, book: _Book, done: Cells, left_at: int | None = None) -> None:
         done[cells.ID] = book.table[0][done[cells.ID].astype(np.intp)]
         book.finished.add(Batch(cells.end_step(done)))
+        if self.observer is not None and done.size:
+            prefix = f"{book.group.path}/" if book.group else ""
+            self._outbox += self.observer(Finished(done, book.specs, prefix, left_at))
 
     def _end_unfinished(self, book: _Book, step: int | None = None) -> None:
         step = self.passed + 1 if step is None else step
         self._end_objects(step, book)
         done, book.carry = book.carry, cells.NO_CELLS
         done[cells.STEP] = step
-        self._finish(book, done)
+        self._finish(book, done, step - 1 if book.group else None)
 
     def _tell_unfinished(self, book: _Book, time: float) -> None:
         """Keep a step that was cut short as text: its numbers would depend on where it was cut."""
@@ -328,4 +344,6 @@ def _size(message: Message) -> int:
         return sum(
             4 * getattr(v, "width", 16) * getattr(v, "height", 4) for v in message.values.values()
         )
+    if isinstance(message, Note):
+        return 256 + len(message.payload)
     return 256 + (len(message.message) if isinstance(message, Text) else 0)

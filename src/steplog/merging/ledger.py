@@ -15,7 +15,16 @@ from steplog.merging import messages
 from steplog.merging.catalog import Catalog
 from steplog.merging.groups import Groups
 from steplog.merging.messages import Lines, Values
-from steplog.merging.outputs import PATIENCE, Merged, Output, Restarted, Said, Warn, name_ranks
+from steplog.merging.outputs import (
+    PATIENCE,
+    Merged,
+    Noted,
+    Output,
+    Restarted,
+    Said,
+    Warn,
+    name_ranks,
+)
 from steplog.merging.sources import Sources
 from steplog.merging.timeline import Timeline
 
@@ -91,6 +100,8 @@ class Ledger:
                 (timeline or self.timeline).add_extra(rank, message.after, message, now)
             case messages.Text():
                 self._out.append(Said(rank, message))
+            case messages.Note():
+                self._out.append(Noted(rank, message))
             case messages.Ask(group=messages.GroupId() as group):
                 self._groups.ask(rank, group, message, now)
             case messages.Ask():
@@ -192,7 +203,8 @@ class Ledger:
         gone = self.dropped | self._cut_short
         return tuple(sorted(rank for rank in gone if passed[rank] < step))
 
-    def _counted_on(self) -> list[int]:
+    def counted_on(self) -> list[int]:
+        """Return the ranks that a step waits for."""
         if not self.closed and not self.dropped and not self._restarts:
             return list(self._world)
         return [
@@ -204,7 +216,7 @@ class Ledger:
     def _advance_timeline(self, now: float) -> bool:
         """Commit the oldest timeline as far as it goes; say whether it has ended."""
         timeline = self.timeline
-        passed, ranks = timeline.passed, self._counted_on()
+        passed, ranks = timeline.passed, self.counted_on()
         frontier = min(map(passed.__getitem__, ranks), default=timeline.top)
         # Rows name a rank as missing from the step after the last that it finished before failing.
         for stop in sorted({passed[rank] for rank in self._cut_short}):
@@ -293,7 +305,7 @@ class Ledger:
     def _send_notices(self, timeline: Timeline, now: float) -> None:
         for (step, _), question in timeline.questions.items():
             if now - question.since >= self._notice_after:
-                ranks = self._counted_on()
+                ranks = self.counted_on()
                 if timeline is self.timeline:
                     awaited = [rank for rank in ranks if timeline.passed[rank] < step]
                 else:

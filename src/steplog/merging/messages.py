@@ -95,6 +95,13 @@ class Text(_Message):
     message: str
 
 
+class Note(_Message):
+    """Anything else for rank 0, which merging passes on unread."""
+
+    topic: str
+    payload: bytes
+
+
 class Ask(_Message):
     """A request, about the sender's last finished step or about a group.
 
@@ -126,7 +133,7 @@ class Closed(_Message):
     time: float = 0.0
 
 
-Message: TypeAlias = Values | Lines | Left | Release | Write | Text | Ask | Restart | Closed
+Message: TypeAlias = Values | Lines | Left | Release | Write | Text | Note | Ask | Restart | Closed
 
 
 class Answer(msgspec.Struct, array_like=True):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steplog.merging.cells import Floats, Indices
-from steplog.merging.messages import Answer, Text, Topic, Write
+from steplog.merging.messages import Answer, Note, Text, Topic, Write
 
 #: Called with a cause and a message; the receiver says each cause once.
 Warn: TypeAlias = Callable[[str, str], None]
@@ -68,6 +68,14 @@ class Said:
 
 
 @dataclass(frozen=True)
+class Noted:
+    """A rank's note."""
+
+    rank: int
+    note: Note
+
+
+@dataclass(frozen=True)
 class Reply:
     """An answer, to be sent once the outputs before it are as safe as its topic demands."""
 
@@ -76,7 +84,7 @@ class Reply:
     answer: Answer
 
 
-Output: TypeAlias = Merged | Write | Begun | Restarted | Said | Reply
+Output: TypeAlias = Merged | Write | Begun | Restarted | Said | Noted | Reply
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

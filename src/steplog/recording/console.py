@@ -57,7 +57,7 @@ def _session(call: str) -> Session | None:
     with process.lock:
         if _default is None or _default._session.closed:
             try:
-                _default = _DefaultRun(loggers=[], local=True)
+                _default = _DefaultRun(loggers=[], local=True, health=False)
             except OSError as error:
                 general.say("default run", f"Lines are printed but not stored: {error}")
                 return None

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from steplog.merging.folder import Folder
 from steplog.merging.messages import Message
 from steplog.ranks import Link, find_link
+from steplog.recording.extensions import Extensions
 from steplog.recording.notices import Notices
 from steplog.recording.stream import Stream
 from steplog.recording.waiting import Waiters
@@ -52,6 +53,8 @@ class Engine(ABC):
         self._waiters = waiters
         self._notices = notices
         self._folder = Folder(rank, log_every, notices.say, world_size)
+        self.extensions = Extensions(notices.say)
+        self._folder.observer = self.extensions.observe
         #: Held around any use of the folder, and never during I/O.
         self._folding = threading.RLock()
 
@@ -66,6 +69,7 @@ class Engine(ABC):
         try:
             if self.link is None and self.world_size > 1 and not self.closing:
                 self.link = find_link()
+            self.extensions.call("tick", now)
             more = self._tick(now)
         except Exception as error:
             self._notices.tell(

@@ -6,18 +6,21 @@ from steplog.merging.messages import Closed, Write
 from steplog.ranks import LinkError, Spoke
 from steplog.recording import wire
 from steplog.recording.engine import MAX_WAITING, Engine
+from steplog.recording.extensions import CALL
 
 #: Undelivered bytes above which finished steps are held back, and held bytes above which they are
 #: coalesced.
 _MAX_IN_FLIGHT = 4 * 2**20
 _MAX_HELD = 32 * 2**20
+#: Seconds between looks for a call from rank 0.
+_LISTEN_EVERY = 1.5
 
 
 class Follower(Engine):
     """Posts in batches: the more ranks, the longer apart, to spare the store and rank 0."""
 
     _spoke: Spoke | None = None
-    _posted_at = 0.0
+    _posted_at = _listened_at = 0.0
     _closed = False
 
     def awaited(self) -> tuple[int, ...]:
@@ -69,5 +72,11 @@ class Follower(Engine):
                     message.values = wire.packed(message.values)
                 self._closed |= isinstance(message, Closed)
             spoke.send(wire.encode(messages))
-        for answer in spoke.pump(expecting=bool(self._waiters)):
-            self._waiters.deliver(wire.decode_answer(answer))
+        listens = bool(self.extensions) and spoke.joined and not self._closed
+        if listens := listens and now - self._listened_at >= _LISTEN_EVERY:
+            self._listened_at = now
+        for answer in map(wire.decode_answer, spoke.pump(listens or bool(self._waiters))):
+            if answer.token.startswith(CALL):
+                self.extensions.call("called", topic=answer.token.removeprefix(CALL))
+            else:
+                self._waiters.deliver(answer)

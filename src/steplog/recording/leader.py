@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from steplog.merging.ledger import Ledger
 from steplog.merging.messages import Answer
-from steplog.merging.outputs import PATIENCE, Output, Reply
+from steplog.merging.outputs import PATIENCE, Noted, Output, Reply
 from steplog.ranks import Hub, LinkError
 from steplog.recording import wire
 from steplog.recording.engine import Engine
+from steplog.recording.extensions import CALL
 from steplog.recording.sink import Sink
 from steplog.recording.waiting import FOLDER_TOKEN
 
@@ -38,6 +39,8 @@ class Leader(Engine):
     def lead(self, ledger: Ledger, sink: Sink | None) -> None:
         """Finish setting up. Groups without a run have no sink."""
         self.ledger, self.sink = ledger, sink
+        if sink is not None:
+            sink.on_rows = lambda rows: self.extensions.call("stored", rows)
         self._hub: Hub | None = None
         self._broken = False
         self._merged_at = 0.0
@@ -51,6 +54,13 @@ class Leader(Engine):
 
     def awaited(self) -> tuple[int, ...]:
         return self._awaited
+
+    def call_all(self, topic: str) -> None:
+        """From the worker: have every open rank's extension `called`, within about two seconds."""
+        if self._hub is not None:
+            others = [rank for rank in self.ledger.heard if rank and rank not in self.ledger.closed]
+            self._hub.send(others, wire.encode(Answer(CALL + topic)))
+        self.extensions.call("called", topic=topic)
 
     def _tick(self, now: float) -> bool:
         more = False
@@ -108,12 +118,17 @@ class Leader(Engine):
             return
         self.ledger.drop(awaited, "the run is closing")
         self._hand_on(self.ledger.finish(now, time.time()), now)
+        self.extensions.call("finish", now)
+        self._hand_on([], now)
         self._finished_at = now
 
     def _hand_on(self, outputs: list[Output], now: float) -> None:
         for output in outputs:
             if isinstance(output, Reply):
                 self._held.append(_Held(output, self._gates(output, now)))
+            elif isinstance(output, Noted):
+                topic, payload = output.note.topic, output.note.payload
+                self.extensions.call("receive", output.rank, payload, now, topic=topic)
             elif self.sink is not None:
                 self.sink.take(output)
         if self.sink is not None:

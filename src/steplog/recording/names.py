@@ -47,6 +47,9 @@ class Claims:
     def __init__(self) -> None:
         self._claims: dict[str, tuple[str, str]] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._claims
+
     def check(self, name: str, source: str, what: str, pending: int = 0) -> bool:
         """Raise unless `name` is free or already means this; say whether it is new.
 

@@ -16,7 +16,7 @@ from steplog import devices, ranks, store
 from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
 from steplog.merging import checkpoint
 from steplog.merging.messages import Answer, Topic
-from steplog.recording import engine, process, scope, signals, values, writes
+from steplog.recording import engine, extensions, process, scope, signals, values, writes
 from steplog.recording.config import as_config
 from steplog.recording.ending import Ending
 from steplog.recording.leader import Leader
@@ -66,6 +66,7 @@ class Run:
         append: Hide nothing that earlier attempts stored in this folder.
         local: Ignore the other ranks: for a run that only this process opens.
         timeout: Seconds that a call waits for other ranks, and that a rank may lag.
+        health: Store `system/` series, and report NaNs, stalls and stragglers.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Run:
         append: bool = False,
         local: bool = False,
         timeout: float = 600.0,
+        health: bool = True,
     ) -> None:
         if dir is not None and not isinstance(dir, str | os.PathLike):
             raise TypeError(f"Run: dir must be a path or None, got {dir!r:.60}.")
@@ -98,6 +100,8 @@ class Run:
             timeout=float(min(timeout, _MAX_TIMEOUT)),
         )
         self._extend = self._session.stream.entries.extend
+        if health and extensions.health is not None:
+            self._session.extension_factories.append(extensions.health)
         self._name, self._append = name, append
         self._config = as_config(config, "Run")
         self._callbacks = _callbacks(loggers)

@@ -22,6 +22,7 @@ from steplog.merging.outputs import PATIENCE, name_ranks
 from steplog.recording import process, scope
 from steplog.recording.books import Book
 from steplog.recording.engine import Engine
+from steplog.recording.extensions import Factory
 from steplog.recording.follower import Follower
 from steplog.recording.leader import Leader
 from steplog.recording.names import Claims
@@ -61,6 +62,8 @@ class Session:
         self.book = Book(0, "", self.stream, Claims())
         self.lock = threading.RLock()
         self.engine: Engine | None = None
+        #: Called once the rank is known.
+        self.extension_factories: list[Factory] = []
         self.step = 0
         #: Whether `log_meter` keeps meter objects; if so, `serial` changes when their step ends.
         self.has_objects = False
@@ -138,6 +141,8 @@ class Session:
         self.engine = engine
         if self.is_run:
             self.notices.keep = lambda message: self.add_text("WARNING", "steplog", message)
+        for make in self.extension_factories:
+            engine.extensions.add(make(self))
         process.worker.add(engine)
         ready()
         return engine
@@ -273,6 +278,7 @@ class Session:
         )
         for entry in list(self.entries):
             entry.settle(failed)
+        engine.extensions.call("closing")
         self._closed = self.attention = True
         scope.close(self)
         self.ship()
@@ -298,6 +304,7 @@ class Session:
             process.worker.join(0.2 if failed else 2.0)
             self.final = final.answer if final else None
             engine.let_go()
+            engine.extensions.call("closed")
 
 
 def _outcome(error: BaseException | None, step: int) -> Closed:

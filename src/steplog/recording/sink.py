@@ -36,7 +36,8 @@ class Sink:
         self._warn = warn
         #: By rank, the lost rows of each writer that its flushes have been told of.
         self._reported: dict[int, dict[Writer, int]] = {}
-        self._begun = False
+        self.on_rows: Callable[[Rows], object] = lambda rows: None
+        self.begun = False
         self._latest_step = -1
         #: Committed rows of this tick: the step whose row they follow, their steps, their values.
         self._committed: list[tuple[list[int], list[int], list[dict[str, Any]]]] = []
@@ -50,22 +51,29 @@ class Sink:
             case Said():
                 self.add_text(output.rank, output.text)
             case Begun():
-                self._begun = True
+                self.begun = True
                 self.writer.begin(output.step, output.window_start)
             case Restarted():
                 self.pass_on()
                 self._latest_step = -1
-                if self._begun:  # Only a new attempt can hide the steps that are taken again.
+                if self.begun:  # Only a new attempt can hide the steps that are taken again.
                     self.writer.close("finished")
                     self._earlier = [*self._earlier[-7:], self.writer]
-                    self.writer, self._begun = self._new_writer(), False
+                    self.writer, self.begun = self._new_writer(), False
 
     def add_text(self, rank: int, text: Text) -> None:
         """Store a line. Any thread may call this."""
         self.writer.add_log(text.time, text.step, rank, text.level, text.logger, text.message)
 
+    def add_system(self, rows: Rows) -> None:
+        """Store rows that are not the user's, and so stay out of `latest`."""
+        self.writer.add_rows(rows)
+        if self._feeds:
+            self._committed.append((rows.steps.tolist(), rows.steps.tolist(), rows.values))
+
     def _add(self, rows: Rows, after: int | None = None) -> None:
         self.writer.add_rows(rows)
+        self.on_rows(rows)
         steps = rows.steps.tolist()
         if steps[-1] >= self._latest_step:
             held = self.latest if steps[-1] == self._latest_step else {}

@@ -7,10 +7,12 @@ from steplog.store.mirror_remote import check_mirror_url
 from steplog.store.paths import check_run_dir, new_run_dir
 from steplog.store.reader import RunReader, list_runs, open_run
 from steplog.store.rows import Rows, Value
+from steplog.store.schema import Event
 from steplog.store.series import Series
 from steplog.store.writer import Writer
 
 __all__ = [
+    "Event",
     "Histogram",
     "Image",
     "Mirror",

@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 
 from steplog.store.files import Folder
-from steplog.store.journal import Journal, Log
+from steplog.store.journal import EventLog, Journal, Log
 from steplog.store.parts import Part, Place
 from steplog.store.schema import (
+    EVENTS,
     FORMAT_VERSION,
     LOGS,
     MANIFEST,
     PROVISIONAL,
     ROWS,
+    Event,
     LogRecord,
     Manifest,
     NewerFormatError,
@@ -41,6 +43,7 @@ class Attempt:
         self._place = Place(folder, report)
         self._parts: dict[tuple[str, int], Part] = {}  # by file, and for a segment its size
         self._logs: dict[str, Log] = {}
+        self._events: dict[str, EventLog] = {}
         self._settled: list[Part] = []  # The leading segments, whose names are in `_firsts`.
         self._firsts: Firsts = {}
 
@@ -81,6 +84,13 @@ class Attempt:
         sizes = self._folder.files()
         for _, file in stream_in(LOGS, sizes):
             log = self._logs.get(file) or self._logs.setdefault(file, Log(self._place, file))
+            log.size = sizes[file]
+            yield from log.records()
+
+    def events(self) -> Iterator[Event]:
+        sizes = self._folder.files()
+        for _, file in stream_in(EVENTS, sizes):
+            log = self._events.setdefault(file, EventLog(self._place, file))
             log.size = sizes[file]
             yield from log.records()
 

@@ -13,7 +13,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from steplog.store.schema import LOGS, ROWS, attempt_name, attempts_in, segment_name, stream_name
+from steplog.store.schema import (
+    EVENTS,
+    LOGS,
+    ROWS,
+    attempt_name,
+    attempts_in,
+    segment_name,
+    stream_name,
+)
 
 FILE_BYTES = 16 * 2**20  # A journal file this large is full, and never written again.
 
@@ -33,7 +41,9 @@ class AttemptFiles:
                 self.number += 1
         self._synced = False
         self._unsynced = {self._path, run, run.parent}
-        self._streams = {name: _Stream(self._path, name, self._unsynced) for name in (ROWS, LOGS)}
+        self._streams = {
+            name: _Stream(self._path, name, self._unsynced) for name in (ROWS, LOGS, EVENTS)
+        }
 
     def append(self, stream: str, lines: bytes) -> None:
         self._streams[stream].append(lines)

@@ -16,7 +16,7 @@ import numpy as np
 
 from steplog.store.cache import Slot
 from steplog.store.parts import Moved, Place
-from steplog.store.schema import LogRecord, RowRecord, SegmentNames, row_flags
+from steplog.store.schema import Event, LogRecord, RowRecord, SegmentNames, row_flags
 from steplog.store.series import Points
 
 
@@ -74,6 +74,21 @@ class Log(_Lines[_Messages]):
         super().__init__(place, file, LogRecord, _Messages)
 
     def records(self) -> list[LogRecord]:
+        return self._content()
+
+
+class _Events(list[Event]):
+    add = list.append
+
+    def size(self) -> int:
+        return sum(500 + sum(map(len, event.stacks.values())) for event in self)
+
+
+class EventLog(_Lines[_Events]):
+    def __init__(self, place: Place, file: str) -> None:
+        super().__init__(place, file, Event, _Events)
+
+    def records(self) -> list[Event]:
         return self._content()
 
 

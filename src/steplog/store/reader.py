@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+import msgspec
 import numpy as np
 
 from steplog.store.attempt import Attempt
@@ -27,6 +28,7 @@ from steplog.store.schema import (
     GROUP,
     PROVISIONAL,
     WRITE,
+    Event,
     LogRecord,
     NewerFormatError,
     Status,
@@ -164,6 +166,12 @@ class RunReader:
         if least is not None:
             records = [r for r in records if _level_number(r.level, levels) >= least]
         return records
+
+    def events(self) -> list[Event]:
+        """The findings of the health checks in all attempts, as written."""
+        with self._lock:
+            found = [event for attempt in self._attempts() for event in attempt.events()]
+        return [msgspec.structs.replace(event, stacks=dict(event.stacks)) for event in found]
 
     @_again_if_moved
     def table(self) -> pyarrow.Table:

@@ -14,7 +14,7 @@ import numpy as np
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-ROWS, LOGS = "journal", "log"  # The two streams of numbered files.
+ROWS, LOGS, EVENTS = "journal", "log", "event"  # The streams of numbered files.
 GROUPS_KEY, NAMES_KEY = b"steplog.groups", b"steplog.names"  # In a segment's footer.
 # A point's flags. Of points at one step, the one with the lowest flags counts as the first.
 CLOSING, PROVISIONAL, GROUP, WRITE = 1, 2, 4, 8
@@ -147,6 +147,18 @@ class LogRecord(msgspec.Struct, frozen=True):
     level: str
     logger: str
     message: str
+
+
+class Event(msgspec.Struct, frozen=True):
+    """A finding of the health checks. `kind` is "nonfinite", "stall" or "straggler"."""
+
+    time: float
+    step: int
+    kind: str
+    message: str
+    ranks: tuple[int, ...] = ()
+    name: str | None = None  # The metric concerned.
+    stacks: dict[int, str] = {}  # Of a stall, by rank.
 
 
 class Start(msgspec.Struct, frozen=True):

@@ -35,10 +35,12 @@ from steplog.store.hiding import search_hidden
 from steplog.store.image import Image
 from steplog.store.rows import Rows
 from steplog.store.schema import (
+    EVENTS,
     FORMAT_VERSION,
     LOGS,
     MANIFEST,
     ROWS,
+    Event,
     Manifest,
     Start,
     encodable,
@@ -52,10 +54,15 @@ LOST_AFTER_SECONDS = 60.0
 INTERRUPT_SECONDS = 30.0  # A process that outlives a signal by this long is running again.
 RETRY_SECONDS = 0.5
 SEARCH_PATIENCE = 0.5  # After a failure, how long `close` waits to say what was hidden.
-QUEUE_BYTES = {"rows": 64 * 2**20, "messages": 16 * 2**20, "images": 256 * 2**20}
+QUEUE_BYTES = {
+    "rows": 64 * 2**20,
+    "messages": 16 * 2**20,
+    "events": 64 * 2**20,
+    "images": 256 * 2**20,
+}
 _CHUNK_BYTES = 2**18  # Lines that wait are joined up to this size, to save system calls.
 _ITEM_BYTES = 256  # What an item takes beside its data.
-_STREAMS = {"rows": ROWS, "messages": LOGS}
+_STREAMS = {"rows": ROWS, "messages": LOGS, "events": EVENTS}
 
 
 @dataclass(slots=True)
@@ -158,6 +165,11 @@ class Writer:
         if not self._forked():
             line = encode_log(time, step, rank, level, logger, message)
             self._enqueue(_Item("messages", line, 1, len(line)))
+
+    def add_event(self, event: Event) -> None:
+        if not self._forked():
+            line = msgspec.json.encode(event) + b"\n"
+            self._enqueue(_Item("events", line, 1, len(line)))
 
     def set_config(self, config: Mapping[str, Any]) -> None:
         """Replace the whole config."""

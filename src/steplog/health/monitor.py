@@ -1,0 +1,174 @@
+"""One rank's health checks, and on rank 0 the verdicts on all ranks'."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+
+import numpy as np
+
+from steplog.health import nonfinite, notes, stalls, stragglers, system
+from steplog.health.finding import Finding
+from steplog.merging.folder import Finished
+from steplog.recording.extensions import Extension
+from steplog.recording.leader import Leader
+from steplog.recording.session import Session
+from steplog.store import Event, Rows
+
+#: Seconds until the first system sample, and between later ones.
+FIRST_SAMPLE, SAMPLE_EVERY = 2.0, 10.0
+#: Seconds that a sample waits on rank 0 for those of the other ranks.
+_GATHER = 2.0
+#: Seconds between comparisons of timed sections, in a world of up to 256 ranks.
+PERIOD = 2.0
+_MAX_NAMES_SAID = 5
+
+
+class Monitor(Extension):
+    """Everything runs on the worker but the system's sampling, since a driver can hang."""
+
+    topic = "health"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        assert session.engine is not None
+        self._world_size = size = session.engine.world_size
+        self._leader = session.engine if isinstance(session.engine, Leader) else None
+        self._lookout = nonfinite.Lookout()
+        self._sections = stragglers.Sections()
+        self._period = PERIOD * max(1, size / 256)
+        self._opened = time.monotonic()
+        self._period_ends = self._opened + self._period
+        self._stop = threading.Event()
+        self._sampler: threading.Thread | None = None
+        self._compiled = system.compiler()
+        self._grouped_at = -math.inf
+
+        self._firsts = nonfinite.Firsts(size)
+        self._stragglers = stragglers.Stragglers()
+        # At a prompt, a pause only means that nobody is typing.
+        interactive = size == 1 and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
+        self._stalls = None if interactive else stalls.Stalls()
+        self._samples: dict[int, dict[str, float]] = {}
+        self._sampled_at = 0.0
+
+    # Every rank.
+
+    def tick(self, now: float) -> None:
+        if self.session.book.stopped_at is not None:
+            self._grouped_at = now
+        if self._sampler is None and now - self._opened >= FIRST_SAMPLE / 2:
+            self._sampler = threading.Thread(
+                target=self._sample, name="steplog-health", daemon=True
+            )
+            self._sampler.start()
+        if period_ended := now >= self._period_ends:
+            self._period_ends = now + self._period
+            if sections := self._sections.take():
+                self.send(notes.encode(notes.Timings(sections)))
+        if self._leader is not None:
+            self._judge(self._leader, now, period_ended)
+
+    def _sample(self) -> None:
+        try:
+            reader = system.System()
+            pause = FIRST_SAMPLE / 2
+            while not self._stop.wait(pause):
+                self._compiled = system.compiler()
+                self.send(notes.encode(notes.Sample(reader.read())))
+                pause = SAMPLE_EVERY
+        except Exception as error:
+            self.session.notices.tell(f"The system/ series end here: reading one raised {error!r}.")
+
+    def observe(self, finished: Finished) -> bytes | None:
+        if self._world_size > 1:
+            self._sections.add(finished)
+        firsts = self._lookout.firsts(finished)
+        return notes.encode(notes.NonFinite(firsts)) if firsts else None
+
+    def called(self) -> None:
+        # A rank that has just left a group needs some time to finish its next step.
+        in_group = time.monotonic() - self._grouped_at < stalls.FLOOR / 2
+        self.send(notes.encode(stalls.whereabouts(self.session.book.owner, in_group)))
+
+    def closing(self) -> None:
+        self._stop.set()
+        if (compiled := system.compiler()) and compiled != self._compiled:
+            self.send(notes.encode(notes.Sample(compiled)))
+
+    def closed(self) -> None:
+        self._stop.set()
+        if self._sampler is not None and self._sampler.is_alive():
+            self._sampler.join(0.2)
+
+    # Rank 0.
+
+    def receive(self, rank: int, payload: bytes, now: float) -> None:
+        match note := notes.decode(payload):
+            case notes.Sample():
+                self._sampled_at = self._sampled_at if self._samples else now
+                self._samples.setdefault(rank, {}).update(note.values)
+            case notes.Timings():
+                self._stragglers.add(rank, note.sections)
+            case notes.NonFinite():
+                for name, (step, value) in note.firsts.items():
+                    self._firsts.add(name, step, value, rank, now)
+            case notes.Whereabouts() if self._stalls is not None:
+                self._stalls.add(rank, note)
+
+    def stored(self, rows: Rows) -> None:
+        self._firsts.add_rows(rows, time.monotonic())
+
+    def finish(self, now: float) -> None:
+        assert self._leader is not None
+        self._report(self._leader, self._firsts.due(math.inf, now))
+        self._store_samples(self._leader)
+
+    def _judge(self, leader: Leader, now: float, period_ended: bool) -> None:
+        ledger, timeline = leader.ledger, leader.ledger.timeline
+        self._report(leader, self._firsts.due(timeline.committed, now))
+        if period_ended:
+            self._report(leader, self._stragglers.end_period(timeline.committed))
+        if len(self._samples) == self._world_size or now - self._sampled_at >= _GATHER:
+            self._store_samples(leader)
+        if self._stalls is None:
+            return
+        if self._stalls.must_ask(timeline.committed, now):
+            leader.call_all(self.topic)
+        if self._stalls.is_asking:
+            passed = {rank: timeline.passed[rank] for rank in ledger.counted_on()}
+            if passed and (stall := self._stalls.verdict(passed, timeline.top, now)) is not None:
+                self._report(leader, [stall])
+
+    def _store_samples(self, leader: Leader) -> None:
+        samples, self._samples = self._samples, {}
+        # An evaluation job must not overwrite what training stored at the same step.
+        if not samples or leader.sink is None or not leader.sink.begun:
+            return
+        by_name: dict[str, dict[int, float]] = {}
+        for rank in sorted(samples):
+            for name, value in samples[rank].items():
+                if name not in self.session.book.claims:
+                    by_name.setdefault(name, {})[rank] = value
+        if not by_name:
+            return
+        found = list(by_name.values())
+        means = {name: sum(each.values()) / len(each) for name, each in by_name.items()}
+        rows = Rows.single(leader.ledger.timeline.committed, time.time(), dict(means))
+        rows.low = np.array([min(each.values()) for each in found], np.float64)
+        rows.high = np.array([max(each.values()) for each in found], np.float64)
+        rows.high_rank = np.array([max(each, key=each.__getitem__) for each in found], np.int32)
+        leader.sink.add_system(rows)
+
+    def _report(self, leader: Leader, findings: list[Finding]) -> None:
+        if not findings or leader.sink is None:
+            return
+        for finding in findings:
+            leader.sink.writer.add_event(Event(time=time.time(), **vars(finding)))
+        # When a model diverges, hundreds of metrics can turn NaN in one step.
+        message = " ".join(finding.message for finding in findings[:_MAX_NAMES_SAID])
+        if len(findings) > _MAX_NAMES_SAID:
+            message += f" {len(findings) - _MAX_NAMES_SAID} more like it are in the run's events."
+        self.session.notices.tell(message)
