@@ -20,7 +20,7 @@ def summarize(
     rows, ends = [], []
     for one in series:
         if len(one):
-            rows.append((_printable(one.name), f"{len(one):,}", *_statistics(one.values)))
+            rows.append((printable(one.name), f"{len(one):,}", *statistics(one.values)))
             ends += [one.steps[0], one.steps[-1]]
     facts = {
         "Run": name,
@@ -29,25 +29,26 @@ def summarize(
         "Error": (error or "").strip().rpartition("\n")[2],
         "Steps": f"{min(ends):,} to {max(ends):,}" if ends else "none",
     }
-    lines = [f"{label:<8}{_printable(text)}" for label, text in facts.items() if text]
+    lines = [f"{label:<8}{printable(text)}" for label, text in facts.items() if text]
     if rows:
         lines += ["", *_table([_HEADER, *rows])]
     return "\n".join(lines)
 
 
-def _statistics(values: np.ndarray) -> tuple[str, str, str]:
+def statistics(values: np.ndarray) -> tuple[str, str, str]:
+    """The last, lowest and highest value, for display."""
     if values.dtype == object:
-        return _cell(values[-1]), "", ""
+        return cell(values[-1]), "", ""
     # As in a series' `high`, NaN is highest: one NaN step must show.
-    return _cell(values[-1]), _cell(np.fmin.reduce(values)), _cell(values.max())
+    return cell(values[-1]), cell(np.fmin.reduce(values)), cell(values.max())
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.5g}"
     if not isinstance(value, str):
         return type(value).__name__
-    text = _printable(value[: _TEXT_WIDTH + 1])
+    text = printable(value[: _TEXT_WIDTH + 1])
     return text if len(text) <= _TEXT_WIDTH else text[: _TEXT_WIDTH - 3] + "..."
 
 
@@ -61,7 +62,10 @@ def _table(rows: list[tuple[str, ...]]) -> list[str]:
     return lines
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """With control codes, line breaks and changes of direction as backslash escapes."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
