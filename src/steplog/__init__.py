@@ -55,6 +55,7 @@ from steplog.recording.timers import (
     timed,
 )
 from steplog.store import Histogram, Image, list_runs, open_run
+from steplog.text import configure_logging, get_logger
 
 __version__ = "0.1.0"
 _extensions.health = _health.attach
@@ -84,7 +85,9 @@ __all__ = [
     "StopwatchMeter",
     "SummedMeter",
     "cached_lambda",
+    "configure_logging",
     "get_device",
+    "get_logger",
     "get_rank",
     "get_world_size",
     "group",

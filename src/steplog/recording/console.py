@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 from steplog import meters, ranks
-from steplog.recording import process, scope, writes
+from steplog.recording import process, writes
 from steplog.recording.names import named
 from steplog.recording.notices import general
 from steplog.recording.run import Run
 from steplog.recording.session import Session
+from steplog.recording.texts import open_session
 from steplog.recording.tracing import outside_graph
+from steplog.text import outputs, router
 
 
 class _DefaultRun(Run):
@@ -33,20 +36,15 @@ _accuracy_counts: weakref.WeakKeyDictionary[Session, itertools.count[int]]
 _accuracy_counts = weakref.WeakKeyDictionary()
 
 
-def _open_run() -> Session | None:
-    frames = scope.frames()
-    return frames[0].session if frames and frames[0].session.is_run else scope.newest_run()
-
-
 def _is_first_rank() -> bool:
-    session = _open_run()
+    session = open_session()
     return (session is not None and session.local) or ranks.get_rank() == 0
 
 
 def _session(call: str) -> Session | None:
     """Return the run that keeps rank 0's lines, opening the default one if need be."""
     global _default
-    if (session := _open_run()) is not None:
+    if (session := open_session()) is not None:
         return session
     if process.forked_from_run:
         general.say(
@@ -65,17 +63,9 @@ def _session(call: str) -> Session | None:
 
 
 def _print(text: str) -> None:
-    stream = sys.stdout
-    if stream is None:
-        return
+    router.write(logging.INFO, "steplog", text)
     try:
-        try:
-            stream.write(text + "\n")
-        except UnicodeEncodeError as error:
-            stream.write(
-                text.encode(error.encoding, "backslashreplace").decode(error.encoding) + "\n"
-            )
-        stream.flush()
+        outputs.show(sys.stdout, text + "\n")
     except (OSError, ValueError) as error:
         with contextlib.suppress(Exception):
             general.say("console", f"Cannot print ({error}); lines are still stored.")

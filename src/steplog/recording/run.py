@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 import threading
@@ -23,6 +24,7 @@ from steplog.recording.leader import Leader
 from steplog.recording.notices import general
 from steplog.recording.session import Session
 from steplog.recording.sink import Sink
+from steplog.recording.texts import Texts
 from steplog.recording.tracing import outside_graph
 from steplog.recording.waiting import FOLDER_TOKEN
 
@@ -113,6 +115,9 @@ class Run:
         self._dir = Path(os.path.abspath(os.path.expanduser(dir)))
         self._mirror = None if mirror is None else store.check_mirror_url(mirror, self._dir)
         self._ending = Ending(self._session, os.path.realpath(self._dir), self._finalize)
+        self._session.extension_factories.append(
+            functools.partial(Texts, folder=self._dir, chosen=self._chosen)
+        )
         self._make_current()
         self._session.start(self._on_bound)
         signals.watch(self._ending)

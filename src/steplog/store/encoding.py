@@ -62,9 +62,19 @@ def encode_rows(
     return _encoder.encode_lines(list(records)), packer.pack(rows, telling, objects)
 
 
-def encode_log(time: float, step: int, rank: int, level: str, logger: str, message: str) -> bytes:
+def encode_log(
+    time: float,
+    step: int,
+    rank: int,
+    level: str,
+    logger: str,
+    message: str,
+    ranks: tuple[int, ...] = (),
+) -> bytes:
     texts = encodable(level), encodable(logger), encodable(message)
-    return _encoder.encode(LogRecord(time, int(step), int(rank), *texts)) + b"\n"
+    level, logger, message = texts
+    record = LogRecord(time, int(step), int(rank), level, logger, message, ranks)
+    return _encoder.encode(record) + b"\n"
 
 
 def _unusual_rows(rows: Rows) -> set[int]:

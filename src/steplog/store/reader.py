@@ -21,6 +21,7 @@ import msgspec
 import numpy as np
 
 from steplog.store.attempt import Attempt
+from steplog.store.crashes import Crashes
 from steplog.store.files import Folder, open_folder
 from steplog.store.hiding import Horizon
 from steplog.store.parts import Moved
@@ -71,6 +72,7 @@ class RunReader:
         self._known: dict[str, Attempt] = {}
         self._damage: dict[str, None] = {}
         self._damaged_files: set[str] = set()
+        self._crashes = Crashes(folder, self._report)
         self._attempts()
 
     @property
@@ -97,7 +99,11 @@ class RunReader:
     @property
     def error(self) -> str | None:
         """The traceback that goes with `status`, if there is one."""
-        return self._speaker().manifest.error
+        manifest = self._speaker().manifest
+        if manifest.error or manifest.status == "finished":
+            return manifest.error
+        with self._lock:
+            return self._crashes.error_since(manifest.created)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -161,8 +167,9 @@ class RunReader:
             records: list[LogRecord] = []
             for attempt in self._attempts():
                 records += attempt.logs()
+            records = self._crashes.merged_into(records)
         if rank is not None:
-            records = [record for record in records if record.rank == rank]
+            records = [record for record in records if rank in (record.ranks or (record.rank,))]
         if least is not None:
             records = [r for r in records if _level_number(r.level, levels) >= least]
         return records
@@ -219,6 +226,9 @@ class RunReader:
                 attempts.append(self._known[name])
                 attempts[-1].read_manifest()
             attempts = [attempt for attempt in attempts if attempt.exists]
+            if not attempts and self._crashes.all():  # Rank 0 never got as far as an attempt.
+                attempts = [Attempt(0, self._folder, self._report)]
+                attempts[0].manifest.status = "failed"
             if not attempts:
                 raise FileNotFoundError(f"There is no run in {self._folder}.")
             return attempts

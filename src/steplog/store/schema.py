@@ -138,7 +138,7 @@ class RowRecord(msgspec.Struct, omit_defaults=True, gc=False):
     missing: tuple[int, ...] = ()
 
 
-class LogRecord(msgspec.Struct, frozen=True):
+class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """One stored message. `level` is a name, such as "INFO"."""
 
     time: float
@@ -147,6 +147,8 @@ class LogRecord(msgspec.Struct, frozen=True):
     level: str
     logger: str
     message: str
+    #: All who said it, if several did. `rank` is then the lowest.
+    ranks: tuple[int, ...] = ()
 
 
 class Event(msgspec.Struct, frozen=True):

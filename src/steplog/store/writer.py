@@ -160,10 +160,17 @@ class Writer:
         self._enqueue(_Item("rows", lines, len(rows), len(lines), columns))
 
     def add_log(
-        self, time: float, step: int, rank: int, level: str, logger: str, message: str
+        self,
+        time: float,
+        step: int,
+        rank: int,
+        level: str,
+        logger: str,
+        message: str,
+        ranks: tuple[int, ...] = (),
     ) -> None:
         if not self._forked():
-            line = encode_log(time, step, rank, level, logger, message)
+            line = encode_log(time, step, rank, level, logger, message, ranks)
             self._enqueue(_Item("messages", line, 1, len(line)))
 
     def add_event(self, event: Event) -> None:

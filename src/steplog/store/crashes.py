@@ -1,0 +1,81 @@
+"""A failing rank's own file, for the case that rank 0 could not store its error."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from steplog.store.files import Folder
+from steplog.store.schema import LogRecord
+
+_NAME = re.compile(r"crash-[0-9]+-[0-9a-f]+\.json")
+
+
+class Crash(msgspec.Struct):
+    time: float
+    rank: int
+    error: str | None
+    logs: list[LogRecord]
+
+
+def write(run: Path, rank: int, logs: list[LogRecord], error: str | None) -> None:
+    """`logs` are the rank's last lines, at least one, and `error` its traceback."""
+    run.mkdir(parents=True, exist_ok=True)
+    path = run / f"crash-{rank:04d}-{os.urandom(4).hex()}.json"
+    temporary = path.with_suffix(".tmp")
+    temporary.write_bytes(msgspec.json.encode(Crash(logs[-1].time, rank, error, logs)))
+    os.replace(temporary, path)
+
+
+class Crashes:
+    """The crash files of one run folder. Each is read once, since none ever changes."""
+
+    def __init__(self, folder: Folder, report: Callable[[str, str], None]) -> None:
+        self._folder, self._report = folder, report
+        self._read: dict[str, Crash | None] = {}
+
+    def all(self) -> list[Crash]:
+        """Oldest first."""
+        for name in filter(_NAME.fullmatch, self._folder.files()):
+            if name not in self._read:
+                try:
+                    self._read[name] = msgspec.json.decode(self._folder.read(name), type=Crash)
+                except ValueError as error:
+                    self._read[name] = None
+                    self._report(f"{self._folder}/{name}", f"the file is damaged ({error})")
+        return sorted(filter(None, self._read.values()), key=lambda crash: crash.time)
+
+    def error_since(self, time: float) -> str | None:
+        """The first traceback from `time` on, which is usually the cause of the others."""
+        return next((c.error for c in self.all() if c.error and c.time >= time), None)
+
+    def merged_into(self, records: list[LogRecord]) -> list[LogRecord]:
+        """Add the lines that `records` lack, each before the first record that is later."""
+        lines = [line for crash in self.all() for line in crash.logs]
+        if not lines:
+            return records
+        wanted = {line.message for line in lines}
+        known = {
+            (rank, record.message, None if record.ranks else record.time)
+            for record in records
+            if record.message in wanted
+            for rank in record.ranks or (record.rank,)
+        }
+        # A line that stands for several ranks has the time of only one of them.
+        lacking = [
+            line
+            for line in lines
+            if known.isdisjoint((line.rank, line.message, time) for time in (line.time, None))
+        ]
+        lacking.sort(key=lambda line: line.time)
+        lacking.reverse()
+        merged = []
+        for record in records:
+            while lacking and lacking[-1].time < record.time:
+                merged.append(lacking.pop())
+            merged.append(record)
+        return merged + lacking[::-1]

@@ -1,0 +1,157 @@
+"""Where a line goes, by its level and this process's rank."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable
+from datetime import tzinfo
+from typing import Protocol
+
+from steplog import ranks
+from steplog.text import lines, outputs
+from steplog.text.lines import Line
+from steplog.text.repeats import Repeats
+
+_NOTICE_PREFIX = re.compile(r"\Asteplog( \(rank \d+\))?: ")
+
+
+class Sink(Protocol):
+    """The open run. Any thread may call it, also from a signal handler."""
+
+    @property
+    def local(self) -> bool:
+        """Whether the run is this rank's alone."""
+
+    def store(self, line: Line) -> None: ...
+
+    def gather(self, line: Line) -> bool:
+        """Take a warning, to be shown and stored once for all ranks; or say no."""
+
+
+#: Set by whoever has runs.
+find_sink: Callable[[], Sink | None] = lambda: None  # noqa: E731
+#: Of the configuration in force.
+current: Router | None = None
+
+
+def place() -> tuple[int, str]:
+    """Return this process's rank, and its name if there are others."""
+    try:
+        rank = ranks.get_rank()
+        return rank, f"rank {rank}" if ranks.get_world_size() > 1 else ""
+    except (ValueError, RuntimeError):  # A malformed launcher setting, which `Run` reports.
+        return 0, ""
+
+
+class Router:
+    """Nothing here raises for a fault of the console or the file; each is reported once."""
+
+    def __init__(self, file: outputs.File | None, tz: tzinfo | None) -> None:
+        self.file, self.tz = file, tz
+        self._faults: set[str] = set()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget the counts, as a forked child must: they are its parent's to report."""
+        self._repeats, self._lock = Repeats(), threading.RLock()
+
+    def take(self, record: logging.LogRecord, *, shown: bool = False) -> None:
+        """Route a record. One that is `shown` elsewhere is only filed and stored."""
+        sink, (rank, who) = find_sink(), place()
+        if record.levelno < logging.WARNING and rank and not (sink and sink.local):
+            return
+        line = lines.from_record(record)
+        if record.levelno >= logging.WARNING or rank:
+            line = line._replace(who=who)
+        if record.name == "steplog":  # These are said once, and stored, by whoever says them.
+            message = _NOTICE_PREFIX.sub("", line.message)
+            self.show(line._replace(message=message, who=who if rank else ""))
+        elif shown:
+            self.write(line)
+            if sink is not None:
+                sink.store(line)
+        elif self._admit(line, (record.pathname, record.lineno)):
+            self._send(line, sink)
+
+    def report_repeats(self, *, everything: bool = False) -> None:
+        """Send the counts of what was held back, for the windows that are over or for all."""
+        if self._lock.acquire(timeout=1.0 if everything else 0):
+            try:
+                counts = self._repeats.expire(math.inf if everything else time.monotonic())
+            finally:
+                self._lock.release()
+            for count in counts:
+                self._send(count, find_sink())
+
+    def _admit(self, line: Line, statement: Hashable) -> bool:
+        with self._lock:  # No I/O and no other lock inside.
+            counts, passes = self._repeats.admit(line, statement, time.monotonic())
+        for count in counts:
+            self._send(count, find_sink())
+        return passes
+
+    def _send(self, line: Line, sink: Sink | None) -> None:
+        if sink is not None:
+            if logging.WARNING <= line.level < logging.ERROR and sink.gather(line):
+                return
+            sink.store(line)
+        self.show(line)
+
+    def show(self, line: Line) -> None:
+        """Print a line, and append it to the file."""
+        self.write(line)
+        self._print(line, "stderr" if line.level >= logging.ERROR else "stdout")
+
+    def write(self, line: Line) -> None:
+        """Append a line to the file."""
+        if (file := self.file) is not None:
+            try:
+                file.write(lines.for_file(line, self.tz))
+            except (OSError, ValueError) as error:
+                if file is self.file:
+                    self._fault("file", f"Cannot write {file.path} ({error}), so it lacks lines.")
+
+    def _print(self, line: Line, name: str) -> None:
+        stream = getattr(sys, name)
+        colour = outputs.is_terminal(stream) and not os.environ.get("NO_COLOR")
+        try:
+            outputs.show(stream, lines.for_console(line, self.tz, colour), guest=bool(line.who))
+        except (OSError, ValueError) as error:
+            self._fault(name, f"Cannot print to {name} ({error}). Files and the run go on.")
+
+    def _fault(self, cause: str, message: str) -> None:
+        if cause in self._faults:
+            return
+        self._faults.add(cause)
+        line = Line(time.time(), logging.WARNING, "steplog", lines.fit(message), place()[1])
+        self.write(line)
+        self._print(line, "stdout" if cause == "stderr" else "stderr")
+        with contextlib.suppress(Exception):
+            if (sink := find_sink()) is not None:
+                sink.store(line)
+
+
+_plain = Router(None, None)
+
+
+def show(line: Line) -> None:
+    """Print and file a line of any rank, whether or not logging is configured here."""
+    (current or _plain).show(line)
+
+
+def write(level: int, logger: str, message: str, who: str = "") -> None:
+    """Append to the configured file, if there is one, what was printed in another way."""
+    if (router := current) is not None:
+        router.write(Line(time.time(), level, logger, lines.fit(message), who))
+
+
+def report_repeats(*, everything: bool = False) -> None:
+    if (router := current) is not None:
+        router.report_repeats(everything=everything)
