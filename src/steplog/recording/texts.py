@@ -1,4 +1,4 @@
-"""Between Python's logging and a run: stores lines, gathers warnings, and keeps a rank's last words.
+"""Between logging and a run: stores lines, gathers warnings, and keeps a rank's last words.
 
 A warning is handed to rank 0 only once that has answered; otherwise its own rank prints it. A
 failing rank cannot learn whether rank 0 has stored its error, so it always writes its crash file,
@@ -155,8 +155,12 @@ class Texts(Extension):
         self._closing = True
         _open.pop(self.session, None)
         if self.session.final is None:
-            self._print_undelivered()
             self._write_crash_file()
+        else:
+            self._sent.clear()
+        self._print_undelivered()
+        if self._engine.done.is_set():  # A worker that has failed never got to `finish`.
+            self._release(math.inf)
         self._spoke = None  # It keeps the process group's store alive.
         if self._crash_writer is not None:
             self._crash_writer.join(_DISK_PATIENCE)

@@ -36,7 +36,7 @@ class Line(NamedTuple):
 
 
 def fit(message: str) -> str:
-    """Return text that UTF-8 can carry. Of a long one both ends stay: a traceback needs its last."""
+    """Return text that UTF-8 can carry. A long one keeps both ends, as a traceback must."""
     if (excess := len(message) - MAX_CHARACTERS) > 0:
         half = MAX_CHARACTERS // 2
         note = f"[... {excess:,} characters cut: the limit is {MAX_CHARACTERS:,} ...]"
