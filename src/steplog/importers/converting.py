@@ -1,0 +1,96 @@
+"""A source to a run folder, which appears whole, by one rename, or not at all."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from steplog.importers.delimited import read_csv
+from steplog.importers.events import read_events
+from steplog.importers.hparams import read_hparams
+from steplog.importers.points import Points
+from steplog.importers.records import read_json_lines, read_trainer_state
+from steplog.importers.restarts import find_restarts, note_repeats
+from steplog.importers.source import Imported, Progress, Source, SourceError
+from steplog.importers.writing import write_attempt
+from steplog.store import check_run_dir
+from steplog.store.schema import HistogramRecord, ImageRecord, TextRecord, attempts_in
+
+
+def convert(
+    source: Source,
+    dest: str | os.PathLike[str],
+    progress: Progress | None = None,
+    *,
+    step: str | None = None,
+    decimal: str | None = None,
+) -> Imported:
+    """Write `source` as a run in `dest`, a new or empty folder.
+
+    `progress(done, total)` is called with bytes read. `step` names the column or key of the step,
+    and `decimal` is "." or ",", for files that leave them open. Raises `SourceError` for a source
+    that cannot be read, `FileExistsError` if `dest` is taken, and `OSError` if writing fails.
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
+    check_dest(dest)
+    target = Path(dest).resolve()
+    above = next(folder for folder in target.parents if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=".importing-", dir=above) as scratch:
+        points = Points(source.path, Path(scratch))
+        _read(source, points, progress or (lambda done, total: None), step, decimal)
+        restarts = find_restarts(points)
+        stretches = list(zip([0, *restarts], [*restarts, len(points)], strict=True))
+        note_repeats(points, stretches)
+        run = Path(scratch, "run")
+        for first, stop in stretches:
+            write_attempt(run, source.name, points, first, stop, restarts.get(first))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists():
+            target.rmdir()  # Fails if anything has arrived meanwhile.
+        run.rename(target)
+    kinds = Counter(map(type, points.objects.values()))
+    return Imported(
+        dest=Path(dest),
+        series=len(points.ids),
+        scalars=len(points) - len(points.objects),
+        histograms=kinds[HistogramRecord],
+        images=kinds[ImageRecord],
+        texts=kinds[TextRecord],
+        attempts=len(stretches),
+        skipped=points.skipped(),
+        notes=tuple(points.notes),
+    )
+
+
+def check_dest(dest: str | os.PathLike[str]) -> None:
+    """Raise unless `dest` is a new or empty folder."""
+    if "://" in os.fspath(dest):
+        raise ValueError(f"Cannot import to the URL {os.fspath(dest)!r}. Pass a local folder.")
+    check_run_dir(dest)
+    if os.path.isdir(dest):
+        if names := os.listdir(dest):
+            held = "already holds a run" if attempts_in(names) else "is not empty"
+            raise FileExistsError(f"{dest} {held}. Import into a new folder, or remove this one.")
+        if os.path.samefile(dest, "."):
+            raise FileExistsError(f"{dest} is the working folder. Import into a new one below it.")
+
+
+def _read(
+    source: Source, points: Points, progress: Progress, step: str | None, decimal: str | None
+) -> None:
+    if source.kind == "tensorboard":
+        read_events(source, points, progress)
+    elif source.kind == "csv":
+        read_csv(source.path, points, progress, step, decimal)
+    elif source.kind == "jsonl":
+        read_json_lines(source.path, points, progress, step)
+    else:
+        read_trainer_state(source.path, points, progress, step)
+    if not len(points):
+        reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
+        problem = f"it holds no values.{reasons} Import it once training has logged some."
+        raise SourceError.at(source.path, None, problem)
+    read_hparams(source.config_file(), points)

@@ -1,0 +1,80 @@
+"""The points of a source, in the order written, as every reader hands them over.
+
+They stay in memory, at 28 bytes each, since a restart shows only once all are known. Pictures wait
+in a scratch folder.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steplog.importers.source import SourceError
+from steplog.store.schema import ImageRecord, StoredObject, encodable, image_name
+
+MAX_POINTS = 100_000_000
+MAX_NAMES = 1_000_000
+_MAX_CAUSES = 50
+POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("id", "i4")])
+
+
+class Points:
+    def __init__(self, source: Path, scratch: Path) -> None:
+        self.source, self.scratch = source, scratch
+        self.ids: dict[str, int] = {}  # In order of first use.
+        self.objects: dict[int, StoredObject] = {}  # By place, for points that are no numbers.
+        self.file_starts: list[int] = []  # Places.
+        self.declared: dict[int, int] = {}  # By place: the first step after a declared restart.
+        self.lines = array("q")  # For each point of a text file.
+        self.config: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self._data = bytearray()
+        self._images = 0
+        self._skipped: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._data) // POINT.itemsize
+
+    def id(self, name: str) -> int:
+        if len(self.ids) > MAX_NAMES:
+            raise self._too_many(f"{MAX_NAMES:,} series")
+        return self.ids.setdefault(encodable(name), len(self.ids))
+
+    def extend(self, points: np.ndarray, objects: dict[int, StoredObject]) -> None:
+        """`objects` are by place in `points`."""
+        first = len(self)
+        if first + len(points) > MAX_POINTS:
+            raise self._too_many(f"{MAX_POINTS:,} points")
+        self.objects.update((first + place, value) for place, value in objects.items())
+        self._data += points.tobytes()
+
+    def all(self) -> np.ndarray:
+        return np.frombuffer(self._data, POINT)
+
+    def keep_image(self, png: bytes, width: int, height: int) -> ImageRecord:
+        self._images += 1
+        record = ImageRecord(image_name(self._images), width, height)
+        (self.scratch / "images").mkdir(exist_ok=True)
+        (self.scratch / record.path).write_bytes(png)
+        return record
+
+    def skip(self, cause: str, where: str, count: int = 1) -> None:
+        if cause not in self._first and len(self._first) >= _MAX_CAUSES:
+            cause = "Other things that cannot be imported"
+        self._skipped[cause] += count
+        self._first.setdefault(cause, where)
+
+    def skipped(self) -> tuple[str, ...]:
+        return tuple(
+            f"{cause} ({self._first[cause]}{f', and {n - 1:,} more' if n > 1 else ''})."
+            for cause, n in self._skipped.items()
+        )
+
+    def _too_many(self, limit: str) -> SourceError:
+        problem = f"it has more than the limit of {limit}. Import it in parts."
+        return SourceError.at(self.source, None, problem)

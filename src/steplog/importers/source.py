@@ -1,0 +1,76 @@
+"""What is imported, and what comes of it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Kind = Literal["tensorboard", "csv", "jsonl", "trainer_state"]
+Progress = Callable[[int, int], None]  # Bytes read, and bytes in all.
+
+
+class SourceError(ValueError):
+    """A source cannot be read. The message names the file, the line and the cure."""
+
+    @classmethod
+    def at(cls, path: Path, line: int | None, problem: str) -> SourceError:
+        return cls(f"{path}, line {line}: {problem}" if line else f"{path}: {problem}")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One run's worth of another tool's logs: a file, or a folder of event files."""
+
+    path: Path
+    name: str  # Relative to the folder searched, with "/", and unique in one search.
+    kind: Kind
+
+    def files(self) -> list[Path]:
+        """The files that hold its points, oldest first."""
+        if not self.path.is_dir():
+            return [self.path]
+        paths = [self.path / name for name in sorted(os.listdir(self.path)) if is_events(name)]
+        return [path for path in paths if path.is_file()]
+
+    def config_file(self) -> Path:
+        """Where Lightning would have put the hyperparameters."""
+        return (self.path if self.path.is_dir() else self.path.parent) / "hparams.yaml"
+
+    def stamp(self) -> str:
+        """Hex digits that change when its files do. Nothing is opened, and nothing raised."""
+        seen = []
+        with suppress(OSError):
+            for path in (*self.files(), self.config_file()):
+                status = path.stat()
+                seen.append((str(path), status.st_size, status.st_mtime_ns, status.st_ino))
+        return hashlib.sha256(ascii(seen).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The result of `convert`. The counts include points that a restart hides."""
+
+    dest: Path
+    series: int
+    scalars: int
+    histograms: int
+    images: int
+    texts: int
+    attempts: int
+    skipped: tuple[str, ...]  # What is not in the run, and why: one sentence for each cause.
+    notes: tuple[str, ...]  # How anything open to doubt was read.
+
+
+def is_events(name: str) -> bool:
+    return "tfevents" in name and not name.startswith("._") and not name.endswith(".profile-empty")
+
+
+def shown(value: object) -> str:
+    """A user's value in a message: quoted, on one line, and short."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
