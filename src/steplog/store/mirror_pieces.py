@@ -20,7 +20,7 @@ HEARTBEAT = "heartbeat"  # Sent instead of the manifest, whose config may be lar
 SEED_BYTES = 2**15  # zlib's window
 _NAME = re.compile(r"(.+\.jsonl)\.(0|[1-9][0-9]*)-([1-9][0-9]*)-(0|[1-9][0-9]*)\.z")
 _LONG_NUMBER = re.compile(rb"(?<=[:,\[])-?[0-9][0-9.]{12,}(?:e-[0-9]+)?")
-_SHORTENED = re.compile(rb"\x01([0-9a-f]{8})")
+_SHORTENED = re.compile(rb"\x01([0-9a-f]{8}|-)")
 
 
 class Piece(NamedTuple):
@@ -68,13 +68,16 @@ def _shorten(match: re.Match[bytes]) -> bytes:
     return b"\x01" + bits.hex().encode() if _spell(bits) == match[0] else match[0]
 
 
+def _lengthen(match: re.Match[bytes]) -> bytes:
+    return b"\x01" if match[1] == b"-" else _spell(bytes.fromhex(match[1].decode()))
+
+
 def _spell(bits: bytes) -> bytes:
     return repr(struct.unpack(">f", bits)[0]).encode()
 
 
 def pack(data: bytes, seed: bytes) -> bytes:
-    # JSON has no byte 1 of its own, unless it is damaged already.
-    data = _LONG_NUMBER.sub(_shorten, data.replace(b"\x01", b"?"))
+    data = _LONG_NUMBER.sub(_shorten, data.replace(b"\x01", b"\x01-"))
     # Z_FILTERED skips the short matches that random digits offer, which cost more than they save.
     packer = zlib.compressobj(6, strategy=zlib.Z_FILTERED, zdict=seed)
     return packer.compress(data) + packer.flush()
@@ -100,8 +103,8 @@ def assemble(
 def _unpack(packed: bytes, seed: bytes, size: int) -> bytes:
     unpacker = zlib.decompressobj(zdict=seed)
     try:
-        data = unpacker.decompress(packed, size + 1)
+        data = unpacker.decompress(packed, 2 * size + 1)
     except zlib.error:
         data = b""
-    data = _SHORTENED.sub(lambda match: _spell(bytes.fromhex(match[1].decode())), data)
+    data = _SHORTENED.sub(_lengthen, data)
     return data if unpacker.eof and len(data) == size else b"?" * (size - 1) + b"\n"
