@@ -4,6 +4,10 @@ Run `make demo`, or `torchrun --standalone --nproc-per-node=2 examples/digits.py
 """
 
 import argparse
+import os
+import shlex
+import shutil
+import sys
 
 import torch
 from sklearn.datasets import load_digits
@@ -66,6 +70,11 @@ def main(args):
         print(f"  {accuracy:.6f}  steplog, merged from {sl.get_world_size()} rank(s)")
         print(f"  {expected:.6f}  scikit-learn, same weights, whole set\n")
         print(sl.open_run(run.model_dir))
+        # `make demo` does not activate its environment, so steplog may not be on the PATH.
+        python = os.path.relpath(sys.executable)
+        steplog = ["steplog"] if shutil.which("steplog") else [python, "-m", "steplog"]
+        command = shlex.join([*steplog, "view", os.path.relpath(run.model_dir)])
+        print(f"\nTo see its charts, run: {command}")
 
 
 if __name__ == "__main__":

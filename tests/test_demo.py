@@ -1,4 +1,7 @@
+import json
 import re
+import shlex
+import subprocess
 
 import pytest
 import torch
@@ -40,5 +43,10 @@ def test_the_demo_on_two_ranks_stores_and_prints_the_accuracy_that_scikit_learn_
 
     printed = re.findall(r"(\S+)  (steplog|scikit-learn),", result.stdout)
     assert printed == [(f"{expected:.6f}", "steplog"), (f"{expected:.6f}", "scikit-learn")]
-    assert result.stdout.endswith(f"{run}\n")
+    before, _, command = result.stdout.rpartition("\nTo see its charts, run: ")
+    assert before.endswith(f"{run}\n")
+    *program, verb, folder = shlex.split(command)
+    assert verb == "view"
+    shown = subprocess.run([*program, "show", "--json", folder], capture_output=True, check=True)
+    assert json.loads(shown.stdout)["path"] == run.path
     assert "\x1b" not in result.stdout

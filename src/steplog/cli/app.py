@@ -30,11 +30,11 @@ class Format(StrEnum):
 
 Paths = Annotated[
     list[str] | None,
-    Argument(metavar="[PATH]...", help="Folders or URLs with runs. [default: $STEPLOG_DIR, runs]"),
+    Argument(metavar="PATH", help="Folders or URLs with runs. [default: $STEPLOG_DIR, runs]"),
 ]
 OneRun = Annotated[
     str | None,
-    Argument(metavar="[RUN]", help="A run's folder or URL. Of several runs in it, the newest."),
+    Argument(metavar="RUN", help="A run's folder or URL. Of several runs in it, the newest."),
 ]
 Names = Annotated[
     list[str] | None,

@@ -1,0 +1,166 @@
+"""`steplog export`. A cell with no point is null, which is not NaN; numbers lose no digit."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from steplog.cli.errors import say
+from steplog.cli.finding import choose, find_run
+from steplog.cli.output import STDOUT, check_output, opened
+from steplog.cli.screen import as_json
+from steplog.store import RunReader
+from steplog.store.arrow import from_numbers, from_texts
+from steplog.store.summary import printable
+
+_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_BATCH_CELLS = 2**20
+
+Guard = Callable[[str], str]
+
+
+class _Column(NamedTuple):
+    name: str
+    steps: np.ndarray
+    times: np.ndarray
+    values: np.ndarray  # all float64, or all str
+
+
+def export_run(
+    path: str, output: str, format: str | None, wide: bool, patterns: list[str], force: bool
+) -> None:
+    if format is None:
+        format = "csv" if output == STDOUT else _SUFFIXES.get(os.path.splitext(output)[1].lower())
+    if format is None:
+        raise ValueError(f"The name {output} tells no format. Pass --format csv, jsonl or parquet.")
+    terminal = output == STDOUT and sys.stdout.isatty()
+    if terminal and format == "parquet":
+        raise ValueError("Parquet is not for a terminal. Pass --output FILE.")
+    run = find_run(path, or_newest=False)
+    check_output(output, [run], force)
+    columns = _read(run, choose(run.names(), patterns))
+
+    def guard(text: str) -> str:
+        if format != "csv":
+            return text
+        text = f"'{text}" if _FORMULA.match(text) else text
+        return printable(text) if terminal else text
+
+    with opened(output, force) as file:
+        rows = _write(file, format, (_wide if wide else _long)(columns, guard))
+    if output != STDOUT:
+        say(f"wrote {rows:,} row{'s' * (rows != 1)} to {output}")
+
+
+def _read(run: RunReader, names: list[str]) -> list[_Column]:
+    """A series that holds both numbers and text gives two columns."""
+    columns, left_out = [], []
+    for series in map(run.series, names):
+        whole = _Column(series.name, series.steps, series.times, series.values)
+        if series.values.dtype != object:
+            columns.append(whole)
+            continue
+        kept = 0
+        for kind, dtype in ((float, float), (str, object)):
+            if at := [i for i, value in enumerate(series.values) if isinstance(value, kind)]:
+                values = whole.values[at].astype(dtype)
+                columns.append(_Column(whole.name, whole.steps[at], whole.times[at], values))
+                kept += len(at)
+        if kept < len(series):
+            left_out.append(series.name)
+    if left_out:
+        some = ", ".join(left_out[:5]) + (
+            f" and {len(left_out) - 5:,} more" if left_out[5:] else ""
+        )
+        say(f"histograms and images are left out: {some}")
+    return columns
+
+
+def _long(columns: list[_Column], guard: Guard) -> Iterator[Any]:
+    """At least one table, so that there is always a header."""
+    steps = np.concatenate([np.empty(0, np.int64), *(c.steps for c in columns)])
+    times = np.concatenate([[], *(c.times for c in columns)])
+    is_text = np.array([c.values.dtype == object for c in columns], bool)
+    parts = (np.zeros(len(c.steps)) if c.values.dtype == object else c.values for c in columns)
+    numbers = np.concatenate([[], *parts])
+    ids = np.repeat(np.arange(len(columns), dtype=np.int32), [len(c.steps) for c in columns])
+    names = from_texts([guard(c.name).encode() for c in columns])
+    texts = [guard(text).encode() for c in columns if c.values.dtype == object for text in c.values]
+    words = from_texts(texts, is_text[ids]) if texts else None
+    order = np.argsort(steps, kind="stable")
+    for at in np.array_split(order, 1 + 4 * len(order) // _BATCH_CELLS):
+        batch = {
+            "step": from_numbers(steps[at]),
+            "time": from_numbers(times[at]),
+            "name": names.take(from_numbers(ids[at])),
+            "value": from_numbers(numbers[at], ~is_text[ids[at]]),
+        }
+        yield pa.table(batch if words is None else batch | {"text": words.take(from_numbers(at))})
+
+
+def _wide(columns: list[_Column], guard: Guard) -> Iterator[Any]:
+    headers = _headers([guard(column.name) for column in columns])
+    every = np.unique(np.concatenate([np.empty(0, np.int64), *(c.steps for c in columns)]))
+    size = max(_BATCH_CELLS // (len(columns) + 2), 1024)
+    for start in range(0, max(len(every), 1), size):
+        steps = every[start : start + size]
+        times, cells = np.full(len(steps), -np.inf), []
+        for column in columns:
+            span = slice(0)
+            if len(steps):
+                first = np.searchsorted(column.steps, steps[0])
+                span = slice(first, np.searchsorted(column.steps, steps[-1], "right"))
+            at, valid = np.searchsorted(steps, column.steps[span]), np.zeros(len(steps), bool)
+            valid[at], times[at] = True, np.maximum(times[at], column.times[span])
+            if column.values.dtype == object:
+                cells.append(from_texts([guard(t).encode() for t in column.values[span]], valid))
+            else:
+                numbers = np.zeros(len(steps))
+                numbers[at] = column.values[span]
+                cells.append(from_numbers(numbers, valid))
+        yield pa.table([from_numbers(steps), from_numbers(times), *cells], names=headers)
+
+
+def _headers(names: list[str]) -> list[str]:
+    """All different: a series called "step" becomes "step_1", unless another has that name."""
+    headers, reserved = dict.fromkeys(["step", "time"]), set(names)
+    for name in names:
+        header, number = name, 0
+        while header in headers or (number and header in reserved):
+            header = f"{name}_{(number := number + 1)}"
+        if number:
+            say(f"the column name {name!r} is taken, so that series is in {header!r}")
+        headers[header] = None
+    return list(headers)
+
+
+def _write(file: BinaryIO, format: str, tables: Iterator[Any]) -> int:
+    rows = 0
+    if format == "parquet":
+        import pyarrow.parquet
+
+        first = next(tables)
+        with pyarrow.parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
+                rows += len(table)
+        return rows + len(first)
+    import pyarrow.csv
+
+    for i, table in enumerate(tables):
+        if format == "csv":
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not i))
+        else:
+            for row in table.to_pylist():
+                present = {key: value for key, value in row.items() if value is not None}
+                file.write(as_json(present).encode() + b"\n")
+        rows += len(table)
+    return rows

@@ -1,0 +1,109 @@
+"""`steplog tail`. Following outlasts the end of an attempt, since another may begin."""
+
+from __future__ import annotations
+
+import logging
+import select
+import sys
+import time
+from contextlib import suppress
+
+import msgspec
+
+from steplog.cli.errors import say
+from steplog.cli.finding import find_run
+from steplog.cli.screen import Screen, as_json
+from steplog.store import RunReader
+from steplog.store.overview import LogCursor
+from steplog.store.parts import Moved
+from steplog.store.reader import _level_number
+from steplog.store.schema import LogRecord
+
+_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
+
+
+def tail_run(
+    path: str, follow: bool, last: int | None, level: str | None, ranks: list[int], json: bool
+) -> None:
+    levels, screen = logging.getLevelNamesMapping(), Screen()
+    least = _least(level, levels)
+    run = find_run(path, or_newest=True)
+    cursor = LogCursor(run)
+
+    def unseen() -> list[LogRecord]:
+        return [
+            record
+            for record in cursor.advance()
+            if _level_number(record.level, levels) >= least
+            and (not ranks or not set(ranks).isdisjoint(record.ranks or (record.rank,)))
+        ]
+
+    def write(records: list[LogRecord]) -> None:
+        for record in records:
+            if json:
+                print(as_json(msgspec.structs.asdict(record)))
+            else:
+                print(_line(screen, record, _level_number(record.level, levels)))
+        sys.stdout.flush()
+
+    records = unseen()
+    write(records if last is None else records[max(len(records) - last, 0) :])
+    if not follow:
+        if not records:
+            say("no message matches" if level or ranks else "this run has no messages")
+        return
+    told = f"attempt {run.attempts[-1]} is running"
+    with suppress(KeyboardInterrupt):
+        while True:
+            records = []
+            try:
+                records = unseen()
+                state = _state(cursor.run)
+            except (OSError, Moved) as error:
+                state = f"cannot read the run, and will keep trying: {error}"
+            write(records)
+            if state != told:
+                say(told := state)
+            _pause(_REMOTE_POLL_SECONDS if "://" in run.path else _POLL_SECONDS)
+
+
+def _least(level: str | None, levels: dict[str, int]) -> int:
+    if level is None or level.isdecimal():
+        return int(level or 0)
+    if level.upper() not in levels:
+        raise ValueError(
+            f"Unknown level {level!r}. Pass debug, info, warning, error, critical or a number."
+        )
+    return levels[level.upper()]
+
+
+def _state(run: RunReader) -> str:
+    if (status := run.status) == "running":
+        return f"attempt {run.attempts[-1]} is running"
+    return f"the run's status is {status}; waiting for another attempt (Ctrl-C ends)"
+
+
+def _pause(seconds: float) -> None:
+    """Sleep, but notice a closed pipe even if the run says nothing more."""
+    if not hasattr(select, "poll"):
+        time.sleep(seconds)
+        return
+    watcher = select.poll()
+    watcher.register(sys.stdout, 0)
+    if events := watcher.poll(1000 * seconds):
+        if not events[0][1] & select.POLLNVAL:  # macOS cannot poll a terminal.
+            raise BrokenPipeError
+        time.sleep(seconds)
+
+
+def _line(screen: Screen, record: LogRecord, level: int) -> str:
+    style = "red" if level >= logging.ERROR else "yellow" if level >= logging.WARNING else "dim"
+    clock = "--:--:--"
+    with suppress(OverflowError, OSError, ValueError):
+        clock = time.strftime("%H:%M:%S", time.localtime(record.time))
+    who = f"r{record.rank}" + (f"+{len(record.ranks) - 1}" if record.ranks[1:] else "")
+    lead = screen.paint(f"{clock} {record.step:>7} {who:<4}", "dim")
+    lines = record.message.rstrip("\n").replace("\r\n", "\n").split("\n")
+    # Later lines are indented, so that none can pass for a message of its own.
+    message = "\n    ".join(screen.clean(line.expandtabs()) for line in lines)
+    return f"{lead} {screen.paint(f'{record.level:<7}', style)} {message}"

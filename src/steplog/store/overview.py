@@ -1,0 +1,100 @@
+"""What lists and summaries ask of a run, each at less cost than the reader's public calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from steplog.store.hiding import Horizon
+from steplog.store.reader import RunReader
+from steplog.store.schema import LogRecord
+
+_PROBES = 8  # Series asked for steps newer than the manifest's.
+
+
+@dataclass(frozen=True)
+class Overview:
+    step: int | None  # The last one that is visible.
+    created: float
+    updated: float
+    world_size: int
+    host: str | None
+    git_commit: str | None
+
+
+def overview(run: RunReader) -> Overview:
+    """From the manifests alone, if the run has ended."""
+    manifests = [attempt.manifest for attempt in run._attempts()]
+    steps, horizon = [], Horizon()
+    for manifest in reversed(manifests):
+        if manifest.last_step is not None and not horizon.hides_all_from(None):
+            steps.append(min(manifest.last_step, horizon.step))
+        horizon = horizon.behind(manifest)
+    if not all(manifest.ended for manifest in manifests):  # It is written only every heartbeat.
+        known = max(steps, default=None)
+        for name in run.names()[:_PROBES]:
+            steps += run.series(name, start=known).steps[-1:].tolist()
+    trained = next((m for m in reversed(manifests) if m.start), manifests[-1])
+    return Overview(
+        step=max(steps, default=None),
+        created=manifests[0].created,
+        updated=max(max(m.heartbeat, m.created) for m in manifests),
+        world_size=trained.world_size,
+        host=trained.host,
+        git_commit=trained.git_commit,
+    )
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def differing(configs: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The keys that not all have with the same value. By `repr`, NaN equals NaN, and 1 not True."""
+    configs = list(configs)
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [k for k in keys if len({repr(c[k]) if k in c else None for c in configs}) > 1]
+
+
+class LogCursor:
+    """Gives each message of a run once, whichever attempt or crash file it appears in."""
+
+    def __init__(self, run: RunReader) -> None:
+        self._begin(run)
+
+    def _begin(self, run: RunReader) -> None:
+        self.run = run
+        self._created = run._attempts()[0].manifest.created
+        self._given: dict[int, int] = {}  # by attempt
+        self._crashes = 0
+        self._early: set[LogRecord] = set()  # From crash files; rank 0 may yet store them too.
+
+    def advance(self) -> list[LogRecord]:
+        # A reader takes ended attempts as final, so only a new one sees a folder made anew.
+        fresh = RunReader(self.run._folder)
+        if fresh._attempts()[0].manifest.created != self._created:
+            self._begin(fresh)
+        run, new = self.run, []
+        attempts = run._attempts()
+        for attempt in attempts:
+            key = attempt.number
+            records = list(islice(attempt.logs(), given := self._given.get(key, 0), None))
+            self._given[key] = given + len(records)
+            new += [r for r in records if r not in self._early] if self._early else records
+        if (crashes := len(run._crashes.all())) != self._crashes:
+            self._crashes = crashes
+            stored = [record for attempt in attempts for record in attempt.logs()]
+            known = {*stored, *self._early}
+            lacking = [r for r in run._crashes.merged_into(stored) if r not in known]
+            self._early.update(lacking)
+            new = sorted([*new, *lacking], key=lambda record: record.time)
+        return new

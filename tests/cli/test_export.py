@@ -1,0 +1,76 @@
+import csv
+import io
+import json
+import math
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet
+import pytest
+
+import steplog as sl
+from steplog.cli import exporting
+
+READERS = {
+    "csv": lambda path: pd.read_csv(path, engine="pyarrow"),
+    "jsonl": lambda path: pd.DataFrame(map(json.loads, Path(path).read_text().splitlines())),
+    "parquet": pd.read_parquet,
+}
+
+
+@pytest.mark.parametrize("format", READERS)
+def test_both_layouts_hold_the_exact_values_across_batches(cli, store, format, monkeypatch):
+    monkeypatch.setattr(exporting, "_BATCH_CELLS", 1000)
+    a, b = [-i / 7 for i in range(2500)], [2.0**53, None, 1e-300] * 500
+    store("run", {"a": a, "b": b, "other": [1]})
+    cli("export", "run", "-o", f"long.{format}", "-m", "[ab]")
+    cli("export", "run", "-o", f"wide.{format}", "-m", "a", "-m", "b", "--wide")
+    long, wide = READERS[format](f"long.{format}"), READERS[format](f"wide.{format}")
+    expected = pd.DataFrame({"a": pd.Series(a), "b": pd.Series(b)}).rename(index=lambda i: i + 1)
+    for found in (long.pivot(index="step", columns="name", values="value"), wide.set_index("step")):
+        found = found.drop(columns="time", errors="ignore")
+        pd.testing.assert_frame_equal(found, expected, check_names=False, check_exact=True)
+    assert wide["time"].tolist() == [1000 + i for i in range(2500)]
+
+
+def test_a_series_called_step_does_not_replace_the_step(cli, store):
+    store("run", {"step": [10], "step_1": [20], "time": [30]})
+    row = json.loads(cli("export", "run", "--wide", "--format", "jsonl").stdout)
+    assert row == {"step": 1, "time": 1000, "step_2": 10, "step_1": 20, "time_1": 30}
+
+
+def test_formulas_stay_text_in_csv_and_negative_numbers_stay_numbers(cli, store):
+    store("run", {"=1+1": [-2.5], "@t": ['-2+3,"x"\ny']})
+    header, row = csv.reader(io.StringIO(cli("export", "run", "--wide").stdout))
+    assert (header[2:], row[2:]) == (["'=1+1", "'@t"], ["-2.5", '\'-2+3,"x"\ny'])
+    _, *rows = csv.reader(io.StringIO(cli("export", "run").stdout))
+    assert [row[2:] for row in rows] == [["'=1+1", "-2.5", ""], ["'@t", "", '\'-2+3,"x"\ny']]
+    assert '"=1+1"' in cli("export", "run", "--format", "jsonl").stdout
+
+
+def test_nan_differs_from_no_point_and_what_is_left_out_is_said(cli, store):
+    store("run", {"x": [math.nan, None], "y": [1, -math.inf], "h": [sl.Histogram([0, 1], [1])]})
+    result = cli("export", "run", "--wide", "--format", "parquet")
+    first, second = pyarrow.parquet.read_table(io.BytesIO(result.stdout_bytes))["x"].to_pylist()
+    assert math.isnan(first)
+    assert second is None
+    assert result.stderr.endswith("left out: h\n")
+    lines = cli("export", "run", "--format", "jsonl").stdout.splitlines()
+    assert [json.loads(line)["value"] for line in lines] == ["NaN", 1, "-Infinity"]
+
+
+def test_an_empty_run_gives_a_header(cli, store):
+    store("run")
+    assert cli("export", "run").stdout == '"step","time","name","value"\n'
+    assert cli("export", "run", "--wide").stdout == '"step","time"\n'
+
+
+@pytest.mark.parametrize("command", ["export", "report"])
+def test_a_file_is_replaced_only_by_force(cli, store, command):
+    store("run", {"the-name": [1]})
+    (out := Path("out.csv")).write_text("mine")
+    assert "--force" in cli(command, "run", "-o", out, code=1).stderr
+    assert out.read_text() == "mine"
+    cli(command, "run", "-o", out, "--force")
+    assert "the-name" in out.read_text()
+    assert sorted(path.name for path in Path().iterdir()) == ["out.csv", "run"]
