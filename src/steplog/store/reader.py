@@ -13,7 +13,7 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -41,6 +41,7 @@ from steplog.store.summary import summarize
 
 if TYPE_CHECKING:
     import pyarrow
+    from bokeh.plotting import figure
 
 _DAMAGE_REPORTS = 1000
 _LOOKS = 100
@@ -205,6 +206,17 @@ class RunReader:
         del order
         words = from_texts(names).take(from_numbers(ids))
         return pa.table({"step": step, "time": time, "name": words, "value": value})
+
+    def plot(self, names: str | Iterable[str] | None = None) -> figure:
+        """A Bokeh figure of these series, or of the first ten numeric ones outside system/."""
+        from steplog.store.notebook import plot
+
+        return plot(self, names)
+
+    def _repr_html_(self) -> str:
+        from steplog.store.notebook import as_html
+
+        return as_html(self)
 
     def __repr__(self) -> str:
         return f"RunReader({self.path!r})"
