@@ -8,7 +8,8 @@ each way's files are read back: a step that is missing, or coalesced, fails the 
 
 A shared core can run at half speed for a second at a time. So within each process the JSON line
 takes turns with the way that is measured, in `BLOCKS` blocks each, and its time is taken out of
-that way's. A ratio to JSON is of the same process, the median of `--repeats`.
+that way's. A ratio to JSON is of the same process, the median of `--repeats`. A peer's
+figure is its own ratio to JSON, times the JSON time beside steplog.
 
 The JSON line is buffered and never flushed. trackio runs locally, without its dashboard, system
 monitors, console capture and provenance.
@@ -150,7 +151,7 @@ def rows(options: Namespace) -> Iterator[Row]:
         work = f"{label}, whole process"
         yield Row(work, ours, "us", ("json", line), ratio_at_most=1.5)
         for peer, name, times in (("trackio", "trackio", 4), ("writer", "SummaryWriter", 40)):
-            theirs = got[peer]["process"] * got[peer]["json"]
+            theirs = got[peer]["process"] * line
             yield Row(work, ours, "us", (name, theirs), times_less=times)
     got = medians({way: fresh(paced, way) for way in ("log_dict", "json")}, options.repeats)
     peer = ("json", got["json"]["process"])

@@ -1,6 +1,9 @@
 """Training telemetry that is right on any number of ranks, free to call, and kept."""
 
+import typing as _typing
+
 from steplog import health as _health
+from steplog import store as _store
 from steplog.loggers import Callback, Logger, ProgressLogger
 from steplog.meters import (
     AveragedExponentMeter,
@@ -54,7 +57,21 @@ from steplog.recording.timers import (
     log_event_start,
     timed,
 )
-from steplog.store import Histogram, Image, list_runs, open_run
+from steplog.store import Histogram, Image
+
+if _typing.TYPE_CHECKING:
+    from steplog.store import list_runs, open_run
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("list_runs", "open_run"):  # The reader loads on first use.
+            raise AttributeError(f"module 'steplog' has no attribute {name!r}")
+        return getattr(_store, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 from steplog.text import configure_logging, get_logger
 
 __version__ = "0.1.0"

@@ -5,7 +5,6 @@ A Link keeps the group's store alive (rank 0 may host it) but not the group, so 
 """
 
 import os
-import socket
 import threading
 import weakref
 from collections.abc import Callable
@@ -66,6 +65,8 @@ def _connect(store: Any) -> Any:
     while hasattr(inner, "underlying_store"):
         inner = inner.underlying_store
     if hasattr(inner, "port"):
+        import socket
+
         # `clone` would redial a dead server, noisily, for the group's whole timeout.
         socket.create_connection((inner.host, inner.port), _CONNECT_SECONDS).close()
     return store.clone()

@@ -19,7 +19,7 @@ _LISTEN_EVERY = 1.5
 class Follower(Engine):
     """Posts in batches: the more ranks, the longer apart, to spare the store and rank 0."""
 
-    _spoke: Spoke | None = None
+    spoke: Spoke | None = None
     _posted_at = _listened_at = 0.0
     _closed = False
 
@@ -28,28 +28,28 @@ class Follower(Engine):
 
     def _tick(self, now: float) -> bool:
         more = self._fold()
-        if self._spoke is None and self.link is not None:
-            self._spoke = self.link.spoke(self._channel, self.rank, self.world_size)
+        if self.spoke is None and self.link is not None:
+            self.spoke = self.link.spoke(self._channel, self.rank, self.world_size)
         try:
             self._post(now)
         except LinkError as error:
-            if not self.closing or not self._closed or (self._spoke and self._spoke.backlog):
+            if not self.closing or not self._closed or (self.spoke and self.spoke.backlog):
                 self._notices.tell(
                     f"Rank 0 cannot be reached: {error}. What this rank logs from now on is lost."
                 )
             self._stop(f"rank 0 cannot be reached: {error}")
             return False
-        delivered = self._closed and self._spoke is not None and not self._spoke.backlog
+        delivered = self._closed and self.spoke is not None and not self.spoke.backlog
         if self.giving_up or (delivered and not self._waiters):
             self._stop("the run is closed")
         return more
 
     def _stop(self, why: str) -> None:
-        self._spoke = None
+        self.spoke = None
         super()._stop(why)
 
     def _post(self, now: float) -> None:
-        spoke, folder = self._spoke, self._folder
+        spoke, folder = self.spoke, self._folder
         with self._folding:
             held = folder.size
         if held > _MAX_HELD:

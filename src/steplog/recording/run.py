@@ -129,7 +129,7 @@ class Run:
         """Return this rank's sink, and what to do once the session is ready for use."""
         if rank:
             self._callbacks = []
-            return None, lambda: self._ending.undo.append(share_terminal())
+            return None, self._share_terminal
         warn = self._session.notices.tell
         mirror = store.Mirror(self._mirror, self._dir, warn) if self._mirror else None
 
@@ -148,6 +148,11 @@ class Run:
         announce = str(self._dir) if self._chosen else None
         sink = Sink(new_writer, loggers, warn, announce, mirror)
         return sink, lambda: self._call_hook("setup", self._callbacks)
+
+    def _share_terminal(self) -> None:
+        undo = share_terminal()
+        # After a failure this rank has yet to print its traceback, beside rank 0's display.
+        self._ending.undo.append(lambda: None if self._session.hurried else undo())
 
     def _call_hook(self, hook: str, callbacks: list[Callback]) -> None:
         for callback in callbacks:

@@ -6,12 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steplog.loggers import Feed, Logger
 from steplog.merging.messages import Status, Text, Write
 from steplog.merging.outputs import Begun, Merged, Output, Restarted, Said
-from steplog.store import Histogram, Mirror, Rows, Writer
+from steplog.store import Histogram, Rows
+
+if TYPE_CHECKING:
+    from steplog.store import Mirror, Writer
 
 
 class Sink:

@@ -27,7 +27,6 @@ from steplog.recording.extensions import Extension
 from steplog.recording.follower import Follower
 from steplog.recording.session import Session
 from steplog.recording.waiting import FOLDER_TOKEN
-from steplog.store import crashes
 from steplog.store.schema import LogRecord
 from steplog.text import router, uncaught
 from steplog.text.gathering import Gathering
@@ -122,7 +121,7 @@ class Texts(Extension):
     def tick(self, now: float) -> None:
         router.report_repeats()
         if isinstance(self._engine, Follower):
-            self._spoke = self._engine._spoke or self._spoke
+            self._spoke = self._engine.spoke or self._spoke
         with contextlib.suppress(IndexError):
             if not self._engine.rank or (self._spoke is not None and self._spoke.joined):
                 self._send_waiting()
@@ -213,6 +212,8 @@ class Texts(Extension):
         told = waiters.expect(FOLDER_TOKEN).done if self._chosen and not waiters.folder else None
 
         def write() -> None:
+            from steplog.store import crashes
+
             if told is not None and not waiters.folder:
                 told.wait(_FOLDER_PATIENCE)
             waiters.abandon(FOLDER_TOKEN)
