@@ -63,6 +63,13 @@ def test_ls_sorts(cli, sweep, options, order):
     assert first_column(cli("ls", "runs", *options.split())) == list(order)
 
 
+def test_a_brief_list_reads_no_series(cli, sweep):
+    next(Path("runs/a").glob("*/journal-*")).write_text("broken\n")
+    result = cli("ls", "runs", "--brief")
+    assert result.stdout.split()[:5] == ["run", "status", "step", "updated", "opt.lr"]
+    assert (first_column(result), result.stderr) == (list("cba"), "")
+
+
 def test_ls_gives_strict_json_from_a_url(cli, sweep, tmp_path):
     (run,) = strict(cli("ls", f"file://{tmp_path}/runs/b", "--json").stdout)
     best = {"name": "val/loss", "direction": "min", "value": 1, "step": 2, "last": "NaN"}

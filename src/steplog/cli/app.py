@@ -93,6 +93,7 @@ def ls(
             help="Show the best value of this series. Repeatable.",
         ),
     ] = None,
+    brief: Annotated[bool, Option("--brief", help="No best value: faster on many runs.")] = False,
     sort: Annotated[
         str,
         Option(
@@ -108,7 +109,7 @@ def ls(
     """List runs: status, step, best value, differing config."""
     from steplog.cli.listing import list_them
 
-    list_them(_or_default(paths), metrics or [], sort, reverse, json)
+    list_them(_or_default(paths), metrics or [], brief, sort, reverse, json)
 
 
 def show(

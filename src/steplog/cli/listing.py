@@ -34,12 +34,13 @@ class Entry:
     best: dict[Goal, Best] = field(default_factory=dict)
 
 
-def survey(runs: Sequence[RunReader]) -> list[Entry]:
+def survey(runs: Sequence[RunReader], *, series: bool = True) -> list[Entry]:
     entries = []
     for run, label in zip(runs, labels(runs), strict=True):
         try:
             config = flattened(run.config)
-            entries.append(Entry(run, label, run.status, overview(run), config, run.names()))
+            names = run.names() if series else []
+            entries.append(Entry(run, label, run.status, overview(run), config, names))
         except (OSError, ValueError) as error:
             say(f"warning: skipping {run.path}: {error}")
     return entries
@@ -67,8 +68,12 @@ def best_text(best: Best | None) -> str:
     return cell(best.value) + (f" (now {cell(best.last)})" if diverged else "")
 
 
-def list_them(paths: list[str], metrics: list[str], sort: str, reverse: bool, json: bool) -> None:
-    entries = survey(find_runs(paths))
+def list_them(
+    paths: list[str], metrics: list[str], brief: bool, sort: str, reverse: bool, json: bool
+) -> None:
+    if brief and metrics:
+        raise ValueError("--brief reads no series. Leave out either it or --metric.")
+    entries = survey(find_runs(paths), series=not brief)
     if not entries:
         say(no_runs(paths))
         if json:

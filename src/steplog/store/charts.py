@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from bokeh import models
+from bokeh.core.property.vectorization import value
+from bokeh.models.annotations.legends import Legend, LegendItem
 from bokeh.palettes import Category10_10, Category20_20
 from bokeh.plotting import figure
 
@@ -44,12 +46,12 @@ def chart(lines: Sequence[tuple[str, str, Series]], *, legend: bool, height: int
     items, hovered = [], []
     for label, color, series in lines:
         drawn, tips = _draw(plot, printable(label), color, series, top)
-        items.append(models.LegendItem(label={"value": printable(label)}, renderers=drawn))
+        items.append(LegendItem(label=value(printable(label)), renderers=drawn))
         hovered += tips
     tooltips = [("", "$name"), ("step", "@step{0,0}"), ("value", "@text")]
     plot.add_tools(models.HoverTool(renderers=hovered, tooltips=tooltips, visible=False, limit=3))
     if legend and items:
-        plot.add_layout(models.Legend(items=items, click_policy="hide"), "right")
+        plot.add_layout(Legend(items=items, click_policy="hide"), "right")
     result: figure = plot
     return result
 
@@ -59,7 +61,7 @@ def _draw(plot: Any, label: str, color: str, series: Series, top: float) -> tupl
     steps, values = series.steps.astype(float), series.values
     finite = np.isfinite(values)
     shown = np.where(finite, values, np.nan)
-    text = [f"{value:.8g}" for value in values.tolist()]
+    text = [f"{number:.8g}" for number in values.tolist()]
     source = models.ColumnDataSource({"step": steps, "value": shown, "text": text})
     drawn = []
     low, high = (np.where(np.isfinite(c), c, values)[finite] for c in (series.low, series.high))
