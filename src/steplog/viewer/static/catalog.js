@@ -1,0 +1,50 @@
+// What the shown runs have: their names, and their attempts and health events.
+
+import { get, serial } from "./api.js";
+import { shown, stamp } from "./runs.js";
+import { state } from "./state.js";
+
+/** `names` holds {name, type, runs: Set of ids}; `marks` is by run id, in units of `marksX`. */
+export const catalog = { names: [], errors: {}, error: null, loaded: false, marks: new Map(), marksX: null };
+
+export function watchCatalog(changed) {
+  const asked = { names: null, ids: null, marks: null, notBefore: 0, timer: 0 };
+
+  const names = serial(async () => {
+    const runs = shown().map(({ run }) => run);
+    const ids = runs.map((run) => run.id);
+    const key = JSON.stringify([ids, runs.map(stamp)]);
+    if (key === asked.names) return;
+    // A live run seldom gains a name, so a long list is asked for less often.
+    const wait = asked.notBefore - performance.now();
+    clearTimeout(asked.timer);
+    if (wait > 0 && JSON.stringify(ids) === asked.ids) return void (asked.timer = setTimeout(names, wait));
+    Object.assign(asked, { names: key, ids: JSON.stringify(ids) });
+    try {
+      const answer = ids.length ? await get("names", { run: ids }) : { names: [], errors: {} };
+      catalog.names = answer.names.map((entry) => ({ ...entry, runs: new Set(entry.runs.map((i) => ids[i])) }));
+      Object.assign(catalog, { errors: answer.errors, error: null });
+    } catch (error) {
+      catalog.error = error.message;
+    }
+    catalog.loaded = true;
+    asked.notBefore = performance.now() + catalog.names.length;
+    changed();
+  });
+
+  const marks = serial(async () => {
+    const { x } = state;
+    const runs = shown().map(({ run }) => run);
+    const kept = new Map(runs.map((run) => [run.id, x === catalog.marksX ? catalog.marks.get(run.id) : undefined]));
+    const stale = runs.filter((run) => kept.get(run.id)?.stamp !== stamp(run));
+    if (!stale.length) return;
+    const stamps = stale.map(stamp);
+    const answer = await get("marks", { run: stale.map((run) => run.id), x }).catch(() => null);
+    if (!answer) return; // The charts report the same fault, and the next change asks again.
+    stale.forEach(({ id }, i) => kept.set(id, { attempts: [], events: [], ...answer.runs[id], stamp: stamps[i] }));
+    Object.assign(catalog, { marks: kept, marksX: x });
+    changed();
+  });
+
+  return () => Promise.all([names(), marks()]);
+}

@@ -1,0 +1,44 @@
+// The Charts tab: its controls, over a gallery of scalar series.
+
+import { catalog } from "./catalog.js";
+import { Chart } from "./chart.js";
+import { h, check, empty, field, setOptions } from "./dom.js";
+import { Gallery } from "./gallery.js";
+import { bound, state, update } from "./state.js";
+import { zoomButton } from "./zoom-button.js";
+
+const MOST_AXES = 200;
+
+function axes() {
+  const names = catalog.names.filter(({ type }) => type === "scalar").map(({ name }) => name);
+  const likely = /token|sample|epoch|flop|step/i;
+  const ordered = [...names.filter((name) => likely.test(name)), ...names.filter((name) => !likely.test(name))];
+  // Of thousands of names, those that are pinned are offered too.
+  const offered = new Set([...ordered.slice(0, MOST_AXES), ...state.pin, ...(state.x.startsWith("series:") ? [state.x.slice(7)] : [])]);
+  return [["step", "Step"], ["elapsed", "Time since start"], ...[...offered].map((name) => [`series:${name}`, name])];
+}
+
+export function chartsTab() {
+  const gallery = new Gallery({
+    kinds: { scalar: Chart }, filterKey: "filter", other: "Metrics",
+    nothing: () => empty("No numbers yet", h("p", {}, "A chart appears here as soon as a selected run logs a value and ends a step:"),
+      h("pre", {}, 'sl.log_averaged("train/loss", loss)\nrun.step()')),
+  });
+  const axis = h("select", { onchange: () => update({ x: axis.value, zoom: [] }) });
+  const element = h(".tab", {},
+    h(".toolbar", {},
+      bound("filter", { type: "search", class: "grow", placeholder: "Filter charts (regex)", "aria-label": "Filter charts" }),
+      zoomButton(),
+      field("X axis", axis),
+      field("Smoothing", bound("smooth", { type: "range", min: 0, max: 1, step: 0.05 })),
+      check("Min/max", bound("band", { type: "checkbox" })),
+      check("Hidden attempts", bound("hidden", { type: "checkbox" }))),
+    gallery.element);
+  return {
+    element,
+    render() {
+      setOptions(axis, axes(), state.x);
+      gallery.render();
+    },
+  };
+}

@@ -1,0 +1,103 @@
+// Puts the page together. Any change, of the state or on the server, renders the tab in sight;
+// each part then works out for itself whether it has anything to do.
+
+import { catalog, watchCatalog } from "./catalog.js";
+import { chartsTab } from "./charts-tab.js";
+import { h, empty, fill, iconButton } from "./dom.js";
+import { plural } from "./format.js";
+import { poll, store } from "./runs.js";
+import { sidebar } from "./sidebar.js";
+import { onState, state, update } from "./state.js";
+import { onSystemTheme, switchTheme } from "./theme.js";
+import { hideTooltip } from "./tooltip.js";
+
+// Only the first tab's code is loaded before the first chart.
+const TABS = {
+  charts: ["Charts", async () => chartsTab()],
+  runs: ["Runs", async () => (await import("./runs-tab.js")).runsTab()],
+  logs: ["Logs", async () => (await import("./logs-tab.js")).logsTab()],
+  media: ["Media", async () => (await import("./media-tab.js")).mediaTab()],
+  config: ["Config", async () => (await import("./config-tab.js")).configTab()],
+};
+const KEYS = [
+  ["1 – 5", "Go to a tab"], ["/", "Filter or search"], ["t", "Light or dark"], ["Tab", "Move to a chart, and then:"],
+  ["← →", "Read values; with Shift, 20 at a time"], ["+ −", "Zoom all charts"], ["0", "Reset the zoom"], ["Enter", "Open the logs at this step"],
+];
+
+const open = (tab) => update({ tab }, { remember: true });
+const buttons = Object.entries(TABS).map(([name, [label]]) => h("button", { "data-tab": name, onclick: () => open(name) }, label));
+const [roots, live, banner, welcome] = [h("span.roots"), h("span.status"), h(".banner", { role: "alert" }), h(".welcome")];
+const help = h("dialog", { "aria-label": "Keys", onclick: () => help.close() },
+  h("h2", {}, "Keys"), h("dl", {}, KEYS.map(([key, text]) => [h("dt", {}, h("kbd", {}, key)), h("dd", {}, text)])));
+const runs = sidebar();
+const main = h("main", {}, banner, welcome);
+const tabs = new Map();
+const refreshCatalog = watchCatalog(render);
+
+document.querySelector("body > header").append(
+  h("nav", { "aria-label": "Views" }, buttons), roots, live,
+  iconButton("help", "Keys", () => help.showModal()), iconButton("theme", "Light or dark", switchTheme));
+document.body.append(runs.element, main, help);
+
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+  element.hidden = !text;
+}
+
+function renderHeader(name) {
+  for (const button of buttons) button.setAttribute("aria-current", button.dataset.tab === name ? "page" : "false");
+  const running = store.all.filter((run) => run.status === "running").length;
+  setText(roots, store.roots.join(", "));
+  setText(live, store.error ? "offline" : running ? `${plural(running, "run")} live` : "");
+  live.className = `status ${store.error ? "failed" : "running"}`;
+  const unread = Object.entries(catalog.errors).map(([id, text]) => `${id} cannot be read: ${text}`);
+  setText(banner, [store.error && `${store.error} The page tries again by itself.`, ...store.problems, ...unread].filter(Boolean).join("\n"));
+}
+
+function render() {
+  const name = Object.hasOwn(TABS, state.tab) ? state.tab : "charts";
+  const any = store.all.length > 0;
+  renderHeader(name);
+  runs.element.hidden = !any || name === "runs";
+  runs.render();
+  welcome.hidden = any || !store.loaded;
+  if (!welcome.hidden) {
+    fill(welcome, empty("No runs yet",
+      h("p", {}, "Nothing was found in ", h("code", {}, store.roots.join(", ")), ". A run appears here as soon as it starts:"),
+      h("pre", {}, 'import steplog as sl\n\nwith sl.Run("runs/first") as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()')));
+  }
+  if (!tabs.has(name)) {
+    tabs.set(name, null);
+    TABS[name][1]().then((tab) => {
+      tabs.set(name, tab);
+      main.append(tab.element);
+      render();
+    }, () => setText(banner, "A part of the page did not load. Reload it once the server is back."));
+  }
+  for (const [other, tab] of tabs) if (tab) tab.element.hidden = !any || other !== name;
+  if (any) tabs.get(name)?.render();
+}
+
+function changed() {
+  if (store.loaded) refreshCatalog();
+  render();
+}
+
+addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("select, [type=search], [type=number]")) return;
+  const tab = Object.keys(TABS)[event.key - 1];
+  if (tab) open(tab);
+  else if (event.key === "t") switchTheme();
+  else if (event.key === "?") help.showModal();
+  else if (event.key === "/") main.querySelector(".tab:not([hidden]) [type=search]")?.focus();
+  else return;
+  event.preventDefault();
+});
+
+onState((keys) => {
+  if (keys.includes("tab")) hideTooltip();
+  changed();
+});
+onSystemTheme(render);
+poll(changed);
+render();

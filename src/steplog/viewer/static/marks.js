@@ -1,0 +1,34 @@
+// What a chart flags beside its values: non-finite points, restarts, provisional rows, health.
+
+import { catalog } from "./catalog.js";
+import { h } from "./dom.js";
+import { count, exact } from "./format.js";
+import { state } from "./state.js";
+
+const SIGNS = { nonfinite: "×", restart: "↻", health: "!" };
+
+/** Gives {kind, x, step, run, color, text} for each mark of one run's line. */
+export function marksOf({ run, color, line }, name) {
+  const { attempts = [], events = [] } = (catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
+  const first = events.find((event) => event.kind === "nonfinite" && event.name === name);
+  const mark = (kind, { x }, step, text) => ({ kind, x, step, run, color, text });
+  return [
+    ...line.nonfinite.map((m) => mark("nonfinite", m, m.step, `${exact(Number(m.value))} at step ${count(m.step)}${m.rank >= 0 && run.world_size > 1 ? ` on rank ${m.rank}` : ""}`)),
+    ...line.provisional.map((m) => mark("provisional", m, m.step, `step ${count(m.step)} is provisional: rank ${m.missing.join(", ")} had not reported`)),
+    ...attempts.filter((a) => a.restart && a.start_step != null).map((a) => mark("restart", a, a.start_step, `attempt ${a.number} resumed from step ${count(a.start_step)}`)),
+    ...events.filter((e) => e.kind !== "nonfinite" || e === first).map((e) => mark(e === first ? "nonfinite" : "health", e, e.step, e.message)),
+  ].filter(({ x }) => x != null);
+}
+
+/** The badges over a plot. Marks of one kind that would overlap share one. */
+export function badges(marks, plot) {
+  const { left, right } = plot.frame;
+  const last = {};
+  return marks.filter((mark) => SIGNS[mark.kind]).sort((a, b) => a.x - b.x).flatMap(({ kind, x, color }) => {
+    const at = plot.pixelX(x);
+    if (at < left - 1 || at > right + 1 || at - last[kind] < 15) return [];
+    const crowded = at - last[kind] < 30;
+    last[kind] = at;
+    return h(`.mark.${kind}`, { "data-crowded": crowded, style: { left: `${at}px`, "--color": color } }, h("b", {}, SIGNS[kind]));
+  });
+}

@@ -1,0 +1,120 @@
+// The only module that knows BokehJS. It draws numbers and nothing else: Bokeh reads labels as
+// TeX and tooltips as HTML, so every name is shown by the page's own elements instead.
+
+import { tickLabels, duration } from "./format.js";
+import { token } from "./theme.js";
+
+const library = new Promise((resolve, reject) => {
+  const script = document.getElementById("bokeh");
+  if (window.Bokeh) resolve();
+  script.addEventListener("load", resolve);
+  const fail = () => reject(new Error("BokehJS did not load. Reload the page."));
+  script.addEventListener("error", fail);
+  addEventListener("load", () => (window.Bokeh ? resolve() : fail()));
+});
+
+const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+
+function timeTicks(start, end, wanted) {
+  const least = (end - start) / wanted;
+  const decimal = (size) => [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(size))).find((s) => s >= size);
+  const step = least < 1 ? decimal(least) : (TIME_STEPS.find((s) => s >= least) ?? 86400 * decimal(least / 86400));
+  const first = Math.ceil(start / step);
+  return Array.from({ length: Math.floor(end / step) - first + 1 }, (_, i) => (first + i) * step);
+}
+
+const columns = (...names) => Object.fromEntries(names.map((name) => [name, { field: name }]));
+
+// From back to front: [glyph, the columns of a row, fixed properties].
+const LAYERS = {
+  cells: ["Quad", ["left", "right", "bottom", "top", "fill_color", "fill_alpha"], { line_color: null }],
+  bands: ["Patches", ["xs", "ys", "fill_color", "fill_alpha"], { line_color: null }],
+  faint: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1, line_join: "round" }],
+  dashed: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.25, line_dash: [4, 3] }],
+  lines: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.6, line_join: "round" }],
+  dots: ["Scatter", ["x", "y", "size", "fill_color", "line_color"], { line_width: 1.25 }],
+};
+
+export class Plot {
+  /** `xKind` is "step", "time" or "value". A change of any option needs a new plot. */
+  static async create(host, options) {
+    await library;
+    const plot = new Plot(host, options);
+    plot.view = await Bokeh.require("core/build_views").build_view(plot.model);
+    return plot;
+  }
+
+  constructor(host, { log, xKind }) {
+    const M = Bokeh.Models;
+    Object.assign(this, { host, xKind, sources: {}, built: false });
+    const axis = (Axis, ticker, labels) => {
+      const formatter = new M.BasicTickFormatter();
+      formatter.doFormat = labels;
+      return new Axis({
+        ticker, formatter, axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null,
+        major_tick_out: 0, major_tick_in: 0, minor_tick_out: 0, major_label_standoff: 7,
+        major_label_text_color: token("muted"), major_label_text_font: token("sans"), major_label_text_font_size: "11px",
+      });
+    };
+    const whole = xKind === "step" ? { min_interval: 1 } : {};
+    this.xTicker = xKind === "time" ? new M.FixedTicker({ ticks: [] }) : new M.BasicTicker({ desired_num_ticks: 5, ...whole });
+    const yTicker = new (log ? M.LogTicker : M.BasicTicker)({ desired_num_ticks: 5, mantissas: [1, 2, 5] });
+    const below = axis(M.LinearAxis, this.xTicker, xKind === "time" ? (ticks) => ticks.map(duration) : tickLabels);
+    below.axis_line_color = token("line-strong");
+    this.model = new M.Plot({
+      sizing_mode: "stretch_both", toolbar_location: null, title: null, context_menu: null, lod_threshold: null,
+      x_range: new M.Range1d({ start: 0, end: 1 }), y_range: new M.Range1d({ start: 1, end: 2 }),
+      y_scale: log ? new M.LogScale() : new M.LinearScale(),
+      background_fill_color: null, border_fill_color: null, outline_line_color: null,
+      min_border_left: 46, min_border_right: 18, min_border_top: 12, min_border_bottom: 24,
+      below: [below], left: [axis(log ? M.LogAxis : M.LinearAxis, yTicker, tickLabels)],
+      center: [new M.Grid({ dimension: 1, ticker: yTicker, grid_line_color: token("grid") })],
+    });
+  }
+
+  /** Draws `layers`, each a list of rows, and resolves once they are on the canvas. */
+  async draw({ x, y, layers }) {
+    const M = Bokeh.Models;
+    if (this.xKind === "time") this.xTicker.ticks = timeTicks(...x, 5);
+    this.model.x_range.setv({ start: x[0], end: x[1] });
+    this.model.y_range.setv({ start: y[0], end: y[1] });
+    let added = false;
+    for (const [name, [Glyph, fields, fixed]] of Object.entries(LAYERS)) {
+      const rows = layers[name] ?? [];
+      const data = Object.fromEntries(fields.map((field) => [field, rows.map((row) => row[field])]));
+      if (this.sources[name]) this.sources[name].data_source.data = data;
+      else if (rows.length) {
+        // A layer costs time even when it is empty, so it is made on first use.
+        const glyph = new M[Glyph]({ ...columns(...fields), ...fixed });
+        this.sources[name] = new M.GlyphRenderer({ glyph, data_source: new M.ColumnDataSource({ data }) });
+        added = true;
+      }
+    }
+    if (added) this.model.renderers = Object.keys(LAYERS).flatMap((name) => this.sources[name] ?? []);
+    await this.view.ready;
+    if (this.disposed) return;
+    if (!this.built) this.view.build(this.host);
+    this.built = true;
+    await this.view.ready;
+  }
+
+  onPaint(listener) {
+    if (!this.listener) this.view.repainted.connect(() => this.disposed || this.listener());
+    this.listener = listener;
+  }
+
+  /** The area inside the axes, in pixels from the host's corner. */
+  get frame() {
+    const { left, right, top, bottom } = this.view.frame.bbox;
+    return { left, right, top, bottom };
+  }
+
+  pixelX = (x) => this.view.frame.x_scale.compute(x);
+  pixelY = (y) => this.view.frame.y_scale.compute(y);
+  dataX = (pixel) => this.view.frame.x_scale.invert(pixel);
+
+  dispose() {
+    this.disposed = true;
+    this.view.remove();
+  }
+}
