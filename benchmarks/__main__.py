@@ -13,7 +13,18 @@ from benchmarks import table
 from benchmarks.processes import Failed
 
 #: Each is a module whose docstring states the method, and whose `rows(options)` measures.
-TOPICS = ("cost", "ranks", "gpu", "scale", "names", "storage", "imports", "memory", "faults")
+TOPICS = (
+    "cost",
+    "ranks",
+    "gpu",
+    "scale",
+    "names",
+    "storage",
+    "imports",
+    "memory",
+    "faults",
+    "importing",
+)
 PACKAGES = ("steplog", "numpy", "torch", "trackio", "tensorboard", "lightning", "torchmetrics")
 
 

@@ -1,4 +1,4 @@
-"""CSV and its kin. The header is the first row with a step column; that also tells the delimiter."""
+"""CSV and its kin. The header is the first row with a step column, and tells the delimiter."""
 
 from __future__ import annotations
 

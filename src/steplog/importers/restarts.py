@@ -78,7 +78,8 @@ def _inferred(points: Points) -> dict[int, int]:
         points.notes.append("The steps are in no rising order, so no restart is inferred.")
         return {}
 
-    found, declared = {}, sorted(points.declared)
+    found: dict[int, int] = {}
+    declared = sorted(points.declared)
     for i in np.flatnonzero(back).tolist():
         before, place, step = int(places[i]), int(places[i + 1]), int(steps[i + 1])
         if bisect_right(declared, before) != bisect_right(declared, place):

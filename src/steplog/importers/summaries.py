@@ -1,4 +1,4 @@
-"""One value of a TensorBoard summary as steplog's. Field numbers are from TensorBoard's .proto files."""
+"""One value of a TensorBoard summary. Field numbers are from TensorBoard's .proto files."""
 
 from __future__ import annotations
 
@@ -20,8 +20,16 @@ _DTYPE, _SHAPE, _CONTENT, _STRINGS = 1, 2, 4, 8
 _BFLOAT16, _HALF = 14, 19
 # By DataType: NumPy's type, and the field that holds the values if `_CONTENT` does not.
 _DTYPES = {
-    **{1: ("<f4", 5), 2: ("<f8", 6), 3: ("<i4", 7), 4: ("u1", 7), 5: ("<i2", 7), 6: ("i1", 7)},
-    **{9: ("<i8", 10), 10: ("u1", 11), _BFLOAT16: ("<u2", 13), _HALF: ("<u2", 13)},
+    1: ("<f4", 5),
+    2: ("<f8", 6),
+    3: ("<i4", 7),
+    4: ("u1", 7),
+    5: ("<i2", 7),
+    6: ("i1", 7),
+    9: ("<i8", 10),
+    10: ("u1", 11),
+    _BFLOAT16: ("<u2", 13),
+    _HALF: ("<u2", 13),
 }
 
 

@@ -64,7 +64,8 @@ def add_table(table: Table, points: Points, wanted: str | None) -> None:
         return
     steps, stepped = _take_steps(table, points, wanted)
     times = _take_times(table, points)
-    parts, objects, size = [], {}, 0
+    parts, size = [], 0
+    objects: dict[int, TextRecord] = {}
     owners: list[np.ndarray] = []
     for name, column in _series(table, points):
         rows = np.array(column.rows, np.int64)
@@ -135,7 +136,7 @@ def _take_times(table: Table, points: Points) -> np.ndarray:
         if (found := _unix_seconds(name, column.values, points)) is not None:
             del table.columns[name]
             before = np.searchsorted(column.rows, np.arange(len(table.lines)), side="right") - 1
-            return found[before.clip(0)]
+            return found.take(before, mode="clip")
         if column.values and isinstance(column.values[0], str):
             points.notes.append(f"{shown(name)} is not all ISO 8601 times, so it is kept as text.")
     return np.full(len(table.lines), table.path.stat().st_mtime)

@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import steplog as sl
+from steplog.cli.importing import import_
+from steplog.importers import SourceError, convert, find_sources, textfiles
+
+CLEAN = "step,loss,acc\n1,1234.5,\n2,nan,0.25\n"
+LINES = '{"step": 1, "loss": 1234.5}\n{"step": 2, "loss": NaN, "acc": 0.25}\n'
+
+
+def load(tmp_path, name, content, **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    convert(*find_sources(tmp_path / name), tmp_path / "out/run", **options)
+    return sl.open_run(tmp_path / "out/run")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CLEAN),
+        ("a.csv", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.txt", CLEAN.replace(",", "\t").encode("utf-16")),
+        ("a.csv", "My run;;\n\nStep;loss;acc\n1;1.234,5;N/A\n;;\n2;NaN;0,25"),
+        ("a.csv", 'sep=,\nstep, loss, acc,\n1.0, "1,234.5",,\nstep, loss, acc,\n2, nan, 25%,\n3,1'),
+        ("a.csv", "step,name,value\n1,loss,1234.5\n2,loss,NaN\n2,acc,0.25\n"),
+        ("a.csv", "step,loss,acc\n2,nan,0.25\n1,tensor(1234.5),\n"),
+        ("a.jsonl", LINES),
+        ("a.jsonl", "\ufeff" + LINES.replace("NaN", '"NaN"') + '\n{"step": 3, "lo'),
+        ("a.json", "[" + LINES.replace("\n", ",", 1).replace("step", "Step", 1) + "]"),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_run(tmp_path, name, content):
+    run = load(tmp_path, name, content)
+    assert run.names() == ["loss", "acc"]
+    assert run.series("loss").steps.tolist() == [1, 2]
+    np.testing.assert_array_equal(run.series("loss").values, [1234.5, np.nan])
+    assert (run.series("acc").steps.tolist(), run.series("acc").values.tolist()) == ([2], [0.25])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "step;loss\n1;1,234\n", "line 2: .*'1,234'.*--decimal"),
+        ("a.csv", "step;loss\n1;1,5\n2;1.5\n", "line 3: .*another decimal mark"),
+        ("a.csv", "step,loss\n1,1,5\n", "line 2: 3 cells"),
+        ("a.csv", "step,loss\n1,1\n2,#DIV/0!\n", "line 3: .*#DIV/0!"),
+        ("a.csv", "step,loss\n1.5,1\n", "line 2: .*whole number"),
+        ("a.csv", 'step,loss\n1,"1\n2,3\n', "line 2: .*never closed"),
+        ("a.csv", "step,loss,loss\n1,1,2\n", "line 1: 2 columns"),
+        ("a.csv", "n,loss\n1,1\n", "line 1: .*--step"),
+        ("a.csv", "epoch,step,loss\n0,0,1\n0,1,1\n1,0,1\n1,1,1\n", "line 4: .*within an epoch"),
+        ("a.jsonl", '{"step": 1, "a": 1\n' + LINES, "line 1: this is not JSON"),
+        ("a.jsonl", '{"step": 1, "a": 1, "a": 2}\n', "line 1: .*'a' twice"),
+        pytest.param("a.jsonl", '{"a":' * 40 + "1" + "}" * 40, "32 levels", id="deep"),
+        pytest.param("a.jsonl", "[" * 10**6, "32 levels", id="very deep"),
+        ("a.jsonl", "", "holds no values"),
+    ],
+)
+def test_a_doubtful_file_is_refused_and_leaves_nothing(tmp_path, name, content, message):
+    with pytest.raises(SourceError, match=f"{name}.*{message}"):
+        load(tmp_path, name, content)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_an_oversized_file_is_refused(tmp_path):
+    with (tmp_path / "a.csv").open("wb") as file:
+        file.truncate(textfiles.MAX_BYTES + 1)
+    with pytest.raises(SourceError, match="limit is 256 MiB"):
+        convert(*find_sources(tmp_path / "a.csv"), tmp_path / "run")
+
+
+def test_options_settle_the_step_and_the_decimal_mark(tmp_path):
+    run = load(tmp_path, "a.csv", "n;loss;Wall time\n7;1,234;1800000000\n", step="n", decimal=",")
+    loss = run.series("loss")
+    assert (loss.steps[0], loss.values[0], loss.times[0]) == (7, 1.234, 1.8e9)
+
+
+def test_a_resumed_file_hides_its_abandoned_steps(tmp_path):
+    run = load(tmp_path, "a.csv", "step,loss\n1,1\n2,1\n3,1\n4,1\n2,5\n3,5\n")
+    assert run.series("loss").values.tolist() == [1, 5, 5]
+    assert run.series("loss", attempt=1).values.tolist() == [1] * 4
+
+
+def test_the_command_imports_the_sound_logs_and_never_overwrites(tmp_path):
+    load(tmp_path, "good.csv", CLEAN)
+    (tmp_path / "out/run/export.csv").write_text(CLEAN)
+    (tmp_path / "bad.csv").write_text("step,loss\n1,1,5\n")
+    (tmp_path / "data.jsonl").write_text('{"text": "a step"}\n')
+    app = typer.Typer()
+    app.command()(import_)
+    first = CliRunner().invoke(app, [str(tmp_path), str(tmp_path / "new"), "--json"])
+    found = [(r["name"], r.get("scalars")) for r in json.loads(first.stdout)]
+    assert (first.exit_code, found) == (1, [("bad", None), ("good", 3)])
+    again = CliRunner().invoke(app, [str(tmp_path / "good.csv"), str(tmp_path / "new/good")])
+    assert again.exit_code == 1
+    assert "already holds a run" in again.stderr
