@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import steplog
 from steplog.cli.errors import guarded
+from steplog.cli.importing import import_
 
 app = typer.Typer(
     add_completion=False,
@@ -181,7 +182,7 @@ def report(
     write_report(_or_default(paths), output, names or [], title, force)
 
 
-_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, export, report]
+_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, export, report, import_]
 app.callback()(_options)
 for _command in _COMMANDS:
     app.command(_command.__name__.rstrip("_"))(guarded(_command))
