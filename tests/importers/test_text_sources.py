@@ -29,6 +29,7 @@ def load(tmp_path, name, content, **options):
         ("a.csv", 'sep=,\nstep, loss, acc,\n1.0, "1,234.5",,\nstep, loss, acc,\n2, nan, 25%,\n3,1'),
         ("a.csv", "step,name,value\n1,loss,1234.5\n2,loss,NaN\n2,acc,0.25\n"),
         ("a.csv", "step,loss,acc\n2,nan,0.25\n1,tensor(1234.5),\n"),
+        ("a.csv", CLEAN.replace("0.25", "\uff10\uff0e\uff12\uff15")),
         ("a.jsonl", LINES),
         ("a.jsonl", "\ufeff" + LINES.replace("NaN", '"NaN"') + '\n{"step": 3, "lo'),
         ("a.json", "[" + LINES.replace("\n", ",", 1).replace("step", "Step", 1) + "]"),

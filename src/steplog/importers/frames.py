@@ -66,32 +66,55 @@ def _split(
     from google_crc32c import value as crc
 
     places: list[int] = []
-    sizes: dict[bytes, int] = {}  # By sound header. Scalars have few different ones.
+    small, afters = _small_records(data)
+    lasts = np.flatnonzero(afters != np.append(small[1:], -1))  # Of each unbroken chain.
     place, end = 0, len(data)
     while place + _HEAD <= end:
+        if (first := int(small.searchsorted(place))) < len(small) and small[first] == place:
+            last = lasts[lasts.searchsorted(first)]
+            places += small[first : last + 1].tolist()
+            place, lost = int(afters[last]), False
+            continue
         head = data[place : place + _HEAD]
-        if (size := sizes.get(head)) is None:
-            length, check = struct.unpack("<QI", head)
-            if _masked(crc(head[:8])) != check:
-                if not lost:
-                    points.skip("A damaged stretch", _at(path, offset + place))
-                match = _MAYBE_HEAD.search(data, place + 1)
-                place, lost = match.start() if match else max(place + 1, end - _HEAD), True
-                continue
-            if length > MAX_RECORD_BYTES:
-                raise SourceError.at(
-                    path,
-                    None,
-                    f"the record at byte {offset + place:,} has {length:,} bytes, and the limit "
-                    "is 1 GiB. Move this file out of the folder.",
-                )
-            size = sizes[head] = _HEAD + length + _FOOT
+        length, check = struct.unpack("<QI", head)
+        if _masked(crc(head[:8])) != check:
+            if not lost:
+                points.skip("A damaged stretch", _at(path, offset + place))
+            match = _MAYBE_HEAD.search(data, place + 1)
+            place, lost = match.start() if match else max(place + 1, end - _HEAD), True
+            continue
+        if length > MAX_RECORD_BYTES:
+            raise SourceError.at(
+                path,
+                None,
+                f"the record at byte {offset + place:,} has {length:,} bytes, and the limit "
+                "is 1 GiB. Move this file out of the folder.",
+            )
+        size = _HEAD + length + _FOOT
         lost = False
         if place + size > end:
             return places, place, size, False
         places.append(place)
         place += size
     return places, place, 0, lost
+
+
+def _small_records(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Where whole records under 64 KiB with sound lengths seem to start and end, found in bulk.
+
+    Another record's data may hold such bytes, so only those reached from a true start count.
+    """
+    from google_crc32c import value as crc
+
+    places = np.flatnonzero(np.frombuffer(data, np.uint8)[_HEAD:] == 0x09)
+    lengths = gather(data, places, "<i8")
+    small = (lengths >> 16 == 0) & (places + _HEAD + lengths + _FOOT <= len(data))
+    places, lengths = places[small], lengths[small]
+    checks = np.bincount(lengths)
+    for length in np.flatnonzero(checks).tolist():
+        checks[length] = _masked(crc(struct.pack("<Q", length)))
+    sound = checks[lengths] == gather(data, places + 8, "<u4")
+    return places[sound], (places + _HEAD + lengths + _FOOT)[sound]
 
 
 def _checked(data: bytes, places: list[int], path: Path, offset: int, points: Points) -> Frames:

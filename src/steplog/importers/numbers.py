@@ -18,6 +18,7 @@ MISSING = frozenset(
 )
 _WORDS = {"true": 1.0, "false": 0.0, "\u221e": float("inf"), "-\u221e": float("-inf")}
 _SIGNS = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
+_SIGNS |= {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # Full-width forms.
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|\d+|(?=[{mark}]\d))"

@@ -38,7 +38,7 @@ def find_restarts(points: Points) -> dict[int, int]:
 
 
 def note_repeats(points: Points, stretches: list[tuple[int, int]]) -> None:
-    """Say so if a point is shadowed by a later one of its own attempt."""
+    """Say so if a point is shadowed by a different one of its own attempt."""
     count, example = 0, ""
     for first, stop in stretches:
         part = points.all()[first:stop]
@@ -46,8 +46,10 @@ def note_repeats(points: Points, stretches: list[tuple[int, int]]) -> None:
         ids, steps = part["id"][order], part["step"][order]
         same = ids[1:] == ids[:-1]
         if (same & (steps[1:] < steps[:-1])).any():
-            steps = steps[np.lexsort((steps, ids))]
+            order = order[np.lexsort((steps, ids))]
+            steps = part["step"][order]
         repeats = np.flatnonzero(same & (steps[1:] == steps[:-1]))
+        repeats = repeats[part["value"][order[repeats]] != part["value"][order[repeats + 1]]]
         if len(repeats) and not count:
             example = f"{shown(list(points.ids)[ids[repeats[0]]])} at step {steps[repeats[0]]}"
         count += len(repeats)
