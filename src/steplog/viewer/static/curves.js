@@ -20,14 +20,15 @@ export function smooth(values, amount) {
   });
 }
 
-/** The buckets whose `edge` stands far out from `centre`, compared with their neighbours'. */
-export function spikes(edge, centre) {
-  const reach = edge.map((value, i) => Math.abs(value - centre[i]) || 0);
-  return reach.flatMap((own, i) => {
+/** The [index, side] of extremes that lie four times as far from `centre` as their neighbours'. */
+export function spikes(low, high, centre) {
+  const reach = centre.map((value, i) => Math.max(high[i] - value, value - low[i]) || 0);
+  return centre.flatMap((value, i) => {
     const [first, last] = [Math.max(0, i - 12), Math.min(reach.length - 1, i + 12)];
-    let others = -own;
-    for (let j = first; j <= last; j++) others += reach[j];
-    return own * (last - first) > 3 * others && own > 0 ? i : [];
+    let others = 0;
+    for (let j = first; j <= last; j++) if (j !== i) others += reach[j];
+    const far = (distance) => distance > Math.abs(value) * 1e-9 && distance * (last - first) > 4 * others;
+    return [far(value - low[i]) && [i, "low"], far(high[i] - value) && [i, "high"]].filter(Boolean);
   });
 }
 

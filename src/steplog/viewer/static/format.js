@@ -22,12 +22,13 @@ export function short(value, digits = 4) {
 
 /** Labels for an axis: as short as can be, while neighbours still differ. */
 export function tickLabels(ticks) {
+  const largest = Math.max(...ticks.map(Math.abs));
   return ticks.map((tick, i) => {
     const size = Math.abs(tick);
     const gap = Math.abs((ticks[i + 1] ?? ticks[i - 1] ?? 0) - tick) || size;
     if (size < gap * 1e-12 && ticks[0] <= 0) return "0";
     if (size === 0) return "0";
-    if (size >= 1e15 || size < 1e-3) return tidy((+tick.toPrecision(12)).toExponential().replace(/^(-?\d)e/, "$1.e"));
+    if (size >= 1e15 || size < (largest < 1e-3 ? 1e-3 : 1e-4)) return tidy((+tick.toPrecision(12)).toExponential().replace(/^(-?\d)e/, "$1.e"));
     const [unit, suffix] = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([u]) => size >= u) ?? [1, ""];
     if (suffix && gap >= unit / 100) return +(tick / unit).toPrecision(12) + suffix;
     return (+tick.toPrecision(13)).toLocaleString("en-US", { maximumFractionDigits: 16 });

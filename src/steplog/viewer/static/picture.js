@@ -35,15 +35,12 @@ export function picture(traces, hidden, { amount, bands, log, zoom }) {
     for (const mark of line.provisional) dot(mark.x, y[line.last_step.findIndex((step) => step >= mark.step)], 7, paper, color);
     if (!bands) continue;
     if (!group) {
-      area(line.x, line.low.map((v, i) => Math.min(v, y[i])), line.high.map((v, i) => Math.max(v, y[i])), color, traces.length > 3 ? 0.11 : 0.17);
+      area(line.x, line.low.map((v, i) => Math.min(v, y[i])), line.high.map((v, i) => Math.max(v, y[i])), color, traces.length > 3 ? 0.15 : 0.2);
     }
-    for (const side of ["low", "high"]) {
-      const edge = line[side].map((v, i) => (side === "low" ? Math.min(v, y[i]) : Math.max(v, y[i])));
-      for (const i of spikes(edge, y)) {
-        const x = line[`${side}_x`][i];
-        stroke("faint", [x, x], [y[i], edge[i]], color, 0.85);
-        peaks.push({ trace, index: i, x, y: edge[i], step: line[`${side}_step`][i] });
-      }
+    for (const [i, side] of spikes(line.low, line.high, y)) {
+      const x = line[`${side}_x`][i];
+      stroke("faint", [x, x], [y[i], line[side][i]], color, 0.9);
+      peaks.push({ trace, index: i, x, y: line[side][i], step: line[`${side}_step`][i] });
     }
   }
 

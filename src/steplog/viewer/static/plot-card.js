@@ -54,10 +54,9 @@ export class PlotCard extends Card {
     else {
       const made = queue.then(async () => {
         signal.throwIfAborted();
-        const plot = await Plot.create(this.host, options);
         this.dropPlot();
-        Object.assign(this, { plot, plotKey: key });
-        await plot.draw(picture);
+        this.plot = await Plot.create(this.host, options, picture);
+        this.plotKey = key;
       });
       queue = made.catch(() => {}).then(() => new Promise((resolve) => setTimeout(resolve)));
       await made;

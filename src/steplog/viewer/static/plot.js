@@ -15,12 +15,26 @@ const library = new Promise((resolve, reject) => {
 
 const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 
-function timeTicks(start, end, wanted) {
-  const least = (end - start) / wanted;
-  const decimal = (size) => [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(size))).find((s) => s >= size);
-  const step = least < 1 ? decimal(least) : (TIME_STEPS.find((s) => s >= least) ?? 86400 * decimal(least / 86400));
+const decimal = (size) => [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(size))).find((s) => s >= size);
+
+function multiples(step, start, end) {
   const first = Math.ceil(start / step);
   return Array.from({ length: Math.floor(end / step) - first + 1 }, (_, i) => (first + i) * step);
+}
+
+function timeTicks(start, end) {
+  const least = (end - start) / 5;
+  const step = least < 1 ? decimal(least) : (TIME_STEPS.find((s) => s >= least) ?? 86400 * decimal(least / 86400));
+  return multiples(step, start, end);
+}
+
+// Below two decades Bokeh's own ticks are evenly spaced in value, so their labels collide.
+function logTicks(start, end) {
+  const [low, high] = [Math.log10(start), Math.log10(end)];
+  if (high - low < 0.8) return multiples(decimal((end - start) / 6), start, end);
+  if (high - low > 3) return multiples(Math.ceil((high - low) / 6), low, high).map((power) => 10 ** power);
+  const mantissas = high - low > 2 ? [1, 3] : [1, 2, 5];
+  return multiples(1, low - 1, high).flatMap((power) => mantissas.map((m) => m * 10 ** power)).filter((t) => t >= start && t <= end);
 }
 
 const columns = (...names) => Object.fromEntries(names.map((name) => [name, { field: name }]));
@@ -29,7 +43,7 @@ const columns = (...names) => Object.fromEntries(names.map((name) => [name, { fi
 const LAYERS = {
   cells: ["Quad", ["left", "right", "bottom", "top", "fill_color", "fill_alpha"], { line_color: null }],
   bands: ["Patches", ["xs", "ys", "fill_color", "fill_alpha"], { line_color: null }],
-  faint: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1, line_join: "round" }],
+  faint: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.25, line_join: "round" }],
   dashed: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.25, line_dash: [4, 3] }],
   lines: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.6, line_join: "round" }],
   dots: ["Scatter", ["x", "y", "size", "fill_color", "line_color"], { line_width: 1.25 }],
@@ -37,16 +51,19 @@ const LAYERS = {
 
 export class Plot {
   /** `xKind` is "step", "time" or "value". A change of any option needs a new plot. */
-  static async create(host, options) {
+  static async create(host, options, picture) {
     await library;
-    const plot = new Plot(host, options);
+    const plot = new Plot(options);
+    plot.set(picture);
     plot.view = await Bokeh.require("core/build_views").build_view(plot.model);
+    plot.view.build(host);
+    await plot.view.ready;
     return plot;
   }
 
-  constructor(host, { log, xKind }) {
+  constructor({ log, xKind }) {
     const M = Bokeh.Models;
-    Object.assign(this, { host, xKind, sources: {}, built: false });
+    Object.assign(this, { log, xKind, sources: {} });
     const axis = (Axis, ticker, labels) => {
       const formatter = new M.BasicTickFormatter();
       formatter.doFormat = labels;
@@ -58,7 +75,7 @@ export class Plot {
     };
     const whole = xKind === "step" ? { min_interval: 1 } : {};
     this.xTicker = xKind === "time" ? new M.FixedTicker({ ticks: [] }) : new M.BasicTicker({ desired_num_ticks: 5, ...whole });
-    const yTicker = new (log ? M.LogTicker : M.BasicTicker)({ desired_num_ticks: 5, mantissas: [1, 2, 5] });
+    const yTicker = (this.yTicker = log ? new M.FixedTicker({ ticks: [] }) : new M.BasicTicker({ desired_num_ticks: 5 }));
     const below = axis(M.LinearAxis, this.xTicker, xKind === "time" ? (ticks) => ticks.map(duration) : tickLabels);
     below.axis_line_color = token("line-strong");
     this.model = new M.Plot({
@@ -66,17 +83,24 @@ export class Plot {
       x_range: new M.Range1d({ start: 0, end: 1 }), y_range: new M.Range1d({ start: 1, end: 2 }),
       y_scale: log ? new M.LogScale() : new M.LinearScale(),
       background_fill_color: null, border_fill_color: null, outline_line_color: null,
-      min_border_left: 46, min_border_right: 18, min_border_top: 12, min_border_bottom: 24,
+      min_border_left: 46, min_border_right: 16, min_border_top: 12, min_border_bottom: 24,
       below: [below], left: [axis(log ? M.LogAxis : M.LinearAxis, yTicker, tickLabels)],
       center: [new M.Grid({ dimension: 1, ticker: yTicker, grid_line_color: token("grid") })],
     });
   }
 
-  /** Draws `layers`, each a list of rows, and resolves once they are on the canvas. */
-  async draw({ x, y, layers }) {
+  /** A picture has the ranges `x` and `y`, and `layers` of rows. Resolves once it is on the canvas. */
+  async draw(picture) {
+    this.set(picture);
+    await this.view.ready;
+  }
+
+  set({ x, y, layers }) {
     const M = Bokeh.Models;
-    if (this.xKind === "time") this.xTicker.ticks = timeTicks(...x, 5);
-    this.model.x_range.setv({ start: x[0], end: x[1] });
+    if (this.xKind === "time") this.xTicker.ticks = timeTicks(...x);
+    if (this.log) this.yTicker.ticks = logTicks(...y);
+    const air = (x[1] - x[0]) / 100; // So that the dots at the ends are whole.
+    this.model.x_range.setv({ start: x[0] - air, end: x[1] + air });
     this.model.y_range.setv({ start: y[0], end: y[1] });
     let added = false;
     for (const [name, [Glyph, fields, fixed]] of Object.entries(LAYERS)) {
@@ -91,11 +115,6 @@ export class Plot {
       }
     }
     if (added) this.model.renderers = Object.keys(LAYERS).flatMap((name) => this.sources[name] ?? []);
-    await this.view.ready;
-    if (this.disposed) return;
-    if (!this.built) this.view.build(this.host);
-    this.built = true;
-    await this.view.ready;
   }
 
   onPaint(listener) {

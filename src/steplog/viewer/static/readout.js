@@ -48,7 +48,7 @@ export function readout({ traces, means, peaks, marks, plot }, target, pixelY) {
   const rise = (y) => Math.abs(plot.pixelY(y) - pixelY);
   // The pointer snaps to a spike when it is nearer to its tip than to its foot.
   const peak = pixelY === null ? undefined : peaks
-    .filter((p) => away(p.x) <= SNAP_PIXELS && rise(p.y) < rise(p.trace.line.value[p.index]))
+    .filter((p) => away(p.x) <= SNAP_PIXELS && rise(p.y) <= rise(p.trace.line.value[p.index]))
     .sort((a, b) => rise(a.y) - rise(b.y))[0];
   const x = peak ? peak.trace.line.x[peak.index] : target;
 
