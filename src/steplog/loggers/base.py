@@ -56,6 +56,9 @@ class Logger(Callback, ABC):
 
     Under a run, `log_metrics` and `flush` are called in order, on rank 0, on a thread that serves
     this logger alone, so they may block. The hooks still run on the training thread.
+
+    A call that raises a passing `OSError`, such as `ConnectionError` or a full disk, is repeated.
+    So a `log_metrics` that raises one must not have kept the row.
     """
 
     @abstractmethod
@@ -64,3 +67,13 @@ class Logger(Callback, ABC):
 
     def flush(self) -> None:
         """Write out whatever is buffered."""
+
+    def _restart(self, step: int | None) -> None:
+        """An attempt takes its first step after `step`, or afresh if None: later rows are void.
+
+        Called in order with the rows, and never with `append=True`. Rows that the attempt wrote
+        before its first step come before this call, and stand.
+        """
+
+    def _end(self, status: str) -> None:
+        """The run is "finished", "failed" or "interrupted". Only a last `flush` follows."""

@@ -25,6 +25,11 @@ class _Batch(NamedTuple):
     points: int
 
 
+class _Call(NamedTuple):
+    hook: str
+    argument: Any
+
+
 class Feed:
     """Hands rows to a logger on a daemon thread, so that it can hold up nobody else."""
 
@@ -38,7 +43,7 @@ class Feed:
         self._dropped = 0
         self._has_raised = False
         # An event in the queue asks for a flush.
-        self._queue: deque[_Batch | threading.Event] = deque()
+        self._queue: deque[_Batch | _Call | threading.Event] = deque()
         self._closed: threading.Event | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(
@@ -71,6 +76,18 @@ class Feed:
                 "The store and other loggers are not affected."
             )
 
+    def restart(self, step: int | None) -> None:
+        """Queue the news that an attempt goes on from `step`, or starts afresh if None."""
+        with self._changed:
+            if self._closed is not None:
+                return
+            # Neighbours become the one that voids more, which bounds a stalled logger's queue.
+            if self._queue and isinstance(last := self._queue[-1], _Call):
+                self._queue.pop()
+                step = None if step is None or last.argument is None else min(step, last.argument)
+            self._queue.append(_Call("_restart", step))
+            self._changed.notify()
+
     def flush(self) -> threading.Event:
         """Return an event that is set after the rows queued so far and `logger.flush()`."""
         with self._changed:
@@ -84,11 +101,12 @@ class Feed:
             self._changed.notify()
             return done
 
-    def close(self) -> threading.Event:
-        """Like `flush`, after which the thread ends. Safe to repeat."""
+    def close(self, status: str = "finished") -> threading.Event:
+        """Tell the logger `status`, then `flush`, after which the thread ends. Safe to repeat."""
         with self._changed:
             if self._closed is not None:
                 return self._closed
+            self._queue.append(_Call("_end", status))
             done = self._closed = self.flush()
             dropped = self._dropped
         # Said here, since a stalled logger's thread may never get to it.
@@ -108,6 +126,12 @@ class Feed:
                 item = self._queue.popleft()
             if isinstance(item, _Batch):
                 self._deliver(item)
+                continue
+            if isinstance(item, _Call):
+                try:
+                    getattr(self.logger, item.hook)(item.argument)
+                except BaseException as error:
+                    self._report(item.hook, error)
                 continue
             try:
                 self.logger.flush()

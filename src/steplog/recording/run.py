@@ -146,7 +146,7 @@ class Run:
 
         loggers = [callback for callback in self._callbacks if isinstance(callback, Logger)]
         announce = str(self._dir) if self._chosen else None
-        sink = Sink(new_writer, loggers, warn, announce, mirror)
+        sink = Sink(new_writer, loggers, warn, announce, mirror, append=self._append)
         return sink, lambda: self._call_hook("setup", self._callbacks)
 
     def _share_terminal(self) -> None:

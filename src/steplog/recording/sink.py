@@ -27,6 +27,8 @@ class Sink:
         warn: Callable[[str], None],
         announce: str | None,
         mirror: Mirror | None = None,
+        *,
+        append: bool = False,
     ) -> None:
         """`announce` is the run's folder, if the other ranks need to be told it."""
         self.announce = announce
@@ -37,6 +39,7 @@ class Sink:
         self._earlier: list[Writer] = []
         self._feeds = [Feed(logger, warn) for logger in loggers]
         self._warn = warn
+        self._append = append
         #: By rank, the lost rows of each writer that its flushes have been told of.
         self._reported: dict[int, dict[Writer, int]] = {}
         self.on_rows: Callable[[Rows], object] = lambda rows: None
@@ -56,6 +59,10 @@ class Sink:
             case Begun():
                 self.begun = True
                 self.writer.begin(output.step, output.window_start)
+                if not self._append:
+                    self.pass_on()
+                    for feed in self._feeds:
+                        feed.restart(output.step)
             case Restarted():
                 self.pass_on()
                 self._latest_step = -1
@@ -132,7 +139,7 @@ class Sink:
         if self.mirror is not None and mirror_until is not None:
             self.mirror.hurry()
         for feed in self._feeds:
-            feed.close()
+            feed.close(status)
         for writer in (self.writer, *self._earlier):
             writer.join(max(0.0, start + disk - time.monotonic()))
         if self.mirror is not None:
