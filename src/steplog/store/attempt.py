@@ -40,7 +40,7 @@ class Attempt:
         self.manifest = Manifest(format_version=FORMAT_VERSION)
         self.exists = False  # False between the writer's mkdir and its first file.
         self._folder, self._report = folder, report
-        self._place = Place(folder, report)
+        self.place = Place(folder, report)
         self._parts: dict[tuple[str, int], Part] = {}  # by file, and for a segment its size
         self._logs: dict[str, Log] = {}
         self._events: dict[str, EventLog] = {}
@@ -65,7 +65,7 @@ class Attempt:
             return
         except ValueError as error:
             self._report(where, f"the manifest is damaged ({error})")
-        self._place.usual_rank = 0 if self.manifest.world_size == 1 else -1
+        self.place.usual_rank = 0 if self.manifest.world_size == 1 else -1
         self.exists = True
 
     def list_parts(self) -> None:
@@ -78,19 +78,24 @@ class Attempt:
                 part.size = sizes[file]
         self._parts = parts
         if self.manifest.ended and (gaps := set(range(1, len(files) + 1)) - files.keys()):
-            self._place.damaged(segment_name(min(gaps)), "the file is missing, as is its journal")
+            self.place.damaged(segment_name(min(gaps)), "the file is missing, as is its journal")
+
+    @property
+    def parts(self) -> list[Part]:
+        """As last listed, in the order written."""
+        return list(self._parts.values())
 
     def logs(self) -> Iterator[LogRecord]:
         sizes = self._folder.files()
         for _, file in stream_in(LOGS, sizes):
-            log = self._logs.get(file) or self._logs.setdefault(file, Log(self._place, file))
+            log = self._logs.get(file) or self._logs.setdefault(file, Log(self.place, file))
             log.size = sizes[file]
             yield from log.records()
 
     def events(self) -> Iterator[Event]:
         sizes = self._folder.files()
         for _, file in stream_in(EVENTS, sizes):
-            log = self._events.setdefault(file, EventLog(self._place, file))
+            log = self._events.setdefault(file, EventLog(self.place, file))
             log.size = sizes[file]
             yield from log.records()
 
@@ -143,10 +148,10 @@ class Attempt:
 
     def _new_part(self, file: str, size: int) -> Part:
         if size < 0:
-            return Journal(self._place, file)
+            return Journal(self.place, file)
         from steplog.store.segment import Segment
 
-        return Segment(self._place, file, size)
+        return Segment(self.place, file, size)
 
     def _manifest_bytes(self) -> bytes:
         try:

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from steplog.store.cache import Slot
-from steplog.store.parts import Moved, Place
+from steplog.store.parts import Moved, Place, type_of
 from steplog.store.schema import Event, LogRecord, RowRecord, SegmentNames, row_flags
 from steplog.store.series import Points
 
@@ -172,25 +173,30 @@ class _Rows:
                 self._columns[name] = _Column()
         return self._alike.setdefault(names, (array("q"), array("d")))
 
-    def points(self, column: _Column) -> Points:
-        rows, numbers = np.array(column.rows), np.array(column.numbers)
+    def points(self, column: _Column, skip: int = 0) -> Points:
+        numbered = column.rows[skip:]
+        rows, numbers = np.array(numbered), np.array(column.numbers[skip:])
         steps, times = _pick(self._steps, rows), _pick(self._times, rows)
         points = Points.plain(steps, times, numbers, self._place.usual_rank)
         if (flags := _pick(self._flags, rows)).any():
             points = points._replace(flags=flags)
-        if column.extreme_rows:
+        first = bisect_left(column.extreme_rows, numbered[0])
+        if first < len(column.extreme_rows):
             low, high, high_rank = numbers.copy(), numbers.copy(), points.high_rank.copy()
-            at = np.searchsorted(rows, column.extreme_rows)
-            low[at], high[at], high_rank[at] = np.array(column.extremes).reshape(-1, 3).T
+            at = np.searchsorted(rows, column.extreme_rows[first:])
+            extremes = np.array(column.extremes[3 * first :])
+            low[at], high[at], high_rank[at] = extremes.reshape(-1, 3).T
             points = points._replace(low=low, high=high, high_rank=high_rank)
         for field, by_row in (("others", column.others), ("missing", self._missing)):
             if by_row:
-                objects = np.fromiter(map(by_row.get, column.rows), object, len(rows))
+                objects = np.fromiter(map(by_row.get, numbered), object, len(rows))
                 points = points._replace(**{field: objects})
         return points
 
 
 class Journal(_Lines[_Rows]):
+    sealed = False
+
     def __init__(self, place: Place, file: str) -> None:
         super().__init__(place, file, RowRecord, lambda: _Rows(place))
 
@@ -202,9 +208,16 @@ class Journal(_Lines[_Rows]):
         return 0 if column is None else len(column.rows)
 
     def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
+        return self.after(name, 0)
+
+    def after(self, name: str, count: int) -> Points | None:
         rows = self._content()
         column = rows.columns().get(name)
-        return None if column is None else rows.points(column)
+        return None if column is None or len(column.rows) <= count else rows.points(column, count)
+
+    def types(self, known: Container[str]) -> dict[str, str]:
+        columns = self._content().columns().items()
+        return {name: type_of(c.others.get(c.rows[0])) for name, c in columns if name not in known}
 
     def everything(self) -> Iterator[tuple[str, Points]]:
         rows = self._content()

@@ -10,7 +10,7 @@ import io
 import math
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 from steplog.store.arrow import to_numbers
 from steplog.store.cache import Slot
-from steplog.store.parts import Moved, Place
+from steplog.store.parts import Moved, Place, type_of
 from steplog.store.schema import GROUPS_KEY, NAMES_KEY, Detail, RowGroup, SegmentNames
 from steplog.store.series import Points
 
@@ -49,6 +49,8 @@ class _Footer(NamedTuple):
 
 
 class Segment:
+    sealed = True
+
     def __init__(self, place: Place, file: str, size: int) -> None:
         self._place, self._file, self.size = place, file, size
         self._slot: Slot[_Footer] = Slot()
@@ -73,8 +75,22 @@ class Segment:
         footer = self._footer()
         if (i := _find(footer.groups, name, start, stop)) is None:
             return None
-        points, spans = self._group(footer, i)
-        return points.take(spans[name]) if name in spans else None
+        points, spans = self._group(footer, i, name)
+        return points if name in spans else None
+
+    def after(self, name: str, count: int) -> Points | None:
+        points = self.points(name, None, None)
+        return points.take(slice(count, None)) if points and count else points
+
+    def types(self, known: Container[str]) -> dict[str, str]:
+        footer = self._footer()
+        types = {name: "scalar" for name, _, _ in self.names() if name not in known}
+        for i in {_find(footer.groups, name, None, None) for name in types}:
+            if i is not None and "detail" in footer.groups[i].used:
+                points, spans = self._group(footer, i)
+                for name in types.keys() & spans.keys():
+                    types[name] = type_of(points.others[spans[name].start or 0])
+        return types
 
     def everything(self) -> Iterator[tuple[str, Points]]:
         footer = self._footer()
@@ -116,8 +132,10 @@ class Segment:
         self._slot.put(footer, _FOOTER_GROWTH * min(length, len(tail)))
         return footer
 
-    def _group(self, footer: _Footer, i: int) -> tuple[Points, dict[str, slice]]:
-        """A row group's points, and where each name's are."""
+    def _group(
+        self, footer: _Footer, i: int, only: str | None = None
+    ) -> tuple[Points, dict[str, slice]]:
+        """A row group's points, or those of `only` one name, and where each name's are."""
         group = footer.groups[i]
         what = f"the row group from {group.first_name!r} to {group.last_name!r}"
         try:
@@ -136,6 +154,11 @@ class Segment:
             table = reader.read_row_group(i, indices, use_threads=False)
             columns = {name: _whole(table.column(name)) for name in wanted}
             spans = _spans(columns["name"]) if shared else {group.first_name: slice(None)}
+            if shared and only is not None:  # Its neighbours may be thousands of histograms.
+                if only not in spans:
+                    return Points.empty(), {}
+                columns = {name: column[spans[only]] for name, column in columns.items()}
+                spans = {only: slice(None)}
             return self._points(columns), spans
         except _DAMAGE as error:
             self._damaged(what, error)

@@ -7,7 +7,7 @@ are Unix seconds. A failure is `{"error": text}` with status 400 (a bad paramete
 
 `./` is static/index.html, `static/FILE` a file of the page, `bokeh/bokeh.min.js` (also
 `bokeh-api`, `bokeh-gl`) BokehJS. The Content-Security-Policy allows scripts from these URLs only
-(none inline, no import map, no eval, so no CustomJS), inline styles, and `data:` and `blob:` images.
+(none inline, no import map, no eval, so no CustomJS), inline styles, and data and blob images.
 A token is given once as `./?token=...`, and then travels in a cookie.
 
 api/runs ? since
@@ -83,3 +83,146 @@ api/media ? run, name, points=500, start, stop, attempt
 api/config ? run
     {config: the nested config}
 """
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import chain, repeat
+from typing import Any
+
+from steplog.store.reader import Views, _points
+from steplog.store.series import Points
+from steplog.viewer import lines, logs, media
+from steplog.viewer.catalog import Catalog
+from steplog.viewer.entries import Entry, explain
+from steplog.viewer.params import Params, Refusal
+from steplog.viewer.reading import Reader, chosen, spelled
+
+MOST_BUCKETS = 1_000_000  # In one answer: lines times points.
+
+Json = dict[str, Any]
+
+
+class Api:
+    """A method for each route. In an answer about several runs, each fails by itself."""
+
+    ROUTES = "runs", "summary", "names", "series", "marks", "logs", "histograms", "media", "config"
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def runs(self, params: Params) -> Json:
+        return self._catalog.table(params.text("since"))
+
+    def summary(self, params: Params) -> Json:
+        names, ids = params.all("name"), params.all("run") or self._catalog.ids()
+        found = {id: self._tried(id, lambda entry: entry.summary(names)) for id in ids}
+        return {"runs": {id: {} if isinstance(one, str) else one for id, one in found.items()}}
+
+    def names(self, params: Params) -> Json:
+        listed: dict[tuple[str, str], list[int]] = {}
+        errors = {}
+        for i, id in enumerate(params.all("run")):
+            found = self._looked(id, Reader.typed_names)
+            if isinstance(found, str):
+                errors[id] = found
+                continue
+            for pair in found.items():
+                listed.setdefault(pair, []).append(i)
+        names = [{"name": name, "type": type, "runs": at} for (name, type), at in listed.items()]
+        return {"names": names, "errors": errors}
+
+    def series(self, params: Params) -> Json:
+        ids, names, attempt = params.all("run"), params.all("name"), params.whole("attempt")
+        points = params.whole("points", 2, 100_000) or 1000
+        query = lines.Query(points, params.axis(), params.number("x_min"), params.number("x_max"))
+        if len(ids) * len(names) * points > MOST_BUCKETS:
+            raise Refusal(400, f"Ask for at most {MOST_BUCKETS:,} points: runs x names x points.")
+        cursors = chain(params.all("cursor"), repeat(""))
+        answers = []
+        for id in ids:
+            own = {i: next(cursors) for i in range(len(names))}
+
+            def work(reader: Reader, views: Views, own: dict[int, str] = own) -> Json:
+                axis, views = reader.axis(views, query.x, attempt), chosen(views, attempt)
+                found = []
+                for i, name in enumerate(names):
+                    track = reader.track(views, name, attempt)
+                    if axis is None or not len(track.buckets.table.step):
+                        found.append({"absent": True})
+                    else:
+                        found.append(lines.line(track, views, axis, query, own[i]))
+                return {"lines": found}
+
+            result = self._looked(id, work)
+            each = [{"error": result}] * len(names) if isinstance(result, str) else result["lines"]
+            answers += [{"run": id, "name": n} | one for n, one in zip(names, each, strict=True)]
+        return {"series": answers}
+
+    def marks(self, params: Params) -> Json:
+        x = params.axis()
+        found = {id: self._looked(id, lambda r, v: r.marks(v, x)) for id in params.all("run")}
+        return {"runs": {k: {"error": v} if isinstance(v, str) else v for k, v in found.items()}}
+
+    def logs(self, params: Params) -> Json:
+        wanted = logs.Filter(params.level(), params.whole("rank"), params.text("search").lower())
+        cursor = r"[0-9]{1,19}(\.[0-9]{1,19}){2}", "a cursor from an earlier answer"
+        before, after = params.text("before", *cursor), params.text("after", *cursor)
+        step, limit = params.whole("step"), params.whole("limit", 1, 10_000) or 200
+        if bool(before) + bool(after) + (step is not None) > 1:
+            raise Refusal(400, "Pass at most one of before, after and step.")
+        return logs.Pages(self._reader(params), wanted).page(limit, before, after, step)
+
+    def histograms(self, params: Params) -> Json:
+        limit, bins = params.whole("points", 1, 2000) or 100, params.whole("bins", 1, 512) or 64
+        return media.histograms(self._objects(params), limit, bins)
+
+    def media(self, params: Params) -> Json:
+        limit = params.whole("points", 1, 10_000) or 500
+        return media.items(self._objects(params), limit, params.required("run"))
+
+    def config(self, params: Params) -> Json:
+        return {"config": spelled(self._reader(params).config)}
+
+    def image(self, params: Params) -> bytes:
+        params.required("file")
+        file = params.text("file", r"attempt-[0-9]{4,}/images/[0-9]+\.png", "a stored image")
+        try:
+            return self._reader(params).read(*file.split("/", 1))
+        except (FileNotFoundError, NotADirectoryError):
+            raise Refusal(404, f"There is no image {file!r} in this run.") from None
+
+    def _objects(self, params: Params) -> Points:
+        name, attempt = params.required("name"), params.whole("attempt")
+        start, stop = params.whole("start"), params.whole("stop")
+
+        def work(views: Views) -> Points:
+            points = _points(chosen(views, attempt), name, start, stop)
+            if not len(points.steps) and not any(name in a.firsts() for a, _ in views):
+                raise Refusal(404, f"There is no series {name!r} in this run.")
+            return points
+
+        return self._reader(params).look(work)
+
+    def _entry(self, id: str) -> Entry:
+        if (entry := self._catalog.find(id)) is None:
+            raise Refusal(404, f"There is no run {id!r}.")
+        return entry
+
+    def _reader(self, params: Params) -> Reader:
+        return self._entry(params.required("run")).reader()
+
+    def _tried(self, id: str, work: Callable[[Entry], Json]) -> Json | str:
+        try:
+            return work(self._entry(id))
+        except Refusal as refusal:
+            return str(refusal)
+        except Exception as error:
+            return explain(error)
+
+    def _looked(self, id: str, work: Callable[[Reader, Views], Json]) -> Json | str:
+        def look(entry: Entry) -> Json:
+            reader = entry.reader()
+            return reader.look(lambda views: work(reader, views))
+
+        return self._tried(id, look)

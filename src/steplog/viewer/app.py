@@ -1,0 +1,110 @@
+"""The ASGI application: the routes of `api`, and the files of the page and of BokehJS."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from steplog.store.schema import encodable
+from steplog.viewer.api import Api
+from steplog.viewer.catalog import Catalog
+from steplog.viewer.entries import explain
+from steplog.viewer.guard import Guard
+from steplog.viewer.params import Params, Refusal
+
+_STATIC = Path(__file__).with_name("static")
+_BUNDLES = "bokeh.min.js", "bokeh-api.min.js", "bokeh-gl.min.js"
+# Not `mimetypes`, which reads the system's tables, and on some calls a script plain text.
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+    ".png": "image/png",
+}
+
+
+def build(catalog: Catalog, token: str | None, allow_hosts: Iterable[str]) -> Starlette:
+    if token == "":
+        raise ValueError("The token is empty. Pass a secret, or None for no token.")
+    api, scripts = Api(catalog), _bokeh_scripts()
+    # Only what is listed here is served: no path of a request ever reaches the file system.
+    files = {f"static/{f.relative_to(_STATIC).as_posix()}": f for f in _STATIC.rglob("*")}
+    files |= {"": _STATIC / "index.html"} | {f"bokeh/{name}": scripts / name for name in _BUNDLES}
+
+    async def file(request: Request) -> Response:
+        path = files.get(request.path_params["path"])
+        if path is None or path.suffix not in _TYPES or not path.is_file():
+            return _json({"error": "There is no such page."}, 404)
+        status = path.stat()
+        headers = {"etag": f'"{status.st_mtime_ns:x}-{status.st_size:x}"'}
+        headers["cache-control"] = "no-cache"  # Keep it, but ask: an upgrade keeps the URL.
+        if headers["etag"] in request.headers.get("if-none-match", ""):
+            return Response(None, 304, headers)
+        return Response(path.read_bytes(), 200, headers, _TYPES[path.suffix])
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            catalog.close()
+
+    routes = [
+        Route(f"/api/{name}", _endpoint(getattr(api, name))) for name in (*api.ROUTES, "image")
+    ]
+    return Starlette(
+        routes=[*routes, Route("/{path:path}", file)],
+        middleware=[Middleware(Guard, token, list(allow_hosts))],
+        lifespan=lifespan,
+    )
+
+
+def _endpoint(method: Callable[[Params], Any]) -> Callable[[Request], Response]:
+    def endpoint(request: Request) -> Response:  # Starlette runs it in a thread.
+        try:
+            answer = method(Params(request.query_params))
+        except Refusal as refusal:
+            return _json({"error": str(refusal)}, refusal.status)
+        except Exception as error:
+            return _json({"error": explain(error)}, 422)
+        if isinstance(answer, bytes):
+            return Response(answer, 200, {"cache-control": "private, max-age=86400"}, "image/png")
+        return _json(answer)
+
+    return endpoint
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    try:
+        body = msgspec.json.encode(value)
+    except UnicodeEncodeError:  # A path that is not UTF-8.
+        body = msgspec.json.encode(_encodable(value))
+    return Response(body, status, {"cache-control": "no-store"}, "application/json")
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_encodable, value))
+    return encodable(value) if isinstance(value, str) else value
+
+
+def _bokeh_scripts() -> Path:
+    """Found without importing bokeh, which takes longer than the rest of a launch."""
+    spec = importlib.util.find_spec("bokeh")
+    if spec is None or spec.origin is None:
+        raise OSError("The viewer draws with BokehJS. Install it with: pip install bokeh")
+    return Path(os.path.dirname(spec.origin), "server", "static", "js")

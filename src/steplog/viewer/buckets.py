@@ -1,0 +1,189 @@
+"""Points summarized in buckets of 2**shift steps, which merge into wider ones without loss.
+
+A bucket starts at a multiple of its width, so the buckets of two runs line up, and new points
+change only the last ones. Merging in any order of widths gives the same extremes and marks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from steplog.store.schema import PROVISIONAL
+from steplog.store.series import Points
+
+Column = np.ndarray
+
+
+class Table(NamedTuple):
+    """One entry for each bucket. Columns that say the same are one array; none is changed."""
+
+    step: Column  # of the first point, as are `time` and `first`
+    time: Column
+    first: Column
+    last_step: Column
+    last: Column
+    n: Column
+    finite: Column  # how many values are, and their `total`
+    total: Column
+    least: Column  # of the finite values; inf if there is none
+    least_step: Column
+    most: Column
+    most_step: Column
+    low: Column  # as `least`, with the stored extremes
+    low_step: Column
+    low_time: Column
+    high: Column
+    high_step: Column
+    high_time: Column
+    rank: Column
+
+
+class Marks(NamedTuple):
+    """The first point of some sort in each bucket."""
+
+    step: Column
+    time: Column
+    value: Column  # for a provisional point, the missing ranks
+    rank: Column
+
+
+T = TypeVar("T", Table, Marks)
+
+
+class Buckets(NamedTuple):
+    table: Table
+    nonfinite: Marks
+    provisional: Marks
+
+    @classmethod
+    def of(cls, points: Points) -> Buckets:
+        """One for each number among `points`, which are in order of step."""
+        if points.others.strides != (0,):
+            points = points.take(~points.is_other())
+        steps, times, values, low, high, rank = points[:6]
+        ones = np.broadcast_to(np.int64(1), len(steps))
+        finite, total, least, most = ones, values, values, values
+        worst, bad = values, np.empty(0, np.intp)
+        if not all(np.isfinite(c).all() for c in {id(c): c for c in (values, low, high)}.values()):
+            good, good_low, good_high = np.isfinite(values), np.isfinite(low), np.isfinite(high)
+            bad = np.flatnonzero(~(good & good_low & good_high))
+            worst = np.where(good, np.where(good_high, low, high), values)
+            finite, total = good.astype(np.int64), np.where(good, values, 0)
+            least, most = np.where(good, values, np.inf), np.where(good, values, -np.inf)
+            low, high = np.where(good_low, low, least), np.where(good_high, high, most)
+            # A finite low beside a NaN is still a point of the band.
+            low, high = (
+                np.where(np.isinf(low) & good_high, high, low),
+                np.where(np.isinf(high) & good_low, low, high),
+            )
+        low = least if low is values else np.minimum(low, least)
+        high = most if high is values else np.maximum(high, most)
+        flagged = points.flagged(PROVISIONAL)
+        early = bad[:0] if flagged is None else np.flatnonzero(flagged)
+        ends = steps, times, values, steps, values
+        band = low, steps, times, high, steps, times, rank
+        return cls(
+            Table(*ends, ones, finite, total, least, steps, most, steps, *band),
+            Marks(steps[bad], times[bad], worst[bad], rank[bad]),
+            Marks(steps[early], times[early], points.missing[early], rank[early]),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Buckets]) -> Buckets:
+        """A copy. A bucket that two parts share stays in two until `merged`."""
+        tables, nonfinite, provisional = zip(*parts, strict=True)
+        return cls(*(_each(np.concatenate, p) for p in (tables, nonfinite, provisional)))
+
+    def between(self, start: int | None, last: int | None) -> Buckets:
+        """The buckets and marks that begin from `start` to `last`."""
+
+        def cut(part: T) -> T:
+            i = None if start is None else np.searchsorted(part.step, start)
+            j = None if last is None else np.searchsorted(part.step, last, "right")
+            return _each(lambda columns: columns[0][i:j], [part])
+
+        return Buckets(cut(self.table), cut(self.nonfinite), cut(self.provisional))
+
+    def merged(self, shift: int) -> Buckets:
+        t, starts = self.table, _starts(self.table.step, shift)
+        if len(starts) == len(t.step):
+            return self
+        ends = np.append(starts[1:], len(t.step))
+        least, most = _best(t.least, starts, -1), _best(t.most, starts, 1)
+        low = least if t.low is t.least else _best(t.low, starts, -1)
+        high = most if t.high is t.most else _best(t.high, starts, 1)
+        n = ends - starts if t.n.strides == (0,) else np.add.reduceat(t.n, starts)
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = np.add.reduceat(t.total, starts)
+        table = Table(
+            *(column[starts] for column in (t.step, t.time, t.first)),
+            *(column[ends - 1] for column in (t.last_step, t.last)),
+            *(n, n if t.finite is t.n else np.add.reduceat(t.finite, starts), total),
+            *(column[least] for column in (t.least, t.least_step)),
+            *(column[most] for column in (t.most, t.most_step)),
+            *(column[low] for column in (t.low, t.low_step, t.low_time)),
+            *(column[high] for column in (t.high, t.high_step, t.high_time, t.rank)),
+        )
+        return Buckets(table, _firsts(self.nonfinite, shift), _firsts(self.provisional, shift))
+
+    def means(self) -> Column:
+        """Of the finite values, or else the last value."""
+        t = self.table
+        # Clipping keeps a constant exact, and a total that overflowed within the band.
+        means = np.nan_to_num(t.total / np.maximum(t.finite, 1)).clip(t.least, t.most)
+        return np.where(t.finite > 0, means, t.last)
+
+    def size(self) -> int:
+        columns = {id(column): column for part in self for column in part}
+        return sum(200 + column.nbytes for column in columns.values())
+
+
+def shift_for(first: int, last: int, limit: int) -> int:
+    """The least shift at which these steps span at most `limit` buckets, for a limit over 1."""
+    shift = 0
+    while (last >> shift) - (first >> shift) >= limit:
+        shift += 1
+    return shift
+
+
+def _each(make: Callable[[Sequence[Column]], Column], parts: Sequence[T]) -> T:
+    made: dict[tuple[int, ...], Column] = {}
+    result = []
+    for columns in zip(*parts, strict=True):
+        if (key := tuple(map(id, columns))) not in made:
+            made[key] = make(columns)
+        result.append(made[key])
+    return type(parts[0])(*result)
+
+
+def _firsts(marks: Marks, shift: int) -> Marks:
+    starts = _starts(marks.step, shift)
+    return Marks(*(column[starts] for column in marks))
+
+
+def _starts(steps: Column, shift: int) -> Column:
+    if not len(steps):
+        return np.empty(0, np.intp)
+    first, last = int(steps[0]) >> shift, int(steps[-1]) >> shift
+    if 16 * (last - first) < len(steps):
+        starts = np.searchsorted(steps, (first + np.arange(last - first + 1)) << shift)
+        return starts[np.diff(starts, prepend=-1) > 0]
+    keys = steps >> shift
+    return np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+
+
+def _best(score: Column, starts: Column, sign: int) -> Column:
+    """Where `sign * score`, which has no NaN, is first at its highest in each bucket."""
+    sizes = np.diff(starts, append=len(score))
+    if len(starts) > 2 and (sizes[1:-1] == sizes[1]).all():  # Several times as fast.
+        find = np.argmax if sign > 0 else np.argmin
+        head, body, tail = np.split(score, [starts[1], starts[-1]])
+        found = [find(head)], find(body.reshape(-1, sizes[1]), axis=1), [find(tail)]
+        places: Column = starts + np.concatenate(found)
+        return places
+    best = (np.maximum if sign > 0 else np.minimum).reduceat(score, starts)
+    hits = np.flatnonzero(score == np.repeat(best, sizes))
+    return hits[np.searchsorted(hits, starts)]

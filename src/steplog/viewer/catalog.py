@@ -1,0 +1,167 @@
+"""The runs below the roots, and which of them changed.
+
+Running runs are looked at on every poll. The search for new runs, and the look at those that
+ended, take at most a fifth of the time. A run that cannot be read is a row that says why.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from steplog.store.files import Folder, open_folder, without_password
+from steplog.store.schema import attempts_in
+from steplog.viewer.entries import Entry, Stored, explain
+from steplog.viewer.fence import Fence, FencedFolder
+from steplog.viewer.foreign import Foreign, Scratch, sources_below
+
+_PROBLEMS = 20
+_REST = 4  # Times as long as the last search took.
+
+
+class Catalog:
+    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        roots = {str(folder): folder for folder in map(open_folder, paths)}
+        if not roots:
+            raise ValueError("Nothing to view: pass a folder of runs, or an fsspec URL.")
+        self._problems: dict[str, None] = {}
+        self._fence = Fence((root for root in roots if "://" not in root), self._note)
+        self._roots = [f if "://" in r else FencedFolder(r, self._fence) for r, f in roots.items()]
+        for root in self._roots:
+            _check(root)
+        self._labels = _labels([without_password(root) for root in roots])
+        self._scratch = Scratch()
+        self._lock = threading.Lock()
+        self._entries: dict[str, Entry] = {}
+        self._rows: dict[str, tuple[int, dict[str, Any]]] = {}  # With the tick of its last change.
+        self._epoch, self._tick, self._next_search = os.urandom(4).hex(), 0, 0.0
+        self._removed_at = 0
+        self._shown: list[str] = []
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def find(self, id: str) -> Entry | None:
+        if id not in self._entries:
+            with self._lock:
+                self._search()
+        return self._entries.get(id)
+
+    def ids(self) -> list[str]:
+        with self._lock:
+            self._search()
+            return list(self._entries)
+
+    def table(self, since: str) -> dict[str, Any]:
+        with self._lock:
+            searched = self._search()
+            self._tick += 1
+            for id, entry in self._entries.items():
+                known = self._rows.get(id)
+                row = entry.row(look=not searched and entry.live)
+                if known is None or known[1] != row:
+                    self._rows[id] = self._tick, row
+            epoch, _, tick = since.partition("-")
+            seen = int(tick) if tick.isdecimal() and len(tick) < 20 else -1
+            whole = epoch != self._epoch or not self._removed_at <= seen < self._tick
+            rows = [row for changed, row in self._rows.values() if whole or changed > seen]
+            return {
+                "cursor": f"{self._epoch}-{self._tick}",
+                "whole": whole,
+                "roots": [without_password(str(root)) for root in self._roots],
+                "problems": self._shown,
+                "removed": [],  # A removal, which is rare, sends the whole table.
+                "runs": sorted(rows, key=lambda row: (-(row["created"] or 0), row["id"])),
+            }
+
+    def _search(self) -> bool:
+        if (start := time.monotonic()) < self._next_search:
+            return False
+        self._problems, entries, seen = {}, {}, set[str]()
+        old = {entry.place: entry for entry in self._entries.values()}
+        for root, label in zip(self._roots, self._labels, strict=True):
+            for found in self._below(root, seen):
+                below = found.where.removeprefix(str(root)).strip("/" + os.sep).replace(os.sep, "/")
+                parts = (label, below) if len(self._roots) > 1 or not below else (below,)
+                id = "/".join(filter(None, parts)).encode("utf-8", "backslashreplace").decode()
+                if id in entries:
+                    id += f" ({zlib.crc32(ascii(found.place).encode()):08x})"
+                entry = entries[id] = old.get(found.place, found)
+                entry.id = id
+                entry.found_again(found)
+        entries = {id: entry for id, entry in entries.items() if not entry.absent}
+        if gone := self._rows.keys() - entries.keys():
+            self._removed_at = self._tick + 1
+            self._rows = {id: row for id, row in self._rows.items() if id not in gone}
+        self._entries, self._shown = entries, list(self._problems)
+        now = time.monotonic()
+        self._next_search = now + _REST * (now - start)
+        return True
+
+    def _below(self, root: Folder, seen: set[str]) -> Iterator[Entry]:
+        waiting, plain = [root], False
+        while waiting:
+            folder = waiting.pop()
+            try:
+                if (identity := folder.identity()) in seen:  # Links may form a loop.
+                    continue
+                seen.add(identity)
+                names = folder.folders()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except Exception as error:  # Each file system has errors of its own.
+                self._note(f"Cannot list {folder}: {explain(error)}")
+                continue
+            attempts = {name for _, name in attempts_in(names)}
+            others = (name for name in names if name not in attempts and name[0] != ".")
+            waiting += map(folder.child, sorted(others, reverse=True))
+            if attempts or _crashed(folder):
+                yield Stored(folder)
+            plain = plain or not attempts
+        if "://" not in str(root) and (plain or os.path.isfile(str(root))):
+            for source in sources_below(str(root), self._note):
+                found = Foreign(source, self._fence, self._scratch)
+                if found.place not in seen and self._fence.admits(found.where):
+                    seen.add(found.place)
+                    yield found
+
+    def _note(self, problem: str) -> None:
+        if len(self._problems) < _PROBLEMS:
+            self._problems[without_password(problem)] = None
+
+
+def _crashed(folder: Folder) -> bool:
+    """A run whose rank 0 never began has only the other ranks' crash files."""
+    with suppress(OSError):
+        return any(f.startswith("crash-") and f.endswith(".json") for f in folder.files())
+    return False
+
+
+def _check(root: Folder) -> None:
+    where = without_password(str(root))
+    try:
+        root.folders()
+    except NotADirectoryError:
+        if not os.path.isfile(str(root)):
+            raise
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"There is nothing at {where}. Pass a run's folder, or a folder that holds runs."
+        ) from None
+    except Exception as error:
+        raise OSError(f"Cannot list {where}: {explain(error)}") from None
+
+
+def _labels(roots: list[str]) -> list[str]:
+    """The shortest endings that tell the roots apart."""
+    split = [[part for part in root.replace(os.sep, "/").split("/") if part] for root in roots]
+    for length in range(1, max(map(len, split)) + 1):
+        labels = ["/".join(parts[-length:]) or "/" for parts in split]
+        if len(set(labels)) == len(labels):
+            return labels
+    return roots

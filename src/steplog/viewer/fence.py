@@ -1,0 +1,57 @@
+"""Local folders that cannot be left: a link that leads outside the roots is as good as absent."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+
+from steplog.store.files import Folder, LocalFolder
+
+
+class Fence:
+    def __init__(self, roots: Iterable[str], report: Callable[[str], None]) -> None:
+        self._roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+        self._report = report
+
+    def admits(self, path: str | os.PathLike[str]) -> bool:
+        if os.path.join(os.path.realpath(path), "").startswith(self._roots):
+            return True
+        self._report(f"{path} is a link out of the viewed folders. To see it, pass it as a path.")
+        return False
+
+
+class FencedFolder(LocalFolder):
+    """Listings leave out what is not admitted, and `read` checks the whole path again."""
+
+    def __init__(self, path: str, fence: Fence) -> None:
+        super().__init__(path)
+        self._fence = fence
+
+    def child(self, name: str) -> Folder:
+        return FencedFolder(os.path.join(self._path, name), self._fence)
+
+    def folders(self) -> list[str]:
+        with os.scandir(self._path) as entries:
+            return [e.name for e in entries if os.path.isdir(e) and self._admits(e)]
+
+    def files(self) -> dict[str, int]:
+        sizes = {}
+        with os.scandir(self._path) as entries:
+            for entry in entries:
+                try:
+                    if entry.is_file() and self._admits(entry):
+                        sizes[entry.name] = entry.stat().st_size
+                except OSError:  # Renamed meanwhile, or a loop of links.
+                    continue
+        return sizes
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        path = os.path.join(self._path, name)
+        # Opening a pipe would wait for ever.
+        if not (stat.S_ISREG(os.stat(path).st_mode) and self._fence.admits(path)):
+            raise FileNotFoundError(f"{path} is no file inside the viewed folders.")
+        return super().read(name, start, stop)
+
+    def _admits(self, entry: os.DirEntry[str]) -> bool:
+        return not entry.is_symlink() or self._fence.admits(entry)

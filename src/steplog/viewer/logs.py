@@ -1,0 +1,225 @@
+"""Pages of a run's text log, read in blocks from a byte position. Nothing is kept between requests.
+
+A position is `attempt.file.offset`. Attempts are in order of their end, so that training which
+outlives an evaluation job is still the one to follow.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from steplog.store.attempt import Attempt
+from steplog.store.reader import _level_number
+from steplog.store.schema import LOGS, LogRecord, stream_in
+from steplog.viewer.reading import Reader
+
+BLOCK_BYTES = 2**16
+SCAN_BYTES = 2**24  # For one request.
+_PAGE_BYTES = 2**22
+_CRASH_FILE = 10**9  # The number under which an attempt's crash files follow its log.
+_decode = msgspec.json.Decoder(LogRecord).decode
+
+Position = tuple[int, int]  # An index into the files, and an offset.
+
+
+class _File(NamedTuple):
+    attempt: Attempt
+    number: int
+    name: str
+    size: int
+    data: bytes | None = None
+
+    def read(self, start: int, stop: int) -> bytes:
+        if self.data is not None:
+            return self.data[start:stop]
+        return self.attempt.place.folder.read(self.name, start, min(stop, self.size))
+
+    def lines_from(self, start: int) -> tuple[int, bytes]:
+        """A block of whole lines, and where it starts. Empty at the end, or at a torn tail."""
+        length = BLOCK_BYTES
+        while not (end := (data := self.read(start, start + length)).rfind(b"\n") + 1):
+            if start + length >= self.size:
+                break
+            length *= 4
+        return start, data[:end]
+
+    def lines_before(self, stop: int) -> tuple[int, bytes]:
+        length = BLOCK_BYTES
+        while True:
+            data = self.read(start := max(0, stop - length), stop)
+            first, end = data.find(b"\n") + 1 if start else 0, data.rfind(b"\n") + 1
+            if first < end or not start:
+                return start + first, data[first:end]
+            length *= 4
+
+
+@dataclass(frozen=True)
+class Filter:
+    level: int = 0
+    rank: int | None = None
+    search: str = ""  # in lower case
+
+    def may_match(self, block: bytes) -> bool:
+        plain = self.search.isascii() and msgspec.json.encode(self.search)[1:-1]
+        return not plain or plain != self.search.encode() or plain in block.lower()
+
+    def matches(self, record: LogRecord, levels: dict[str, int]) -> bool:
+        return (
+            (not self.level or _level_number(record.level, levels) >= self.level)
+            and (self.rank is None or self.rank in (record.ranks or (record.rank,)))
+            and (self.search in record.message.lower() or self.search in record.logger.lower())
+        )
+
+
+class Pages:
+    def __init__(self, reader: Reader, wanted: Filter) -> None:
+        self._wanted, self._levels = wanted, logging.getLevelNamesMapping()
+        with reader.pinned() as attempts:
+            self._files = _files(reader, attempts)
+
+    def page(self, limit: int, before: str, after: str, step: int | None) -> dict[str, Any]:
+        if not self._files:
+            return {"lines": [], "before": None, "after": "0.0.0", "more": False, "focus": None}
+        if step is not None:
+            at = self._seek(step)
+        else:
+            at = self._parse(before or after) if before or after else self._end()
+        newer, stop, more = [], at, at < self._end()
+        if after or step is not None:
+            newer, stop, more = self._scan(at, limit if after else limit - limit // 2, True)
+        older, start, earlier = [], at, at > (0, 0)
+        if not after:
+            older, start, earlier = self._scan(at, limit - len(newer), False)
+        return {
+            "lines": older[::-1] + newer,
+            "before": self._name(start) if earlier else None,
+            "after": self._name(stop),
+            "more": more,
+            "focus": (newer or older)[0]["id"] if step is not None and (newer or older) else None,
+        }
+
+    def _scan(
+        self, at: Position, limit: int, forward: bool
+    ) -> tuple[list[dict[str, Any]], Position, bool]:
+        """The lines, where to go on, and whether there may be more."""
+        found: list[dict[str, Any]] = []
+        scanned = size = 0
+        for i, start, block in self._blocks(at, forward):
+            if scanned >= SCAN_BYTES:
+                return found, at, True
+            lines = self._parsed(i, start, block) if self._wanted.may_match(block) else []
+            scanned += len(block) if lines else len(block) // 8  # Skipping is that much faster.
+            for offset, end, record in lines if forward else reversed(lines):
+                if self._wanted.matches(record, self._levels):
+                    if len(found) == limit or size > _PAGE_BYTES:
+                        return found, (i, offset if forward else end), True
+                    size += end - offset
+                    where = {
+                        "id": self._name((i, offset)),
+                        "attempt": self._files[i].attempt.number,
+                    }
+                    found.append(where | msgspec.structs.asdict(record))
+            at = i, start + len(block) * forward
+        return found, at, False
+
+    def _parsed(self, i: int, start: int, block: bytes) -> list[tuple[int, int, LogRecord]]:
+        lines, file = list(_lines(start, block)), self._files[i]
+        if len(lines) < block.count(b"\n"):
+            file.attempt.place.damaged(file.name, "some lines are damaged")
+        return lines
+
+    def _blocks(self, at: Position, forward: bool) -> Iterator[tuple[int, int, bytes]]:
+        for i in range(at[0], len(self._files)) if forward else range(at[0], -1, -1):
+            file = self._files[i]
+            offset = at[1] if i == at[0] else 0 if forward else file.size
+            while True:
+                start, block = file.lines_from(offset) if forward else file.lines_before(offset)
+                if not block:
+                    break
+                yield i, start, block
+                offset = start + len(block) * forward
+
+    def _end(self) -> Position:
+        start, block = self._files[-1].lines_before(self._files[-1].size)
+        return len(self._files) - 1, start + len(block)
+
+    def _seek(self, step: int) -> Position:
+        """The first line at or past `step`, in the newest attempt that trained it."""
+        attempts = sorted({file.attempt for file in self._files}, key=lambda a: a.number)
+        starts = [(a, a.manifest.start.step) for a in attempts if a.manifest.start]
+        owners = [a for a, start in starts if start is None or start < step]
+        owner = owners[-1] if owners else attempts[0]
+        own = [i for i, file in enumerate(self._files) if file.attempt is owner]
+
+        def reached(i: int, offset: int) -> bool:
+            """Whether the first whole line past `offset` is at the step."""
+            first = next(_lines(*self._files[i].lines_from(offset)), None)
+            return first is None or first[2].step >= step
+
+        i = next((i for i in reversed(own) if not reached(i, 0)), own[0])
+        low, high = 0, self._files[i].size
+        while high - low > BLOCK_BYTES:
+            middle = (low + high) // 2
+            low, high = (low, middle) if reached(i, middle) else (middle, high)
+        at = i, low
+        for j, start, block in self._blocks(at, True):
+            if j not in own:
+                break
+            for offset, end, record in _lines(start, block):
+                if record.step >= step:
+                    return j, offset
+                at = j, end
+        return at
+
+    def _name(self, at: Position) -> str:
+        file = self._files[at[0]]
+        return f"{file.attempt.number}.{file.number}.{at[1]}"
+
+    def _parse(self, cursor: str) -> Position:
+        """A file that is not there means the start, as after a run was replaced."""
+        attempt, number, offset = map(int, cursor.split("."))
+        for i, file in enumerate(self._files):
+            if (file.attempt.number, file.number) == (attempt, number) and offset <= file.size:
+                return i, offset
+        return 0, 0
+
+
+def _lines(start: int, block: bytes) -> Iterator[tuple[int, int, LogRecord]]:
+    """Those that parse, with their start and end. A block may begin within a line."""
+    for line in block.split(b"\n")[:-1]:
+        offset, start = start, start + len(line) + 1
+        try:
+            yield offset, start, _decode(line)
+        except (ValueError, RecursionError):
+            continue
+
+
+def _files(reader: Reader, attempts: list[Attempt]) -> list[_File]:
+    def end(attempt: Attempt) -> tuple[bool, float]:
+        running = attempt.status == "running"
+        return running, bool(attempt.manifest.start) if running else attempt.manifest.heartbeat
+
+    files: list[_File] = []
+    for attempt in sorted(attempts, key=end):
+        sizes = attempt.place.folder.files()
+        own = [_File(attempt, number, name, sizes[name]) for number, name in stream_in(LOGS, sizes)]
+        files += own
+        later = [a.manifest.created for a in attempts if a.number > attempt.number]
+        span = (
+            attempt.manifest.created if attempt is not attempts[0] else 0,
+            min(later, default=1e99),
+        )
+        crashes = [c for c in reader.crashes.all() if span[0] <= c.time < span[1]]
+        if crashes and attempt.status != "running":
+            tails = ((0, f.read(max(0, f.size - _PAGE_BYTES), f.size)) for f in own[-1:])
+            stored = [record for tail in tails for _, _, record in _lines(*tail)]
+            wanted = {id(line) for crash in crashes for line in crash.logs}
+            lacking = [r for r in reader.crashes.merged_into(stored) if id(r) in wanted]
+            data = msgspec.json.Encoder().encode_lines(lacking)
+            files.append(_File(attempt, _CRASH_FILE, "", len(data), data))
+    return files

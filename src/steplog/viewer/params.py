@@ -1,0 +1,62 @@
+"""A request's parameters, checked."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+
+from starlette.datastructures import QueryParams
+
+_STEPS = -(2**63), 2**63 - 1
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Params:
+    """An empty parameter counts as not given."""
+
+    def __init__(self, query: QueryParams) -> None:
+        self._query = query
+
+    def all(self, key: str) -> list[str]:
+        return self._query.getlist(key)
+
+    def required(self, key: str) -> str:
+        if key not in self._query:
+            raise Refusal(400, f"The parameter {key!r} is missing.")
+        return self._query[key]
+
+    def text(self, key: str, pattern: str = "(?s).*", expected: str = "") -> str:
+        if (text := self._query.get(key, "")) and not re.fullmatch(pattern, text):
+            raise Refusal(400, f"{key}: expected {expected}, got {text[:100]!r}.")
+        return text
+
+    def whole(self, key: str, low: int = _STEPS[0], high: int = _STEPS[1]) -> int | None:
+        expected = f"a whole number from {low} to {high}"
+        if not (text := self.text(key, "-?[0-9]{1,19}", expected)):
+            return None
+        if not low <= int(text) <= high:
+            raise Refusal(400, f"{key}: expected {expected}, got {text}.")
+        return int(text)
+
+    def number(self, key: str) -> float | None:
+        text = self.text(
+            key, r"-?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+ ]?[0-9]+)?|-?Infinity", "a number"
+        )
+        value = float(text.replace(" ", "+")) if text else math.inf
+        return value if math.isfinite(value) else None
+
+    def axis(self) -> str:
+        expected = "step, time, elapsed or series:NAME"
+        return self.text("x", "(?s)step|time|elapsed|series:.*", expected) or "step"
+
+    def level(self) -> int:
+        levels = logging.getLevelNamesMapping()
+        pattern = "(?i)[0-9]{1,9}|" + "|".join(map(re.escape, levels))
+        text = self.text("level", pattern, "a level such as WARNING").upper()
+        return int(text) if text.isdecimal() else levels.get(text, 0)

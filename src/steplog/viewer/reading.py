@@ -1,0 +1,203 @@
+"""A run as the viewer reads it: one look at the folder serves a whole request."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from steplog.store.attempt import Attempt
+from steplog.store.cache import Slot
+from steplog.store.crashes import Crashes
+from steplog.store.files import Folder
+from steplog.store.hiding import Horizon
+from steplog.store.reader import RunReader, Views, _again_if_moved, _visible_names
+from steplog.store.schema import ROWS, spell, stream_in
+from steplog.viewer import lines
+from steplog.viewer.track import Track
+
+_EVENTS = 500
+_SLOTS = 2048  # For each run. An empty slot costs memory that the cache does not count.
+_TAIL_BYTES = (2**12, 2**16, 2**20)
+_ROW_START = re.compile(rb'\n\{"step": ?(-?[0-9]{1,19})[,}]')
+
+T = TypeVar("T")
+
+
+class Reader(RunReader):
+    def __init__(self, folder: Folder) -> None:
+        self._pinned: list[Attempt] | None = None
+        self._tracks: dict[tuple[str, int | None], Slot[Track]] = {}
+        self._types: Slot[dict[str, str]] = Slot()
+        super().__init__(folder)
+
+    @property
+    def crashes(self) -> Crashes:
+        return self._crashes
+
+    @contextmanager
+    def pinned(self) -> Iterator[list[Attempt]]:
+        """Hold the lock, and do not list the attempts again."""
+        with self._lock:
+            self._pinned = self._attempts()
+            try:
+                yield self._pinned
+            finally:
+                self._pinned = None
+
+    @_again_if_moved
+    def look(self, work: Callable[[Views], T]) -> T:
+        with self._lock:
+            return work(self._views())
+
+    def track(self, views: Views, name: str, attempt: int | None = None) -> Track:
+        """Up to date with `views`, which are `chosen` for the attempt."""
+        slot = self._tracks.pop((name, attempt), None) or Slot()
+        track = slot.get() or Track(name)
+        track.update(views)  # If this raises, the slot is gone and the track with it.
+        slot.put(track, 4000 + track.buckets.size())
+        self._tracks[name, attempt] = slot
+        if len(self._tracks) > _SLOTS:
+            del self._tracks[next(iter(self._tracks))]
+        return track
+
+    def axis(self, views: Views, x: str, attempt: int | None = None) -> lines.Axis | None:
+        """None if the run lacks that series. `views` are of all attempts."""
+        if not x.startswith("series:"):
+            created = min((a.manifest.created for a, _ in views if a.manifest.created), default=0.0)
+            return lines.Axis(views, {"step": None, "time": 0.0, "elapsed": created}[x])
+        views = chosen(views, attempt)
+        track = self.track(views, x.removeprefix("series:"), attempt)
+        return lines.Axis(views, track=track) if track.buckets.table.finite.any() else None
+
+    def typed_names(self, views: Views) -> dict[str, str]:
+        names, types = _visible_names(views), self._types.get() or {}
+        parts = (part for attempt, _ in reversed(views) for part in attempt.parts)
+        while not all(map(types.__contains__, names)) and (part := next(parts, None)):
+            types |= part.types(types)
+        self._types.put(types, sum(150 + len(name) for name in types))
+        return {name: types.get(name, "scalar") for name in names}
+
+    def describe(self) -> dict[str, Any]:
+        """What the run table shows. It reads no rows but the last."""
+        with self.pinned() as attempts:
+            training = self._training()
+            steps = [_last_step(a) for a in ([training] if training.manifest.start else attempts)]
+            manifests = [attempt.manifest for attempt in attempts]
+            return {
+                "name": self.name,
+                "status": self.status,
+                "step": max((step for step in steps if step is not None), default=None),
+                "created": min((m.created for m in manifests if m.created), default=None),
+                "updated": max(m.heartbeat for m in manifests) or None,
+                "attempts": self.attempts,
+                "world_size": training.manifest.world_size,
+                "config": dict(_flat(spelled(self.config))),
+                "error": self.error,
+            }
+
+    def marks(self, views: Views, x: str) -> dict[str, Any]:
+        axis = self.axis(views, x)
+
+        def place(step: int, time: float) -> float | None:
+            return None if axis is None else axis.at(np.array([step]), np.array([time])).item()
+
+        attempts, trained = [], False
+        for attempt, horizon in views:
+            m, last = attempt.manifest, _last_step(attempt)
+            start = m.start.step if m.start else None
+            attempts.append(
+                {
+                    "number": attempt.number,
+                    "status": attempt.status,
+                    **{k: getattr(m, k) for k in ("created", "host", "git_commit", "world_size")},
+                    "trained": m.start is not None,
+                    "restart": trained and m.start is not None,
+                    "start_step": start,
+                    "x": place(start or 0, m.created) if m.start else None,
+                    "last_step": last,
+                    "hidden": last is not None and last > horizon.closing_step,
+                    "error": m.error,
+                    "dropped": m.dropped,
+                }
+            )
+            trained = trained or m.start is not None or last is not None
+        events = [event for attempt, _ in views for event in attempt.events()][-_EVENTS:]
+        fields = "time", "step", "kind", "message", "ranks", "name", "stacks"
+        xs: list[Any] = [None] * len(events)
+        if axis is not None:
+            steps, times = (np.array([getattr(e, k) for e in events]) for k in ("step", "time"))
+            xs = axis.at(steps, times).tolist()
+        pairs = zip(events, xs, strict=True)
+        listed = [{"x": at} | {k: getattr(event, k) for k in fields} for event, at in pairs]
+        return {"attempts": attempts, "events": listed}
+
+    def read(self, attempt: str, file: str) -> bytes:
+        return self._folder.child(attempt).read(file)
+
+    def busy(self) -> bool:
+        """Whether another thread is in the middle of a long read."""
+        if free := self._lock.acquire(timeout=0.05):
+            self._lock.release()
+        return not free
+
+    def first_damage(self, count: int) -> list[str]:
+        """Without waiting for the lock."""
+        return list(self._damage)[:count]
+
+    def _attempts(self) -> list[Attempt]:
+        with self._lock:
+            attempts = self._pinned or super()._attempts()
+            for attempt in attempts:
+                attempt.place.defers = True
+            return attempts
+
+    def _report(self, file: str, problem: str) -> None:
+        self._damaged_files.add(file)  # The page shows damage, so there is no warning.
+        super()._report(file, problem)
+
+
+def chosen(views: Views, attempt: int | None) -> Views:
+    """All that is visible, or all of one attempt."""
+    return views if attempt is None else [(a, Horizon()) for a, _ in views if a.number == attempt]
+
+
+def spelled(value: Any) -> Any:
+    """With non-finite numbers as text."""
+    if isinstance(value, dict):
+        return {key: spelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(spelled, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return spell(value)
+    return value
+
+
+def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _last_step(attempt: Attempt) -> int | None:
+    """A manifest is up to 10 s behind until its attempt ends."""
+    manifest, folder = attempt.manifest, attempt.place.folder
+    steps = [manifest.last_step, manifest.start.step if manifest.start else None]
+    if not manifest.ended:
+        sizes = folder.files()
+        for _, file in stream_in(ROWS, sizes)[-1:]:
+            for length in _TAIL_BYTES:
+                start, data = max(0, sizes[file] - length), b""
+                with suppress(FileNotFoundError):
+                    data = b"\n" * (not start) + folder.read(file, start, sizes[file])
+                found = _ROW_START.findall(data, 0, max(data.rfind(b"\n"), 0))
+                steps += map(int, found)
+                if found or not start:
+                    break
+    return max((step for step in steps if step is not None), default=None)

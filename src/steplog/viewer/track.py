@@ -1,0 +1,155 @@
+"""One series as a bounded summary that follows its run.
+
+An update reads only the points that were added, one file at a time, so neither a long series nor
+a live one is ever in memory whole. Where new points do not simply follow the old (a resume, a
+commit, a step logged again), the store's own rules decide: that range is read again.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from steplog.store.attempt import Attempt
+from steplog.store.hiding import Horizon
+from steplog.store.reader import Views, _points
+from steplog.store.schema import PROVISIONAL
+from steplog.store.series import Points
+from steplog.viewer.buckets import Buckets, shift_for
+
+LOWEST = -(2**63)
+FEWEST_BUCKETS, MOST_BUCKETS = 4096, 32768  # Between these, one for 256 points.
+_REREADS = 4  # In one update. Any more are put off and done as one.
+_REVISIONS = 256
+
+
+class Track:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.buckets = Buckets.of(Points.empty())
+        self.shift = 0
+        self._id, self._revision = os.urandom(4).hex(), 0
+        self._changes: deque[int] = deque(maxlen=_REVISIONS)  # The first step that each changed.
+        self._horizons: dict[int, Horizon] = {}  # By attempt, as are the next two.
+        self._read: dict[int, tuple[int, int]] = {}  # A part, and how many points of it.
+        self._provisional: dict[int, np.ndarray] = {}  # Steps that a commit may replace.
+
+    @property
+    def version(self) -> str:
+        return f"{self._id}-{self._revision}"
+
+    def changed_since(self, version: str) -> int | None:
+        """The first step that may differ, or None if none does."""
+        track, _, revision = version.partition("-")
+        behind = self._revision - int(revision) if revision.isdecimal() else -1
+        if track != self._id or not 0 <= behind <= len(self._changes):
+            return LOWEST
+        return min(list(self._changes)[-behind:]) if behind else None
+
+    def exact(self, views: Views, first: int, last: int) -> Buckets:
+        """The stored points from `first` to `last`, one in each bucket."""
+        if not self.shift:
+            return self.buckets.between(first, last)
+        return Buckets.of(_points(views, self.name, first, last + 1))
+
+    def update(self, views: Views) -> None:
+        """If this raises, the track is of no more use."""
+        pieces, changed, rereads = [self.buckets], [], 0
+        last = int(self.buckets.table.last_step[-1]) if len(self.buckets.table.step) else LOWEST
+        put_off = self._newly_hidden(views, last)
+        for attempt, horizon in views:
+            for points in self._added(attempt, horizon):
+                first = self._replaced(attempt.number, points)
+                points = points.without_replaced().within(horizon).last_by_step()
+                if len(points.steps):
+                    if last == LOWEST:
+                        self._widen(points, attempt)
+                    first = min(int(points.steps[0]), 2**63 - 1 if first is None else first)
+                if first is None:
+                    continue
+                changed.append(first)
+                before, last = last, max([last, *points.steps[-1:].tolist()])
+                if put_off is not None or (first <= before and rereads == _REREADS):
+                    put_off = first if put_off is None else min(put_off, first)
+                elif first <= before:
+                    rereads += 1
+                    pieces = self._reread(views, pieces, first, last + 1)
+                else:
+                    pieces.append(Buckets.of(points).merged(self.shift))
+        if put_off is not None:
+            changed.append(put_off)
+            pieces = self._reread(views, pieces, put_off, None)
+        if changed:
+            self._settle(pieces)
+            self._revision += 1
+            self._changes.append(min(changed))
+
+    def _newly_hidden(self, views: Views, last: int) -> int | None:
+        """The first step that a new attempt may have hidden."""
+        moved = [h for a, h in views if self._horizons.get(a.number, h) != h]
+        self._horizons = {attempt.number: horizon for attempt, horizon in views}
+        first = min((horizon.closing_step for horizon in moved), default=last)
+        return None if first >= last else first + (first > LOWEST)
+
+    def _added(self, attempt: Attempt, horizon: Horizon) -> Iterator[Points]:
+        if horizon.hides_all_from(None):
+            return
+        at, count = self._read.get(attempt.number, (0, 0))
+        parts = attempt.parts
+        for i in range(at, len(parts)):
+            points = parts[i].after(self.name, count)
+            count += len(points.steps) if points else 0
+            self._read[attempt.number] = i, count
+            if points and len(points.steps):
+                yield points
+            count = 0
+        # A segment never grows: do not read it again just to find that out.
+        if parts and parts[-1].sealed:
+            self._read[attempt.number] = len(parts), 0
+
+    def _replaced(self, attempt: int, points: Points) -> int | None:
+        """The first provisional step that `points` replace."""
+        waiting, flagged = self._provisional.pop(attempt, None), points.flagged(PROVISIONAL)
+        if waiting is None and flagged is None:
+            return None
+        committed = points.steps if flagged is None else points.steps[~flagged]
+        waiting = committed[:0] if waiting is None else waiting
+        gone = waiting <= committed.max(initial=LOWEST)
+        kept = points.without_replaced()
+        if len(left := np.append(waiting[~gone], kept.steps[kept.flags & PROVISIONAL > 0])):
+            self._provisional[attempt] = np.unique(left)
+        return int(waiting[gone].min()) if gone.any() else None
+
+    def _widen(self, points: Points, attempt: Attempt) -> None:
+        """Guess the final width from the first points, to spare merging them again and again."""
+        if len(points.steps) > FEWEST_BUCKETS:
+            total = sum(part.most(self.name, None, None) for part in attempt.parts)
+            spacing = int(np.diff(points.steps[:65]).min())
+            self.shift = shift_for(0, min(total * spacing, 2**62), 2 * _limit(total))
+
+    def _reread(
+        self, views: Views, pieces: list[Buckets], first: int, stop: int | None
+    ) -> list[Buckets]:
+        first = first >> self.shift << self.shift
+        kept = [piece.between(None, first - 1) for piece in pieces] if first > LOWEST else []
+        return [*kept, Buckets.of(_points(views, self.name, first, stop)).merged(self.shift)]
+
+    def _settle(self, pieces: list[Buckets]) -> None:
+        old = pieces[0]
+        if len(old.table.step) > 1:  # Only its last bucket can be shared with the next piece.
+            seam = int(old.table.step[-1])
+            rest = Buckets.joined([old.between(seam, None), *pieces[1:]]).merged(self.shift)
+            buckets = Buckets.joined([old.between(None, seam - 1), rest])
+        else:
+            buckets = Buckets.joined(pieces).merged(self.shift)
+        while len(buckets.table.step) > _limit(int(buckets.table.n.sum())):
+            self.shift += 1
+            buckets = buckets.merged(self.shift)
+        self.buckets = buckets
+
+
+def _limit(points: int) -> int:
+    return min(max(points // 256, FEWEST_BUCKETS), MOST_BUCKETS)
