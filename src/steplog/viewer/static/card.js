@@ -16,7 +16,7 @@ export class Card {
     this.body = h(".body");
     this.note = h(".note", { hidden: true });
     const cut = name.lastIndexOf("/") + 1;
-    const title = h("h3", { title: name }, h("span.prefix", {}, name.slice(0, cut)), h("span", {}, name.slice(cut)));
+    const title = h("h3", { title: name, "aria-label": name }, h("span.prefix", {}, name.slice(0, cut)), h("span", {}, name.slice(cut)));
     this.element = h("article.card.loading", { "data-name": name }, h("header", {}, title, this.tools), this.body, this.note);
     this.element.card = this;
     this.refresh = serial(async () => {

@@ -17,7 +17,7 @@ export function short(value, digits = 4) {
   if (!Number.isFinite(value)) return special(value);
   const size = Math.abs(value);
   if (size >= 1e9 || (size < 1e-3 && size > 0)) return tidy(value.toExponential(digits - 1));
-  return size >= 10 ** (digits - 1) ? count(Math.round(value)) : String(+value.toPrecision(digits));
+  return size >= 10 ** (digits - 1) ? count(Math.round(value)) : (+value.toPrecision(digits)).toLocaleString("en-US", { maximumFractionDigits: 12 });
 }
 
 /** Labels for an axis: as short as can be, while neighbours still differ. */

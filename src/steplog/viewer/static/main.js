@@ -64,7 +64,7 @@ function render() {
   if (!welcome.hidden) {
     fill(welcome, empty("No runs yet",
       h("p", {}, "Nothing was found in ", h("code", {}, store.roots.join(", ")), ". A run appears here as soon as it starts:"),
-      h("pre", {}, 'import steplog as sl\n\nwith sl.Run("runs/first") as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()')));
+      h("pre", {}, `import steplog as sl\n\nwith sl.Run(${JSON.stringify(`${store.roots[0]}/first`)}) as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()`)));
   }
   if (!tabs.has(name)) {
     tabs.set(name, null);

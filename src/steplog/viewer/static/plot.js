@@ -31,7 +31,7 @@ function timeTicks(start, end) {
 // Below two decades Bokeh's own ticks are evenly spaced in value, so their labels collide.
 function logTicks(start, end) {
   const [low, high] = [Math.log10(start), Math.log10(end)];
-  if (high - low < 0.8) return multiples(decimal((end - start) / 6), start, end);
+  if (high - low < 0.8) return multiples(decimal((end - start) / 7), start, end);
   if (high - low > 3) return multiples(Math.ceil((high - low) / 6), low, high).map((power) => 10 ** power);
   const mantissas = high - low > 2 ? [1, 3] : [1, 2, 5];
   return multiples(1, low - 1, high).flatMap((power) => mantissas.map((m) => m * 10 ** power)).filter((t) => t >= start && t <= end);

@@ -3,8 +3,8 @@
 import { state, update, onState } from "./state.js";
 
 const PALETTES = {
-  light: ["#2f6fde", "#e8710a", "#12966b", "#d6368b", "#7c52d9", "#0e9fbd", "#b08c00", "#d13b3b", "#659a14", "#66748c"],
-  dark: ["#6aa1ff", "#ff9f4a", "#3ecf9b", "#f772b5", "#ae8ffa", "#45cbe6", "#e6c73e", "#ff7070", "#a0d648", "#a3b0c6"],
+  light: ["#2f6fde", "#e8710a", "#12966b", "#d6368b", "#7c52d9", "#0e9fbd", "#b08c00", "#d13b3b", "#659a14", "#96592f"],
+  dark: ["#6aa1ff", "#ff9f4a", "#3ecf9b", "#f772b5", "#ae8ffa", "#45cbe6", "#e6c73e", "#ff7070", "#a0d648", "#d4a276"],
 };
 export const COLORS = PALETTES.light.length;
 
