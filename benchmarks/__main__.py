@@ -20,6 +20,7 @@ TOPICS = (
     "scale",
     "names",
     "storage",
+    "viewer",
     "imports",
     "memory",
     "faults",

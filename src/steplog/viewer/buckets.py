@@ -118,7 +118,7 @@ class Buckets(NamedTuple):
         n = ends - starts if t.n.strides == (0,) else np.add.reduceat(t.n, starts)
         with np.errstate(over="ignore", invalid="ignore"):
             total = np.add.reduceat(t.total, starts)
-        table = Table(
+        columns = (
             *(column[starts] for column in (t.step, t.time, t.first)),
             *(column[ends - 1] for column in (t.last_step, t.last)),
             *(n, n if t.finite is t.n else np.add.reduceat(t.finite, starts), total),
@@ -127,7 +127,8 @@ class Buckets(NamedTuple):
             *(column[low] for column in (t.low, t.low_step, t.low_time)),
             *(column[high] for column in (t.high, t.high_step, t.high_time, t.rank)),
         )
-        return Buckets(table, _firsts(self.nonfinite, shift), _firsts(self.provisional, shift))
+        marks = _firsts(self.nonfinite, shift), _firsts(self.provisional, shift)
+        return Buckets(Table._make(columns), *marks)
 
     def means(self) -> Column:
         """Of the finite values, or else the last value."""

@@ -89,10 +89,12 @@ class Pages:
             at = self._seek(step)
         else:
             at = self._parse(before or after) if before or after else self._end()
-        newer, stop, more = [], at, at < self._end()
+        newer: list[dict[str, Any]] = []
+        older: list[dict[str, Any]] = []
+        stop, more = at, at < self._end()
         if after or step is not None:
             newer, stop, more = self._scan(at, limit if after else limit - limit // 2, True)
-        older, start, earlier = [], at, at > (0, 0)
+        start, earlier = at, at > (0, 0)
         if not after:
             older, start, earlier = self._scan(at, limit - len(newer), False)
         return {

@@ -93,4 +93,5 @@ def _rebinned(histogram: Histogram, grid: np.ndarray) -> np.ndarray:
     part = (inner - edges[i]).clip(0, width) / np.where(width > 0, width, 1)
     part = np.where(inner > edges[i + 1], 1, part)
     below = counts.cumsum()[i] - counts[i] * (1 - part)
-    return np.diff(below, prepend=0, append=counts.sum()).clip(0)
+    rebinned: np.ndarray = np.diff(below, prepend=0, append=counts.sum())
+    return np.asarray(rebinned.clip(0))
