@@ -1,0 +1,154 @@
+"""Hugging Face `Trainer`.
+
+Its callbacks hear neither of an evaluation's beginning nor of an exception, so beside adding one
+this wraps four methods of the one trainer object.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers.trainer_callback import ExportableState
+
+from steplog.integrations.adapter import Adapter
+from steplog.recording.groups import group
+from steplog.recording.run import Run
+
+#: The callback's class name, which is its key in `trainer_state.json`.
+_KEY = "SteplogCallback"
+
+
+def track_transformers(
+    trainer: Trainer,
+    dir: str | os.PathLike[str] | None = None,
+    *,
+    prefix: str = "transformers/",
+    **options: Any,
+) -> Run:
+    """Open a run that records `trainer`, and return it. Call it on every rank.
+
+    Args:
+        trainer: A `Trainer`, or an instance of a subclass.
+        dir: The run's folder, as for `Run`.
+        prefix: Put before the names of the trainer's own logs.
+        **options: For `Run`. `loggers` defaults to none, as the trainer has its own progress bar.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            f"track_transformers: expected a Trainer, got {trainer!r:.60}. Make the trainer, then "
+            "call track_transformers(trainer, dir)."
+        )
+    if any(isinstance(each, _Callback) for each in trainer.callback_handler.callbacks):
+        raise ValueError("track_transformers: this trainer is tracked already. Call it once.")
+    tracking = _Tracking(
+        trainer, Adapter("track_transformers", dir, prefix, {"loggers": [], **options})
+    )
+    run = tracking.open()
+    # `restore_callback_states_from_checkpoint` replaces a callback by a new instance of its class,
+    # so what must last is kept on a class of this trainer's own.
+    trainer.add_callback(type(_KEY, (_Callback,), {"tracking": tracking}))
+    for name in ("train", "evaluate", "predict"):
+        setattr(trainer, name, tracking.guarded(getattr(trainer, name)))
+    trainer.evaluation_loop = _diverted(trainer.evaluation_loop)  # type: ignore[method-assign]
+    return run
+
+
+def _diverted(loop: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(loop)
+
+    @functools.wraps(loop)
+    def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments | kwargs
+        with group(given.get("metric_key_prefix") or "eval"):
+            return loop(*args, **kwargs)
+
+    return evaluation_loop
+
+
+class _Tracking:
+    """One trainer's run, across its calls."""
+
+    def __init__(self, trainer: Trainer, adapter: Adapter) -> None:
+        self.trainer, self.adapter = trainer, adapter
+        #: Between `on_train_begin` and the end of that call.
+        self.training = False
+        self._busy = False
+
+    def open(self) -> Run:
+        if (run := self.adapter.live) is None:
+            run = self.adapter.open()
+            config = {"training_args": self.trainer.args.to_dict()}  # type: ignore[no-untyped-call]
+            if to_dict := getattr(getattr(self.trainer.model, "config", None), "to_dict", None):
+                config["model_config"] = to_dict()
+            self.adapter.configure(config)
+        return run
+
+    def guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Have the run open during `method`, and failed if an exception reaches its caller."""
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._busy:  # The outer call may yet catch the exception.
+                return method(*args, **kwargs)
+            self.open()
+            self._busy = True
+            try:
+                return method(*args, **kwargs)
+            except BaseException as error:
+                self.adapter.fail(error)
+                raise
+            finally:
+                self._busy = self.training = False
+
+        return call
+
+
+class _Callback(TrainerCallback, ExportableState):
+    tracking: ClassVar[_Tracking]
+
+    def state(self) -> dict[str, Any]:
+        """Called for a checkpoint on the rank that saves it, and before training on all ranks."""
+        tracking = self.tracking
+        if not tracking.training:
+            return {}
+        # An earlier callback may be the one that saves.
+        tracking.adapter.advance(tracking.trainer.state.global_step)
+        return {"run": tracking.adapter.state()}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        tracking, step = self.tracking, state.global_step
+        # Every rank has read this from the checkpoint. Saving fails unless the key is there.
+        callbacks: Any = state.stateful_callbacks
+        saved = callbacks.setdefault(_KEY, {}).get("run")
+        # `training` is still set when `auto_find_batch_size` starts over.
+        if step or tracking.training or tracking.open().global_step:
+            tracking.adapter.restore(saved if step else None, step)
+        tracking.training = True
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        self.tracking.adapter.advance(state.global_step)
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        if state.is_world_process_zero:
+            self.tracking.adapter.write(kwargs["logs"], state.global_step)
+
+    def on_predict(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: Any,
+        metrics: dict[str, float],
+        **kwargs: Any,
+    ) -> None:
+        self.on_log(args, state, control, logs=metrics)  # `predict` does not log them itself.
