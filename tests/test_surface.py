@@ -3,6 +3,7 @@ from single import python
 import steplog as sl
 
 PUBLIC = """
+    CSVLogger JSONLLogger TensorBoardLogger
     AverageMeter AveragedExponentMeter BaseMeter CachedLambda Callback DelayedScalar
     DistributionMeter FrequencyMeter GatherMeter Histogram Image LastMeter Logger MaxMeter MinMeter
     ProgressLogger RateMeter Run ShardSampler ShardedNormMeter StdMeter StopwatchMeter SummedMeter
@@ -37,6 +38,7 @@ def test_importing_has_no_side_effects(tmp_path):
         import steplog
 
         heavy = "torch jax pyarrow rich PIL fsspec psutil starlette uvicorn bokeh typer".split()
+        heavy += ["tensorboard", "google.protobuf", "google_crc32c"]
         assert not (loaded := sys.modules.keys() & heavy), loaded
         assert threading.active_count() == 1
         assert not written, written

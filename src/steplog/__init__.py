@@ -4,7 +4,14 @@ import typing as _typing
 
 from steplog import health as _health
 from steplog import store as _store
-from steplog.loggers import Callback, Logger, ProgressLogger
+from steplog.loggers import (
+    Callback,
+    CSVLogger,
+    JSONLLogger,
+    Logger,
+    ProgressLogger,
+    TensorBoardLogger,
+)
 from steplog.meters import (
     AveragedExponentMeter,
     AverageMeter,
@@ -81,6 +88,7 @@ __all__ = [
     "AverageMeter",
     "AveragedExponentMeter",
     "BaseMeter",
+    "CSVLogger",
     "CachedLambda",
     "Callback",
     "DelayedScalar",
@@ -89,6 +97,7 @@ __all__ = [
     "GatherMeter",
     "Histogram",
     "Image",
+    "JSONLLogger",
     "LastMeter",
     "Logger",
     "MaxMeter",
@@ -101,6 +110,7 @@ __all__ = [
     "StdMeter",
     "StopwatchMeter",
     "SummedMeter",
+    "TensorBoardLogger",
     "cached_lambda",
     "configure_logging",
     "get_device",

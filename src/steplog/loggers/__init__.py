@@ -1,8 +1,20 @@
 """`Logger`, and one file per back end."""
 
 from steplog.loggers.base import Callback, Logger
+from steplog.loggers.csv import CSVLogger
 from steplog.loggers.feed import Feed
+from steplog.loggers.jsonl import JSONLLogger
 from steplog.loggers.progress import ProgressLogger
+from steplog.loggers.tensorboard import TensorBoardLogger
 from steplog.loggers.terminal import share_terminal
 
-__all__ = ["Callback", "Feed", "Logger", "ProgressLogger", "share_terminal"]
+__all__ = [
+    "CSVLogger",
+    "Callback",
+    "Feed",
+    "JSONLLogger",
+    "Logger",
+    "ProgressLogger",
+    "TensorBoardLogger",
+    "share_terminal",
+]

@@ -68,6 +68,13 @@ class Logger(Callback, ABC):
     def flush(self) -> None:
         """Write out whatever is buffered."""
 
+    def _log_at(self, metrics: dict[str, Any], step: int, wall_time: float) -> None:
+        """Take a row that was made at `wall_time`. It may wait for `_after_batch` or `flush`."""
+        self.log_metrics(metrics, step)
+
+    def _after_batch(self) -> None:
+        """The rows that arrived together have been handed over."""
+
     def _restart(self, step: int | None) -> None:
         """An attempt takes its first step after `step`, or afresh if None: later rows are void.
 

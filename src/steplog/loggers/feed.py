@@ -6,10 +6,14 @@ Invariants:
 - Queued rows, and those being delivered, hold at most `max_points` values. What does not fit is
   dropped and counted.
 - The queue holds whole batches, so the lock is taken per batch, never per row.
+- A call that meets a passing fault is repeated before any later one is made. Once a call has been
+  given up, the next ones get one try each until a row gets through. Neither a flush nor closing
+  waits out the back-off.
 """
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,11 +21,26 @@ from typing import Any, NamedTuple
 from steplog.loggers.base import Logger
 
 MAX_POINTS = 3_000_000
+#: Seconds before each further try: 51 in all.
+PAUSES = tuple(0.05 * 2**k for k in range(10))
+#: The pauses that a flush sits through, and all that are left once the feed is closed.
+_QUICK_TRIES = 3
+#: Seconds of nothing but failures, once closed, after which the remaining rows are given up.
+_CLOSING_PATIENCE = 1.0
+_LASTING = (
+    BrokenPipeError,
+    FileExistsError,
+    FileNotFoundError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
 
 
 class _Batch(NamedTuple):
     steps: list[int]
     rows: list[dict[str, Any]]
+    times: list[float]
     points: int
 
 
@@ -34,14 +53,25 @@ class Feed:
     """Hands rows to a logger on a daemon thread, so that it can hold up nobody else."""
 
     def __init__(
-        self, logger: Logger, warn: Callable[[str], None], *, max_points: int = MAX_POINTS
+        self,
+        logger: Logger,
+        warn: Callable[[str], None],
+        *,
+        max_points: int = MAX_POINTS,
+        ready: threading.Event | None = None,
     ) -> None:
+        """The logger is not called before `ready` is set."""
+        self._ready = ready
         self.logger = logger
         self._name = type(logger).__name__
         self._warn = warn
         self._room = max_points
         self._dropped = 0
         self._has_raised = False
+        self._is_broken = False
+        self._closing_tries = 0
+        self._failing_since: float | None = None
+        self._flushing: threading.Event | None = None
         # An event in the queue asks for a flush.
         self._queue: deque[_Batch | _Call | threading.Event] = deque()
         self._closed: threading.Event | None = None
@@ -51,10 +81,13 @@ class Feed:
         )
         self._thread.start()
 
-    def put(self, steps: list[int], rows: list[dict[str, Any]]) -> None:
+    def put(
+        self, steps: list[int], rows: list[dict[str, Any]], times: list[float] | None = None
+    ) -> None:
         """Queue `rows[i]` for `steps[i]`. The dicts are shared: do not change them afterwards."""
         if len(steps) != len(rows):
             raise ValueError(f"Feed.put: got {len(steps)} steps for {len(rows)} rows.")
+        times = [time.time()] * len(rows) if times is None else times
         # A row counts for one more than its values, so that empty rows are bounded too.
         points = sum(map(len, rows)) + len(rows)
         with self._changed:
@@ -65,7 +98,7 @@ class Feed:
                 points -= len(rows[kept]) + 1
             if kept:
                 self._room -= points
-                self._queue.append(_Batch(steps[:kept], rows[:kept], points))
+                self._queue.append(_Batch(steps[:kept], rows[:kept], times[:kept], points))
                 self._changed.notify()
             is_first_drop = kept < len(rows) and not self._dropped
             self._dropped += len(rows) - kept
@@ -89,13 +122,18 @@ class Feed:
             self._changed.notify()
 
     def flush(self) -> threading.Event:
-        """Return an event that is set after the rows queued so far and `logger.flush()`."""
+        """Return an event that is set after the rows queued so far and `logger.flush()`.
+
+        It is set early if the logger is failing and its calls are being repeated.
+        """
         with self._changed:
             if self._closed is not None:
                 return self._closed
             # Sharing the last request keeps a stalled logger's queue from growing with each call.
             if self._queue and isinstance(last := self._queue[-1], threading.Event):
-                return last
+                if not last.is_set():
+                    return last
+                self._queue.pop()  # It was let go during a fault.
             done = threading.Event()
             self._queue.append(done)
             self._changed.notify()
@@ -120,36 +158,71 @@ class Feed:
         return not self._thread.is_alive()
 
     def _serve(self) -> None:
+        if self._ready is not None:
+            self._ready.wait()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
                 item = self._queue.popleft()
             if isinstance(item, _Batch):
                 self._deliver(item)
-                continue
-            if isinstance(item, _Call):
-                try:
-                    getattr(self.logger, item.hook)(item.argument)
-                except BaseException as error:
-                    self._report(item.hook, error)
-                continue
-            try:
-                self.logger.flush()
-            except BaseException as error:
-                self._report("flush", error)
-            item.set()
-            if item is self._closed:
-                return
+            elif isinstance(item, _Call):
+                self._call(item.hook, item.hook, item.argument)
+            else:
+                self._flushing = item
+                self._call("flush", "flush")
+                item.set()
+                if item is self._closed:
+                    return
 
     def _deliver(self, batch: _Batch) -> None:
-        logger = self.logger
-        for step, row in zip(batch.steps, batch.rows, strict=True):
-            try:
-                logger.log_metrics(dict(row), step)
-            except BaseException as error:  # A client's sys.exit() must not end the thread either.
-                self._report(f"log_metrics at step {step}", error)
+        for step, row, at in zip(batch.steps, batch.rows, batch.times, strict=True):
+            since = self._failing_since
+            if since is not None and time.monotonic() - since > _CLOSING_PATIENCE:
+                break
+            if self._call(f"log_metrics at step {step}", "_log_at", row, step, at):
+                self._is_broken, self._failing_since = False, None
+            elif self._closed is not None and since is None:
+                self._failing_since = time.monotonic()
+        self._call("flush", "_after_batch")
         with self._changed:
             self._room += batch.points
+
+    def _call(self, where: str, method: str, *arguments: Any) -> bool:
+        """Call the logger until it succeeds or is given up, and return which."""
+        tries = 0
+        while True:
+            try:
+                copies = [dict(each) if isinstance(each, dict) else each for each in arguments]
+                getattr(self.logger, method)(*copies)
+                return True
+            except BaseException as error:  # A client's sys.exit() must not end the thread either.
+                may_pass = isinstance(error, OSError) and not isinstance(error, _LASTING)
+                if not (may_pass and self._pause(tries)):
+                    self._is_broken |= may_pass
+                    self._report(where, error)
+                    return False
+            tries += 1
+
+    def _pause(self, tries: int) -> bool:
+        """Wait before another try, or return False if there is to be none."""
+        if self._is_broken or tries == len(PAUSES):
+            return False
+        if self._closed is not None:
+            if self._closing_tries == _QUICK_TRIES:
+                return False
+            time.sleep(PAUSES[self._closing_tries])
+            self._closing_tries += 1
+            return True
+        until = time.monotonic() + PAUSES[tries]
+        with self._changed:
+            while self._closed is None and (left := until - time.monotonic()) > 0:
+                # The training thread may be waiting for a flush. The request stays in the queue.
+                for item in (self._flushing, *self._queue) if tries >= _QUICK_TRIES else ():
+                    if isinstance(item, threading.Event):
+                        item.set()
+                self._changed.wait(left)
+        return True
 
     def _report(self, where: str, error: BaseException) -> None:
         if self._has_raised:

@@ -147,7 +147,13 @@ class Run:
         loggers = [callback for callback in self._callbacks if isinstance(callback, Logger)]
         announce = str(self._dir) if self._chosen else None
         sink = Sink(new_writer, loggers, warn, announce, mirror, append=self._append)
-        return sink, lambda: self._call_hook("setup", self._callbacks)
+        return sink, lambda: self._set_up_loggers(sink)
+
+    def _set_up_loggers(self, sink: Sink) -> None:
+        try:
+            self._call_hook("setup", self._callbacks)
+        finally:
+            sink.loggers_ready.set()
 
     def _share_terminal(self) -> None:
         undo = share_terminal()

@@ -37,7 +37,9 @@ class Sink:
         self.writer = new_writer()
         self._new_writer = new_writer
         self._earlier: list[Writer] = []
-        self._feeds = [Feed(logger, warn) for logger in loggers]
+        #: Set once the loggers' `setup` has run, so that no row overtakes it.
+        self.loggers_ready = threading.Event()
+        self._feeds = [Feed(logger, warn, ready=self.loggers_ready) for logger in loggers]
         self._warn = warn
         self._append = append
         #: By rank, the lost rows of each writer that its flushes have been told of.
@@ -45,8 +47,8 @@ class Sink:
         self.on_rows: Callable[[Rows], object] = lambda rows: None
         self.begun = False
         self._latest_step = -1
-        #: Committed rows of this tick: the step whose row they follow, their steps, their values.
-        self._committed: list[tuple[list[int], list[int], list[dict[str, Any]]]] = []
+        #: Committed rows of this tick: the step whose row they follow, their steps, values, times.
+        self._committed: list[tuple[list[int], list[int], list[dict[str, Any]], list[float]]] = []
 
     def take(self, output: Output) -> None:
         match output:
@@ -79,7 +81,8 @@ class Sink:
         """Store rows that are not the user's, and so stay out of `latest`."""
         self.writer.add_rows(rows)
         if self._feeds:
-            self._committed.append((rows.steps.tolist(), rows.steps.tolist(), rows.values))
+            steps = rows.steps.tolist()
+            self._committed.append((steps, steps, rows.values, rows.times.tolist()))
 
     def _add(self, rows: Rows, after: int | None = None) -> None:
         self.writer.add_rows(rows)
@@ -89,20 +92,22 @@ class Sink:
             held = self.latest if steps[-1] == self._latest_step else {}
             self.latest, self._latest_step = held | rows.values[-1], steps[-1]
         if self._feeds and not rows.provisional:
-            self._committed.append((steps if after is None else [after], steps, rows.values))
+            places = steps if after is None else [after]
+            self._committed.append((places, steps, rows.values, rows.times.tolist()))
 
     def pass_on(self) -> None:
         """Give the loggers the rows taken so far, with groups and writes among the windows."""
         batches, self._committed = self._committed, []
         if not batches:
             return
-        _, steps, values = batches[0]
+        _, steps, values, times = batches[0]
         if len(batches) > 1:
             rows = [row for batch in batches for row in zip(*batch, strict=True)]
             rows.sort(key=itemgetter(0))
             steps, values = [row[1] for row in rows], [row[2] for row in rows]
+            times = [row[3] for row in rows]
         for feed in self._feeds:
-            feed.put(steps, values)
+            feed.put(steps, values, times)
 
     def sync(self) -> list[threading.Event]:
         """Return events that are set once the rows so far are on disk, or given up."""
@@ -138,6 +143,7 @@ class Sink:
         self.writer.close(status, error)
         if self.mirror is not None and mirror_until is not None:
             self.mirror.hurry()
+        self.loggers_ready.set()
         for feed in self._feeds:
             feed.close(status)
         for writer in (self.writer, *self._earlier):

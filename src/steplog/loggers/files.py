@@ -1,0 +1,168 @@
+"""What the loggers that write files share.
+
+Invariants:
+- A row is encoded whole before any of it is kept, and a write that fails goes on at the byte where
+  it stopped. So a repeated call neither doubles a row nor tears one.
+- Under a run, rows are written a batch at a time: each system call has to win the GIL back from
+  the training thread. Called directly, a logger writes each row at once.
+- No file stays open between writes, so nothing needs closing.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import operator
+import os
+import re
+import threading
+import time
+from abc import abstractmethod
+from decimal import Decimal
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from steplog.loggers.base import Logger
+from steplog.store import Histogram, Image, Value
+from steplog.store.schema import encodable
+
+#: Values that may wait in memory. A picture, histogram or text counts for `_LARGE` of them.
+_MAX_WAITING, _LARGE = 50_000, 500
+_RESERVED = re.compile(r"(metric/)*(step|time)")
+
+
+class Tail:
+    """The bytes that are yet to be appended to a file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.waiting = bytearray()
+
+    def write(self) -> None:
+        if self.waiting:
+            with open(self.path, "ab", buffering=0) as file:
+                while self.waiting:
+                    del self.waiting[: file.write(bytes(self.waiting))]
+
+
+class _Delivery(threading.local):
+    #: The time of the row that this thread is handing over, unless the user calls directly.
+    time: float | None = None
+    #: Whether this thread has handed rows over, and so wants to hear of errors.
+    is_feed = False
+
+
+class FileLogger(Logger):
+    """Writes to the place it is given, or else below the trainer's `model_dir`."""
+
+    def __init__(self, argument: str, place: str | os.PathLike[str] | None, default: str) -> None:
+        self._who, self._argument, self._default = type(self).__name__, argument, default
+        if place is not None and not isinstance(place, str | os.PathLike):
+            raise TypeError(f"{self._who}: {argument} must be a path or None, got {place!r:.60}.")
+        if place is not None and (place == "" or "://" in os.fspath(place)):
+            raise ValueError(f"{self._who}: {argument} must be a local path, got {place!r}.")
+        self._given = None if place is None else Path(os.path.abspath(os.path.expanduser(place)))
+        self._place = self._given
+        self._delivery = _Delivery()
+        self._lock = threading.RLock()
+        self._waiting = 0
+        self._said: set[str] = set()
+
+    @abstractmethod
+    def _keep(self, place: Path, row: dict[str, Value], step: int, wall_time: float) -> None:
+        """Hold the row in memory, or raise and hold none of it."""
+
+    @abstractmethod
+    def _write(self) -> None:
+        """Write what is held. After an error, another call goes on where this one stopped."""
+
+    def _forget(self) -> None:
+        """Drop what is known of the files, since another run's rows follow."""
+
+    def setup(self, trainer: Any) -> None:
+        place = self._given or Path(os.path.abspath(trainer.model_dir)) / self._default
+        if place != self._place:
+            with self._lock:
+                self.flush()
+                self._forget()
+                self._place = place
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        if self._place is None:
+            raise RuntimeError(
+                f"{self._who}.log_metrics: there is nowhere to write yet. Pass {self._argument}=, "
+                "give the logger to a Run, or call setup(trainer)."
+            )
+        step = operator.index(step)
+        row = {encodable(name): self._plain(name, value) for name, value in metrics.items()}
+        delivered = self._delivery.time
+        with self._lock:
+            try:
+                if self._waiting >= _MAX_WAITING:
+                    self._drain()
+                self._keep(self._place, row, step, time.time() if delivered is None else delivered)
+                self._waiting += 1 + sum(
+                    1 if isinstance(value, int | float) else _LARGE for value in row.values()
+                )
+                if delivered is None:
+                    self._drain()
+            except OSError as error:
+                if delivered is not None:  # The feed tries again.
+                    raise
+                self._say_fault(error)
+
+    def flush(self) -> None:
+        """Hand the rows so far to the operating system."""
+        try:
+            self._drain()
+        except OSError as error:
+            if self._delivery.is_feed:
+                raise
+            self._say_fault(error)
+
+    def _log_at(self, metrics: dict[str, Any], step: int, wall_time: float) -> None:
+        # By way of `log_metrics`, which a subclass may override to filter or rename.
+        self._delivery.is_feed, self._delivery.time = True, wall_time
+        try:
+            self.log_metrics(metrics, step)
+        finally:
+            self._delivery.time = None
+
+    def _after_batch(self) -> None:
+        self._drain()
+
+    def _drain(self) -> None:
+        with self._lock:
+            self._write()
+            self._waiting = 0
+
+    def _plain(self, name: str, value: Any) -> Value:
+        if type(value) in (float, int) or isinstance(value, Histogram | Image):
+            return value  # type: ignore[no-any-return]
+        if isinstance(value, str):
+            return encodable(value)
+        shape = getattr(value, "shape", None)
+        number = value.item() if shape is not None and math.prod(shape) == 1 else value
+        if isinstance(number, Integral):
+            return int(number)
+        if isinstance(number, Real | Decimal):
+            return float(number)
+        got = f"shape {tuple(shape)}" if shape else f"{value!r:.60}"
+        raise TypeError(
+            f"{self._who}.log_metrics: {name!r} must be a real scalar, a str, a Histogram or an "
+            f"Image, got {got}. Reduce an array to one of these."
+        )
+
+    def _say_fault(self, error: OSError) -> None:
+        self._say("fault", f"cannot write ({error}), and may miss rows. It keeps trying.")
+
+    def _say(self, cause: str, message: str) -> None:
+        if cause not in self._said:
+            self._said.add(cause)
+            logging.getLogger("steplog").warning("%s %s", self._who, message)
+
+
+def column(name: str) -> str:
+    """A metric's key beside "step" and "time". Different names get different keys."""
+    return f"metric/{name}" if _RESERVED.fullmatch(name) else name
