@@ -1,7 +1,9 @@
+import itertools
 import threading
 
 import pytest
 
+import steplog as sl
 from steplog.loggers import Feed, Logger
 
 WAIT = 30
@@ -125,3 +127,100 @@ def test_rows_after_close_are_not_dropped_silently():
     put(feed, 7)
     assert "Recorder is closed" in warnings[0]
     assert feed.flush().is_set()
+
+
+class Flaky(Recorder):
+    """Raises for as long as `faults` gives true values."""
+
+    def __init__(self, faults, error=ConnectionError):
+        super().__init__()
+        self.faults, self.fault, self.tries = iter(faults), error, []
+
+    def log_metrics(self, metrics, step):
+        self.tries.append(step)
+        if next(self.faults, False):
+            metrics.clear()
+            raise self.fault("down")
+        super().log_metrics(metrics, step)
+
+
+def test_a_passing_fault_loses_repeats_and_reorders_nothing():
+    logger, warnings = Flaky([0, 1, 1, 0, 1]), []
+    feed = Feed(logger, warnings.append)
+    put(feed, 1, 2, 3)
+    assert feed.flush().wait(WAIT)
+    assert logger.calls == [(1, {"a": 1}), (2, {"a": 2}), (3, {"a": 3}), "flush"]
+    finish(feed)
+    assert warnings == []
+
+
+@pytest.mark.parametrize("error", [ValueError, PermissionError])
+def test_a_lasting_fault_is_not_tried_again(error):
+    logger = Flaky([1], error)
+    feed = Feed(logger, print)
+    put(feed, 1, 2)
+    finish(feed)
+    assert logger.tries == [1, 2]
+
+
+def test_a_logger_that_was_given_up_gets_one_try_a_row_until_it_recovers(monkeypatch):
+    monkeypatch.setattr("steplog.loggers.feed.PAUSES", (0, 0))
+    logger, warnings = Flaky([1, 1, 1, 1, 0, 1]), []
+    feed = Feed(logger, warnings.append)
+    put(feed, 1, 2, 3, 4)
+    assert feed.flush().wait(WAIT)
+    finish(feed)
+    assert (logger.tries, steps_of(logger), len(warnings)) == ([1, 1, 1, 2, 3, 4, 4], [3, 4], 1)
+
+
+def test_neither_a_flush_nor_closing_waits_out_the_back_off(monkeypatch):
+    monkeypatch.setattr("steplog.loggers.feed.PAUSES", (0, 0, 0, 3600, 3600))
+    logger, warnings = Flaky(itertools.repeat(1)), []
+    feed = Feed(logger, warnings.append)
+    put(feed, *range(1000))
+    assert feed.flush().wait(WAIT)
+    finish(feed)
+    assert len(logger.tries) <= 1000 + 7
+    assert len(warnings) == 1
+
+
+class Told(Recorder):
+    def _restart(self, step):
+        self.calls.append(f"restart {step}")
+
+    def _end(self, status):
+        self.calls.append(status)
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_restarts_and_the_end_are_told_in_order_with_the_rows(append):
+    logger = Told()
+    run = sl.Run(loggers=[logger], health=False, append=append)
+    run.write({"note": 0})
+    run.flush()
+    for steps in (2, 1):
+        for _ in range(steps):
+            sl.log_averaged("a", 1)
+            run.step()
+        run.load_state_dict(run.state_dict())
+    run.close()
+    told = [call if isinstance(call, str) else call[0] for call in logger.calls]
+    expected = [0, "flush", "restart None", 1, 2, "restart 2", 3, "finished", "flush"]
+    assert told == [each for each in expected if not (append and "restart" in str(each))]
+
+
+def test_a_logger_hears_that_the_run_failed():
+    logger = Told()
+    with pytest.raises(KeyError), sl.Run(loggers=[logger], health=False):
+        raise KeyError
+    assert logger.calls == ["failed", "flush"]
+
+
+def test_no_row_overtakes_setup():
+    logger, ready = Recorder(), threading.Event()
+    feed = Feed(logger, print, ready=ready)
+    put(feed, 1)
+    assert not feed.flush().wait(0.05)
+    ready.set()
+    finish(feed)
+    assert steps_of(logger) == [1]

@@ -76,10 +76,10 @@ class Logger(Callback, ABC):
         """The rows that arrived together have been handed over."""
 
     def _restart(self, step: int | None) -> None:
-        """An attempt takes its first step after `step`, or afresh if None: later rows are void.
+        """An attempt takes its first step after `step`, or afresh if None: the old rest is void.
 
         Called in order with the rows, and never with `append=True`. Rows that the attempt wrote
-        before its first step come before this call, and stand.
+        before its first step may come before this call, and stand.
         """
 
     def _end(self, status: str) -> None:
