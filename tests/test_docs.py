@@ -15,6 +15,12 @@ DOCS = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *DOCS, *sorted(ROOT.glob("examples/**/*.md"))]
 # What a page takes the reader to have already. It runs before each of the page's programs.
 GIVEN = {
+    "docs/services.md": """
+        import os
+        os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+        os.environ.update(dict.fromkeys(["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"], os.getcwd()))
+        os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
+    """,
     "docs/ranks.md": """
         from torch.nn import Linear
         from torch.utils.data import DataLoader

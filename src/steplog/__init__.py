@@ -9,8 +9,10 @@ from steplog.loggers import (
     CSVLogger,
     JSONLLogger,
     Logger,
+    MLflowLogger,
     ProgressLogger,
     TensorBoardLogger,
+    WandbLogger,
 )
 from steplog.meters import (
     AveragedExponentMeter,
@@ -100,6 +102,7 @@ __all__ = [
     "JSONLLogger",
     "LastMeter",
     "Logger",
+    "MLflowLogger",
     "MaxMeter",
     "MinMeter",
     "ProgressLogger",
@@ -111,6 +114,7 @@ __all__ = [
     "StopwatchMeter",
     "SummedMeter",
     "TensorBoardLogger",
+    "WandbLogger",
     "cached_lambda",
     "configure_logging",
     "get_device",

@@ -4,9 +4,11 @@ from steplog.loggers.base import Callback, Logger
 from steplog.loggers.csv import CSVLogger
 from steplog.loggers.feed import Feed
 from steplog.loggers.jsonl import JSONLLogger
+from steplog.loggers.mlflow import MLflowLogger
 from steplog.loggers.progress import ProgressLogger
 from steplog.loggers.tensorboard import TensorBoardLogger
 from steplog.loggers.terminal import share_terminal
+from steplog.loggers.wandb import WandbLogger
 
 __all__ = [
     "CSVLogger",
@@ -14,7 +16,9 @@ __all__ = [
     "Feed",
     "JSONLLogger",
     "Logger",
+    "MLflowLogger",
     "ProgressLogger",
     "TensorBoardLogger",
+    "WandbLogger",
     "share_terminal",
 ]

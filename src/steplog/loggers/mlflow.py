@@ -1,0 +1,247 @@
+"""Rows for an MLflow tracking server or database.
+
+Invariants:
+- Only `MlflowClient` is used, so the user's active run and tracking URI stay as they are.
+- A number waits until a batch is full or `_DELAY` has passed. A batch that meets an outage is kept
+  with its timestamps, by which MLflow knows what it has already got. Rows are refused meanwhile,
+  so at most a batch and a row wait here.
+- `_lock` keeps the timer's thread and the logger's apart.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from steplog.loggers.renaming import HISTOGRAM, as_path
+from steplog.loggers.service import ServiceLogger
+from steplog.store import Histogram, Image
+
+_BATCH = 1000
+_DELAY = 2.0
+_MAX_PARAMETER = 6000
+_PARAMETER_BATCH = 10  # A request may hold 1 MB, and JSON spends up to 12 bytes on a character.
+_STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "running": "RUNNING"}
+_PASSING = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+
+
+class MLflowLogger(ServiceLogger):
+    """Sends a run's config, rows and final status to MLflow.
+
+    Args:
+        experiment: The experiment's name; it is created if need be. None means
+            `$MLFLOW_EXPERIMENT_NAME`, else MLflow's default.
+        tracking_uri: None means MLflow's current one, as from `$MLFLOW_TRACKING_URI`.
+        run_id: An existing run to go on with. None means this folder's, or a new one.
+        tags: Tags for a new run.
+    """
+
+    _SERVICE = "mlflow"
+
+    def __init__(
+        self,
+        experiment: str | None = None,
+        *,
+        tracking_uri: str | None = None,
+        run_id: str | None = None,
+        tags: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(experiment=experiment, tracking_uri=tracking_uri, run_id=run_id)
+        if tags is not None and not isinstance(tags, dict):
+            raise TypeError(f"MLflowLogger: tags must be a dict, got {tags!r:.60}.")
+        self._experiment, self._uri, self._given_id = experiment, tracking_uri, run_id
+        self._tags = {as_path(str(key)): _text(value) for key, value in (tags or {}).items()}
+        self._lock = threading.RLock()
+        self._client: Any = None
+        self._id: str | None = None
+        self._is_open = False
+        self._was_told_end = False
+        self._waiting: list[Any] = []
+        self._timer: threading.Timer | None = None
+        self._sent_config: dict[str, Any] | None = None
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        self._id, self._is_open, self._was_told_end, self._waiting = None, False, False, []
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        with self._lock, self._outages():
+            self._open()
+            points = []
+            for name, value in metrics.items():
+                if isinstance(value, str | Image):
+                    self._upload(*as_file(name, value, step))
+                else:
+                    points += as_numbers(name, value)
+            self._add(points, step, time.time())
+
+    def _add(self, points: list[tuple[str, float]], step: int, when: float) -> None:
+        with self._lock:
+            if len(self._waiting) >= _BATCH:
+                self._send()
+            make, stamp = self._library.entities.Metric, int(when * 1000)
+            self._waiting += [make(key, number, stamp, step) for key, number in points]
+            if self._timer is None:
+                self._timer = threading.Timer(_DELAY, self._send_late)
+                self._timer.daemon = True
+                with contextlib.suppress(RuntimeError):  # At exit, where a flush follows.
+                    self._timer.start()
+
+    def flush(self) -> None:
+        with self._lock, self._outages():
+            if self._is_open:
+                self._open()
+                self._send()
+
+    def _end(self, status: str) -> None:
+        with self._lock, self._outages():
+            self._was_told_end = True
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            self._open()
+            self._send()
+            if status != "running":
+                self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
+            self._is_open = self._was_told_end = False
+
+    def _close(self) -> None:
+        # An `_end` that failed is not repeated here, on the training thread.
+        if self._is_open and not self._was_told_end:
+            self._end("finished")
+
+    @contextlib.contextmanager
+    def _outages(self) -> Iterator[None]:
+        """Raise what may pass as the `ConnectionError` that makes a run try again."""
+        try:
+            yield
+        except self._library.MlflowException as error:
+            if error.error_code in _PASSING:
+                raise ConnectionError(f"MLflow cannot be reached: {error}") from error
+            raise
+
+    def _send(self) -> None:
+        while self._waiting:
+            try:
+                with self._outages():
+                    self._send_batch()
+            except self._library.MlflowException:
+                del self._waiting[:_BATCH]  # It would be refused again, and hold up the rest.
+                raise
+
+    def _send_batch(self) -> None:
+        self._client.log_batch(self._id, self._waiting[:_BATCH], synchronous=True)
+        del self._waiting[:_BATCH]
+
+    def _send_late(self) -> None:
+        with self._lock:
+            self._timer = None
+            # After a failure the batch still waits, and the logger's own thread meets the error.
+            with contextlib.suppress(Exception):
+                while self._waiting:
+                    self._send_batch()
+
+    def _upload(self, path: str, data: bytes) -> None:
+        remote = PurePosixPath(path)
+        with tempfile.TemporaryDirectory(prefix="steplog-") as scratch:
+            local = Path(scratch, remote.name)
+            local.write_bytes(data)
+            self._client.log_artifact(self._id, str(local), str(remote.parent))
+
+    def _open(self) -> None:
+        if not self._is_open:
+            self._client = self._library.MlflowClient(self._uri)
+            self._id = self._id or self._given_id or self._earlier_run() or self._new_run()
+            self._remember(run_id=self._id)
+            self._client.update_run(self._id, status="RUNNING")
+            self._is_open, self._sent_config = True, None
+        if (config := self._config()) is not self._sent_config:
+            try:
+                with self._outages():
+                    self._send_config(config or {})
+            except self._library.MlflowException as error:
+                logging.getLogger("steplog").warning(
+                    "MLflow refused a part of the config (%s). Rows are still sent.", error
+                )
+            self._sent_config = config
+
+    def _earlier_run(self) -> str | None:
+        """This folder's run, unless it was deleted, or is in another store or experiment."""
+        if not (run_id := self._recall().get("run_id")):
+            return None
+        try:
+            info = self._client.get_run(run_id).info
+        except self._library.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        if self._experiment not in (None, self._client.get_experiment(info.experiment_id).name):
+            return None
+        return str(run_id) if info.lifecycle_stage == "active" else None
+
+    def _new_run(self) -> str:
+        variables = self._library.environment_variables
+        name = self._experiment or variables.MLFLOW_EXPERIMENT_NAME.get()
+        experiment_id = variables.MLFLOW_EXPERIMENT_ID.get() or "0"
+        if name:
+            if self._client.get_experiment_by_name(name) is None:
+                try:
+                    self._client.create_experiment(name)
+                except self._library.MlflowException as error:  # Another job may be first.
+                    if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                        raise
+            experiment_id = self._client.get_experiment_by_name(name).experiment_id
+        run = self._client.create_run(experiment_id, tags=self._tags, run_name=self._run_name())
+        return str(run.info.run_id)
+
+    def _send_config(self, config: dict[str, Any]) -> None:
+        """A parameter can never change, so a later value becomes the tag `config.KEY`."""
+        data, entities = self._client.get_run(self._id).data, self._library.entities
+        parameters, tags = [], []
+        for key, text in {as_path(key): _text(value) for key, value in _leaves(config)}.items():
+            if key not in data.params:
+                parameters.append(entities.Param(key, text))
+            elif text != data.tags.get(f"config.{key}", data.params[key]):
+                tags.append(entities.RunTag(f"config.{key}", text))
+        for kind, items in (("params", parameters), ("tags", tags)):
+            for start in range(0, len(items), _PARAMETER_BATCH):
+                batch = {kind: items[start : start + _PARAMETER_BATCH]}
+                self._client.log_batch(self._id, **batch, synchronous=True)
+
+
+def as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
+    """The metrics that stand for a number or a histogram."""
+    key = as_path(name)
+    if not isinstance(value, Histogram):
+        return [(key, float(value))]
+    found = {"min": value.min, "median": value.quantile(0.5), "mean": value.mean, "max": value.max}
+    return [(f"{key}{HISTOGRAM}{what}", number) for what, number in found.items()]
+
+
+def as_file(name: str, value: str | Image, step: int) -> tuple[str, bytes]:
+    """The path and content of the artifact that stands for a text or a picture."""
+    if isinstance(value, str):
+        data, suffix = value.encode(errors="backslashreplace"), "txt"
+    else:
+        data, suffix = value.to_png(), "png"
+    return f"{as_path(name)}/{step:09}-{hashlib.sha256(data).hexdigest()[:8]}.{suffix}", data
+
+
+def _leaves(config: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{above}{key}.")
+        else:
+            yield f"{above}{key}", value
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return text if len(text) <= _MAX_PARAMETER else text[: _MAX_PARAMETER - 3] + "..."

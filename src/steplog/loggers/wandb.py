@@ -1,0 +1,196 @@
+"""Rows for Weights & Biases.
+
+Invariants:
+- W&B discards a row whose `step=` is lower than the last. So the step goes in as a value, which is
+  the x axis of every chart, and W&B's own step only counts rows.
+- The W&B run is this logger's alone: `wandb.run`, the console and the keyboard stay the user's.
+- W&B's client queues, batches and retries in a process of its own.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from steplog.loggers.renaming import WANDB_STEP, for_wandb
+from steplog.loggers.service import ServiceLogger
+from steplog.store import Histogram, Image
+
+_MAX_BINS = 512
+_EXIT_CODES = {"finished": 0, "running": 0, "interrupted": 255}  # 255 is W&B's own for Ctrl-C.
+_OWN_OPTIONS = ("config", "reinit", "resume")
+
+
+def _refuse_to_stop() -> None:
+    logging.getLogger("steplog").warning("W&B asked to stop this run. Training goes on.")
+
+
+_SETTINGS = {
+    "console": "off",
+    "silent": True,
+    "stop_fn": _refuse_to_stop,  # By default W&B sends SIGINT.
+    # The run has `system/` series of its own, and W&B's probe calls a cloud metadata address.
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+}
+
+
+class WandbLogger(ServiceLogger):
+    """Sends a run's config, rows and final status to Weights & Biases.
+
+    Args:
+        project: The W&B project. None means the one that this folder went to before, if any.
+        settings: Fields of `wandb.Settings`, as a dict.
+        **options: Further arguments of `wandb.init`, such as `entity`, `id`, `tags` or `mode`.
+    """
+
+    _SERVICE = "wandb"
+
+    def __init__(
+        self, project: str | None = None, *, settings: dict[str, Any] | None = None, **options: Any
+    ) -> None:
+        import inspect
+
+        super().__init__(project=project)
+        allowed = inspect.signature(self._library.init).parameters.keys() - _OWN_OPTIONS
+        if unknown := sorted(options.keys() - allowed):
+            raise TypeError(
+                f"WandbLogger: cannot take {unknown[0]}=. It takes the arguments of wandb.init, "
+                "but resumes by itself and gets the config from the Run."
+            )
+        if settings is not None and not isinstance(settings, dict):
+            raise TypeError(f"WandbLogger: settings must be a dict, got {settings!r:.60}.")
+        self._settings = _SETTINGS | (settings or {})
+        self._library.Settings(**self._settings)  # A mistake raises here, and not on a thread.
+        given = options | {"project": project}
+        self._options = {key: value for key, value in given.items() if value is not None}
+        self._remote: Any = None
+        self._refusal: Exception | None = None
+        self._sent_config: dict[str, Any] | None = None
+        self._old_error: BaseException | None = None
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        self._refusal = None
+        if hasattr(trainer, "__exit__"):
+            # Starting W&B's local process registers the exit hook that stops it. Hooks run last
+            # first, so ours can close a run that was left open while W&B still takes its rows.
+            self._library.setup()
+            self._old_error = getattr(sys, "last_value", None)
+            atexit.register(self._close_run, trainer)
+
+    def _close_run(self, run: Any) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is self._old_error or hasattr(sys, "ps1"):
+            error = None
+        run.__exit__(error and type(error), error, None)
+
+    def finalize(self, trainer: Any = None) -> None:
+        atexit.unregister(self._close_run)
+        super().finalize(trainer)
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        remote = self._open()
+        row: dict[str, Any] = {WANDB_STEP: step}
+        scratch = None
+        try:
+            for name, value in metrics.items():
+                key = for_wandb(name, isinstance(value, Image))
+                if isinstance(value, Histogram):
+                    value = self._library.Histogram(np_histogram=bins(value))
+                elif isinstance(value, Image):
+                    # From a file W&B keeps the very bytes, by whose digest a sync knows them.
+                    scratch = scratch or tempfile.TemporaryDirectory(prefix="steplog-")
+                    path = Path(scratch.name, f"{len(row)}.png")
+                    path.write_bytes(value.to_png())
+                    value = self._library.Image(str(path), caption=value.caption)
+                row[key] = value
+            remote.log(row)
+        finally:
+            if scratch is not None:
+                scratch.cleanup()
+
+    def flush(self) -> None:
+        if self._remote is not None:
+            self._open()
+
+    def _end(self, status: str) -> None:
+        remote = self._open()
+        self._remote = None
+        remote.summary["steplog/status"] = status
+        remote.finish(exit_code=_EXIT_CODES.get(status, 1))
+
+    def _close(self) -> None:
+        if self._remote is not None:
+            self._end("finished")
+
+    def _address(self) -> dict[str, Any]:
+        """The arguments of `wandb.init`, with the same remote run as before."""
+        known = self._recall()
+        if any(self._options.get(key, value) != value for key, value in known.items() if value):
+            known = {}  # The user has named another place.
+        fresh = {"id": os.urandom(6).hex(), "name": self._run_name(), "dir": self._folder}
+        return fresh | known | self._options
+
+    def _is_offline(self) -> bool:
+        mode = self._options.get("mode") or self._settings.get("mode")
+        return (mode or self._library.setup().settings.mode) in ("offline", "dryrun", "disabled")
+
+    def _log_in(self) -> None:
+        """Left to itself, `wandb.init` would ask for a key on the terminal."""
+        key, host = map(self._settings.get, ("api_key", "base_url"))
+        if not (key or self._library.login(host=host, prompt=False, verify=False)):
+            raise ValueError(
+                "W&B has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
+            )
+
+    def _open(self) -> Any:
+        if self._remote is None:
+            # Each try can take W&B's whole `init_timeout`, which must not be paid for each row.
+            if self._refusal is not None:
+                raise self._refusal.with_traceback(None)
+            try:
+                self._start()
+            except self._library.errors.CommError as error:
+                if isinstance(error, self._library.errors.AuthenticationError):
+                    self._refusal = error
+                    raise
+                raise ConnectionError(f"W&B cannot be reached: {error}") from error
+            except (self._library.Error, ValueError) as error:
+                self._refusal = error
+                raise
+        if (config := self._config()) is not self._sent_config:
+            self._sent_config = config
+            self._remote.config.update(config or {}, allow_val_change=True)
+        return self._remote
+
+    def _start(self) -> None:
+        address, offline = self._address(), self._is_offline()
+        self._remember(**{key: address.get(key) for key in ("id", "project", "entity")})
+        if not offline:
+            self._log_in()
+        remote = self._library.init(
+            **address,
+            resume=None if offline else "allow",
+            reinit="create_new",
+            settings=self._library.Settings(**self._settings),
+        )
+        remote.define_metric(WANDB_STEP, hidden=True)
+        remote.define_metric("*", step_metric=WANDB_STEP)
+        self._remote, self._sent_config = remote, None
+        if not offline:  # The server has filled in the defaults, which may differ next time.
+            self._remember(id=remote.id, project=remote.project, entity=remote.entity)
+
+
+def bins(histogram: Histogram) -> tuple[list[int], list[float]]:
+    """Counts and edges, with neighbours joined until W&B takes them."""
+    counts, edges = histogram.counts, histogram.edges
+    if not counts:
+        return [0], [0.0, 0.0]
+    width = -(-len(counts) // _MAX_BINS)
+    starts = range(0, len(counts), width)
+    return [sum(counts[i : i + width]) for i in starts], [*(edges[i] for i in starts), edges[-1]]
