@@ -13,6 +13,7 @@ from typer import Argument, Option
 import steplog
 from steplog.cli.errors import guarded
 from steplog.cli.importing import import_
+from steplog.cli.syncing import sync
 
 app = typer.Typer(
     add_completion=False,
@@ -182,7 +183,7 @@ def report(
     write_report(_or_default(paths), output, names or [], title, force)
 
 
-_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, export, report, import_]
+_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, export, report, import_, sync]
 app.callback()(_options)
 for _command in _COMMANDS:
     app.command(_command.__name__.rstrip("_"))(guarded(_command))

@@ -1,0 +1,60 @@
+"""`steplog sync`. The app imports this module at start, so the work is imported late."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+class Service(StrEnum):
+    tensorboard = "tensorboard"
+    wandb = "wandb"
+    mlflow = "mlflow"
+
+
+def sync(
+    run: Annotated[str, Argument(metavar="RUN", help="A run's folder or URL.")],
+    to: Annotated[Service, Option("--to", help="Where to send it.")],
+    project: Annotated[
+        str | None, Option(metavar="NAME", help="The W&B project or MLflow experiment.")
+    ] = None,
+    id: Annotated[
+        str | None, Option("--id", metavar="ID", help="The W&B or MLflow run to add to.")
+    ] = None,
+    dir: Annotated[
+        str | None,
+        Option(metavar="FOLDER", help="For event files, or the remote run's id. [default: RUN]"),
+    ] = None,
+    running: Annotated[
+        bool, Option("--running", help="Sync a run that goes on, and has no such logger itself.")
+    ] = False,
+) -> None:
+    """Send TensorBoard, W&B or MLflow what it lacks of a run."""
+    from steplog.cli import syncing_targets as targets
+    from steplog.cli.finding import find_run, place
+    from steplog.cli.screen import Screen
+
+    if to is Service.tensorboard and (project or id):
+        raise typer.BadParameter("TensorBoard has no --project or --id. Pass --dir.")
+    reader = find_run(run, or_newest=False)
+    if dir is None and "://" in reader.path:
+        raise ValueError(
+            f"{place(reader)} is a URL. Pass --dir FOLDER for the files that a sync keeps, and the "
+            "same folder each time."
+        )
+    if reader.status == "running" and not running:
+        raise ValueError(
+            f"{place(reader)} is still running, so a logger of its own may be sending the same "
+            f"rows to {to}. If it has none, pass --running."
+        )
+    folder = Path(dir or reader.path).expanduser().absolute()
+    # The status is read before the points, so that a run never looks finished without its end.
+    stored = targets.Stored(reader, folder, reader.config, reader.name, reader.status)
+    if to is Service.tensorboard:
+        sent, where = targets.to_tensorboard(stored)
+    else:
+        send = targets.to_wandb if to is Service.wandb else targets.to_mlflow
+        sent, where = send(stored, project, id)
+    print(Screen().clean(f"{place(reader)}: sent {sent:,} point{'s' * (sent != 1)} to {where}"))
