@@ -1,6 +1,6 @@
 """Rank 0's end of a channel. `wire` describes the protocol.
 
-Whatever the number of ranks, a poll makes one store call when idle and four when there is data,
+Whatever the number of ranks, a poll makes one `Keys` call when idle and four when there is data,
 and up to three more while ranks are joining.
 """
 
@@ -21,7 +21,7 @@ class StoreHub:
         self._closed = False
 
         self._joining = True
-        self._hello_offset = 0
+        self._greetings: set[tuple[int, bytes]] = set()
         self._answered: set[int] = set()
 
         self._epoch = 0
@@ -108,14 +108,16 @@ class StoreHub:
         # A greeting may be a dead process's. Only a frame under the new prefix proves a rank alive.
         if all(self._received):
             self._joining = False
+            self._greetings.clear()
             self._keys.delete(hello)
             return
-        fresh = (self._keys.read(hello) or b"")[self._hello_offset :]
+        greetings = wire.HELLO.iter_unpack(self._keys.read(hello) or b"")
+        fresh = [each for each in greetings if each not in self._greetings]
         if not fresh:
             return
-        self._hello_offset += len(fresh)
+        self._greetings.update(fresh)
         items = {self._names.epoch: b"%d" % self._epoch}
-        for rank, nonce in wire.HELLO.iter_unpack(fresh):
+        for rank, nonce in fresh:
             if rank < len(self._received):  # The world may have been larger before a restart.
                 items[wire.answer_key(self._channel, rank)] = nonce + self._names.prefix.encode()
                 self._answered.add(rank)

@@ -1,6 +1,6 @@
 """Which rank this process is.
 
-Nothing here imports torch: a process that has not loaded it has no process group. Nothing is
+Nothing here imports torch or jax: a process that has not loaded one has no group of it. Nothing is
 cached, since the answer changes when a process group is made.
 """
 
@@ -8,6 +8,7 @@ import operator
 import sys
 from typing import Any
 
+from steplog.ranks.jax_service import jax_world
 from steplog.ranks.launchers import find_placement
 
 
@@ -19,17 +20,21 @@ def world_group() -> Any:
 
 
 def get_rank() -> int:
-    """This process's global rank: the process group's, else the launcher's, else 0."""
+    """This process's global rank: the process group's, else JAX's, else the launcher's, else 0."""
     if (group := world_group()) is not None:
         return int(group.rank())
+    if (world := jax_world()) is not None:
+        return world.rank
     placement = find_placement()
     return placement.rank if placement else 0
 
 
 def get_world_size() -> int:
-    """The number of ranks: the process group's, else the launcher's, else 1."""
+    """The number of ranks: the process group's, else JAX's, else the launcher's, else 1."""
     if (group := world_group()) is not None:
         return int(group.size())
+    if (world := jax_world()) is not None:
+        return world.size
     placement = find_placement()
     return placement.world_size if placement else 1
 
@@ -42,6 +47,7 @@ def identity_may_change() -> bool:
         and multiprocessing.parent_process() is not None
         and "torch.distributed" in sys.modules
         and world_group() is None
+        and jax_world() is None
         and find_placement() is None
     )
 

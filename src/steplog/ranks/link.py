@@ -1,4 +1,4 @@
-"""One private connection to the process group's key-value store.
+"""One private connection to the process group's key-value store, or else to JAX's.
 
 A Link keeps the group's store alive (rank 0 may host it) but not the group, so it works on after
 `destroy_process_group`. Only the worker thread uses the connection. No operation waits for a key.
@@ -10,8 +10,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from steplog.ranks import wire
 from steplog.ranks.hub import StoreHub
 from steplog.ranks.identity import world_group
+from steplog.ranks.jax_service import ServiceKeys, jax_world
 from steplog.ranks.spoke import StoreSpoke
 from steplog.ranks.transport import Hub, LinkError, Spoke
 
@@ -86,7 +88,7 @@ class Link:
     """Opens channels over a torch store. Making a link, a hub or a spoke does no I/O."""
 
     def __init__(self, store: Any) -> None:
-        self._keys = Connection(store)
+        self._keys: wire.Keys = Connection(store)
 
     def hub(self, channel: str, world_size: int) -> Hub:
         return StoreHub(self._keys, channel, world_size)
@@ -95,22 +97,42 @@ class Link:
         return StoreSpoke(self._keys, channel, rank, world_size)
 
 
+class JaxLink(Link):
+    """Opens channels over `jax.distributed`'s service, which ends when JAX shuts it down."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self._keys = ServiceKeys(client)
+
+
 _lock = threading.Lock()
 _links: "weakref.WeakKeyDictionary[Any, weakref.ref[Link]]" = weakref.WeakKeyDictionary()
+_jax_link: "weakref.ref[JaxLink] | None" = None  # JAX's client cannot be a weak key.
 _pid = os.getpid()
 
 
 def find_link() -> Link | None:
-    """The default process group's link, or None while there is no group. Does no I/O."""
+    """The default process group's link, else JAX's, or None while there is neither. No I/O."""
     global _lock, _links, _pid
     group = world_group()
-    if group is None:
-        return None
     if _pid != os.getpid():  # A forked child must not talk on its parent's socket.
         _lock, _links, _pid = threading.Lock(), weakref.WeakKeyDictionary(), os.getpid()
     with _lock:
+        if group is None:
+            return _find_jax_link()
         link = _links[group]() if group in _links else None
         if link is None:
             link = Link(group.get_group_store())
             _links[group] = weakref.ref(link)
         return link
+
+
+def _find_jax_link() -> Link | None:
+    global _jax_link
+    if (world := jax_world()) is None:
+        return None
+    link = _jax_link() if _jax_link else None
+    if link is None or link.client is not world.client:
+        link = JaxLink(world.client)
+        _jax_link = weakref.ref(link)
+    return link

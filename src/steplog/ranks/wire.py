@@ -28,7 +28,11 @@ MAX_LETTER = 16 << 10
 
 
 class Keys(Protocol):
-    """A key-value store whose operations are atomic, ordered, and never wait for a key."""
+    """A key-value store whose operations are atomic, ordered, and never wait for a key.
+
+    Two things are not promised: `write` may set its items one by one, in their order; and appends
+    keep their order only among those of one writer.
+    """
 
     def exists(self, key: str) -> bool: ...
     def read(self, key: str) -> bytes | None: ...
