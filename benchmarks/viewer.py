@@ -1,58 +1,43 @@
-"""The viewer's server, over HTTP, and its launch to the first chart in Chromium.
+"""The viewer's server, over HTTP, and its launch to the first chart beside its peers'.
 
-"Cold" is the first request to a new server process that has answered one for its page; the files
-are in the operating system's cache. A launch runs from the start of the process, with the browser
-already open, until the page says that it has drawn a chart. Every run is written once.
+"Cold" is the first request to a new `steplog view` that has answered one for its page; the files
+are in the operating system's cache. Every run is written once.
+
+A launch runs from the start of the process until a chart is on the page. Chromium is already open,
+has an empty cache and no GPU, and can reach only 127.0.0.1. The page is opened as soon as the
+server answers, and TensorBoard's as soon as it has read a series, since it would not look again for
+30 s. TensorBoard uses its Rust loader, and draws SVG. steplog's spikes are counted in screenshots.
 """
 
+import importlib.util
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from urllib.parse import urlencode
-from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from benchmarks import storage, workload
-from benchmarks.processes import Failed, fresh
+from benchmarks import storage, viewer_launch, workload
+from benchmarks.processes import Failed, fresh, medians, together
 from benchmarks.table import Row
+from benchmarks.viewer_launch import SPIKES, STEPS, TOOLS, fetch
 from steplog.store import Rows, Writer
 
-STEPS = 200_000
-SPIKES = {f"series{i}": 31_337 * (i + 1) for i in range(5)}
-_open = build_opener(ProxyHandler({})).open
 
-
-def _spiky(path: str) -> None:
-    writer = Writer(path, name=None, config={}, rank_count=1, append=False, warn=print)
-    for step, row in enumerate(workload.values(STEPS, 5).tolist()):
-        values = {n: 1e3 if SPIKES[n] == step else v for n, v in zip(SPIKES, row, strict=True)}
-        writer.add_rows(Rows.single(step, 1.8e9 + step, values))
-        if step % 10_000 == 0:
-            writer.barrier(False).wait()
-    writer.close("finished").wait()
-
-
-@contextmanager
-def _server(path: str) -> Iterator[tuple[str, int]]:
-    code = "import sys, steplog.viewer as v; v.serve(sys.argv[1], port=0)"
-    with subprocess.Popen([sys.executable, "-c", code, path], stdout=subprocess.PIPE) as server:
-        try:
-            yield server.stdout.readline().decode().split()[2], server.pid
-        finally:
-            server.terminate()
+def _server(folder: str, run: str) -> AbstractContextManager[tuple[str, int]]:
+    arguments = "-m", "steplog", "view", run, "--port={port}"
+    return viewer_launch.started(TOOLS["steplog"]._replace(arguments=arguments), folder)
 
 
 def _timed(url: str, route: str, **params: object) -> tuple[float, dict]:
     start = time.perf_counter()
-    with _open(f"{url}api/{route}?{urlencode(params, doseq=True)}") as response:
+    with fetch(f"{url}api/{route}?{urlencode(params, doseq=True)}") as response:
         answer = json.load(response)
     return time.perf_counter() - start, answer
 
@@ -64,41 +49,42 @@ def _expect(got: object, wanted: object) -> None:
 
 def _requests(folder: str) -> dict[str, float]:
     seconds, name = {}, workload.metric_names(1)[0]
-    with _server(f"{folder}/long") as (url, pid):
-        _open(url).close()
+    with _server(folder, "long") as (url, pid):
         seconds["cold"], answer = _timed(url, "series", run="long", name=name)
         _expect(answer["series"][0]["count"], storage.LONG[0])
         zooms = [{"x_min": 3e6, "x_max": 3e6 + 10**power} for power in range(2, 7)]
         seconds["zoom"] = max(_timed(url, "series", run="long", name=name, **z)[0] for z in zooms)
         seconds["memory"] = psutil.Process(pid).memory_info().rss / 1e6
-    with _server(f"{folder}/many") as (url, _):
-        _open(url).close()
+    with _server(folder, "many") as (url, _):
         seconds["list"], answer = _timed(url, "runs")
         _expect(len(answer["runs"]), 1000)
         seconds["summary"] = _timed(url, "summary", name="loss")[0]
-    with _server(f"{folder}/wide") as (url, _):
-        _open(url).close()
+    with _server(folder, "wide") as (url, _):
         seconds["names"], answer = _timed(url, "names", run="wide")
         _expect(len(answer["names"]), storage.WIDE[1])
         seconds["wide"] = _timed(url, "series", run="wide", name=answer["names"][-1]["name"])[0]
     return seconds
 
 
-def _launches(path: str, chromium: str, repeats: int) -> Iterator[float]:
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        for _ in range(repeats):
-            page, start = browser.new_page(), time.perf_counter()
-            with _server(path) as (url, _):
-                page.goto(url, wait_until="commit")
-                page.wait_for_selector('body[data-ready]:not([data-ready="0"])', state="attached")
-                yield time.perf_counter() - start
-                for line in _timed(url, "series", run="spiky", name=[*SPIKES])[1]["series"]:
-                    peak = max(zip(line["high"], line["high_step"], strict=True))
-                    _expect(peak, (1e3, SPIKES[line["name"]]))
-            page.close()
+def _launches(folder: str, repeats: int) -> Iterator[Row]:
+    work, path = f"{STEPS:,} steps x {len(SPIKES)}", viewer_launch.find_chromium()
+    if path is None or not importlib.util.find_spec("playwright"):
+        yield Row(work, "skipped: needs playwright, and chromium on PATH")
+        return
+    tools = {name: tool for name, tool in TOOLS.items() if importlib.util.find_spec(tool.package)}
+    together(*(partial(tool.write, folder) for tool in tools.values()))
+    with viewer_launch.chromium(path) as browser:
+        ways = {
+            n: partial(viewer_launch.launch, tool, folder, browser) for n, tool in tools.items()
+        }
+        got = medians(ways, repeats)
+    ours, launch = got.pop("steplog"), f"{work}, launch to first chart"
+    for peer in [name for name in TOOLS if name != "steplog"]:
+        if peer in got:
+            yield Row(launch, ours["seconds"], "s", (peer, got[peer]["seconds"]), ratio_at_most=0.5)
+        else:
+            yield Row(f"{launch} ({peer} is not installed)", ours["seconds"], "s")
+    yield Row(f"{work}, one-step spikes not drawn", len(SPIKES) - ours["spikes"], at_most=0)
 
 
 def rows(options: Namespace) -> Iterator[Row]:
@@ -123,10 +109,4 @@ def rows(options: Namespace) -> Iterator[Row]:
             ("wide", "10,000 names, one series", "s", None),
         ):
             yield Row(work, statistics.median(m[key] for m in measured), unit, at_most=limit)
-        work = f"{STEPS:,} steps x 5, launch to first chart"
-        if chromium := shutil.which("chromium"):
-            _spiky(f"{folder}/spiky")
-            launches = _launches(f"{folder}/spiky", chromium, options.repeats)
-            yield Row(work, statistics.median(launches), "s")
-        else:
-            yield Row(work, "skipped: chromium is not on PATH")
+        yield from _launches(folder, options.repeats)
