@@ -67,6 +67,8 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
         self._optimizer: Any = None
         #: The `accumulate` blocks that are open, and whether their end is also a step's.
         self._blocks, self._due = 0, False
+        #: Whether a micro-batch of the coming step has begun.
+        self._mid_step = False
         accelerator.accumulate = self._ending_steps(accelerator.accumulate)
         accelerator.prepare = self._preparing(accelerator.prepare)
         accelerator.prepare_optimizer = self._preparing(accelerator.prepare_optimizer)
@@ -79,7 +81,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
 
     def log(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
         if step is None:
-            step = self.tracker.global_step + bool(self._blocks)
+            step = self.tracker.global_step + self._mid_step
         self._adapter.write(values, step)
 
     def finish(self) -> None:
@@ -123,6 +125,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
         @contextlib.contextmanager
         def block(*models: Any) -> Iterator[None]:
             self._blocks += 1
+            self._mid_step = True
             try:
                 with accumulate(*models):
                     yield
@@ -135,7 +138,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
 
     def _end_step(self) -> None:
         if self._due:
-            self._due = False
+            self._due = self._mid_step = False
             self._adapter.advance(self.tracker.global_step + 1)
 
     def _save(self, models: Any, weights: Any, folder: str) -> None:
@@ -155,7 +158,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
     def _load(self, models: Any, folder: str) -> None:
         if self._adapter.live is None:
             return
-        self._due = False
+        self._due = self._mid_step = False
         try:
             state = json.loads(Path(folder, _FILE).read_bytes())
             self._adapter.restore(state, state["step"])

@@ -8,11 +8,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from steplog.merging import checkpoint
+from steplog.merging.catalog import Catalog
+from steplog.merging.windows import Moment, Windows
+from steplog.recording import scope
 from steplog.recording.config import as_config
 from steplog.recording.notices import Notices
 from steplog.recording.run import Run
@@ -26,6 +31,11 @@ class Adapter:
     ) -> None:
         if not isinstance(prefix, str):
             raise TypeError(f'{call}: prefix must be a str, got {prefix!r:.60}. Pass "" for none.')
+        if dir is not None and not isinstance(dir, str | os.PathLike):
+            raise TypeError(
+                f"{call}: dir must be a path or None, got {dir!r:.60}. This call opens the run, "
+                "and takes the arguments of Run."
+            )
         try:
             inspect.signature(Run).bind(dir, **options)
         except TypeError as error:
@@ -33,11 +43,15 @@ class Adapter:
         self.dir = dir
         self.options = options
         self.run: Run | None = None
+        #: Whether the open run has taken a step, and whether its state is `evaluate_at`'s.
+        self._stepped = self._emptied = False
+        self._earlier: Run | None = None
         self._prefix = prefix
         self._config = as_config(options.get("config"), call)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"run": None}  # A run belongs to the process that opened it.
+        # A run belongs to the process that opened it.
+        return self.__dict__ | {"run": None, "_earlier": None}
 
     @property
     def live(self) -> Run | None:
@@ -45,11 +59,18 @@ class Adapter:
         return None if self.run is None or self.run._session.closed else self.run
 
     def open(self) -> Run:
+        """Return the run, open and current: another trainer may have opened one since."""
         if (run := self.live) is None:
+            earlier = self._earlier = (
+                None if not self.run or self.run._session.inherited else self.run
+            )
             # A second attempt belongs in the folder that the first one chose.
-            if self.run is not None and self.dir is None and not self.run._session.inherited:
-                self.dir = self.run._session.waiters.folder or self.run._dir
+            if earlier is not None and self.dir is None:
+                self.dir = earlier._session.waiters.folder or earlier._dir
             run = self.run = Run(self.dir, **self.options)
+            self._stepped = self._emptied = False
+        elif scope.frames()[0].session is not run._session:
+            run._make_current()
         return run
 
     def fail(self, error: BaseException) -> None:
@@ -64,6 +85,24 @@ class Adapter:
         """End the steps up to the framework's `step`. During accumulation there are none."""
         if (run := self.live) is not None and step > run.global_step:
             run.step(to=step)
+            self._stepped = True
+
+    def evaluate_at(self, step: int | None) -> None:
+        """Have evaluations stored at the `step` of the weights, unless this run trained them.
+
+        The state is an empty one. Closing would store a saved state's open window as a row, and
+        `rewind` would warn of lost totals even if training then loads them.
+        """
+        run = self.open()
+        if not self._stepped and step is not None and step != run.global_step:
+            empty = Windows(Catalog(self.warn), now=Moment(step), start=Moment(step))
+            run.load_state_dict({"step": step, "meters": checkpoint.dump(empty)})
+            self._emptied = True
+
+    def train_from(self, step: int) -> None:
+        """Make sure that the run stands at `step`, where training begins without a checkpoint."""
+        if self.open().global_step != step or self._emptied:
+            self.restore(None, step)
 
     def configure(self, config: Any) -> None:
         """Store a framework's settings. Those that the user gave for the run win."""
@@ -75,7 +114,9 @@ class Adapter:
 
     def write(self, logs: Mapping[str, Any], step: int | None = None) -> None:
         if (run := self.live) is None:
-            self.warn("closed", "The run is closed, so the framework's further logs are not stored.")
+            self.warn(
+                "closed", "The run is closed, so the framework's further logs are not stored."
+            )
             return
         row = {f"{self._prefix}{name}": value for name, value in _flat(logs).items()}
         try:
@@ -100,6 +141,9 @@ class Adapter:
     def restore(self, state: Any, step: int | None) -> None:
         """Go on from a checkpoint's `state`, or failing that from its `step`, if it has one."""
         run = self.open()
+        self._emptied = False
+        if state is None and step:
+            state = self._earlier_state(step)
         if state is not None:
             try:
                 run.load_state_dict(state)
@@ -110,6 +154,13 @@ class Adapter:
                     return
         if step is not None:
             run.rewind(step)
+
+    def _earlier_state(self, step: int) -> dict[str, Any] | None:
+        """The closed run's state, if it ended at `step`: training goes on after Ctrl-C."""
+        with contextlib.suppress(RuntimeError):
+            if self._earlier is not None and (state := self._earlier.state_dict())["step"] == step:
+                return state
+        return None
 
 
 def _flat(logs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

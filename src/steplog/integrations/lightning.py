@@ -1,11 +1,15 @@
-"""PyTorch Lightning: a callback for steps, evaluation and checkpoints, with a logger for `self.log`.
+"""PyTorch Lightning: a callback for steps and checkpoints, with a logger for `self.log`.
 
 The callback is made before any rank exists, and may be pickled or forked into the ranks. So the run
 opens in `setup`, the first hook that has a process group.
+
+Evaluation is diverted by wrapping the trainer's loops. Hooks would miss what the module and other
+callbacks log in their own start and end hooks, and the tuner's trials, which run without callbacks.
 """
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import os
 from argparse import Namespace
@@ -15,11 +19,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from steplog import store
 from steplog.integrations.adapter import Adapter
-from steplog.recording.groups import Group, group
+from steplog.recording.groups import group
 from steplog.recording.run import Run
 
 _KEY = "steplog"
@@ -42,13 +45,9 @@ class LightningCallback(Callback):
         **options: Any,
     ) -> None:
         self._adapter = Adapter("LightningCallback", dir, prefix, {"loggers": [], **options})
-        self._group: Group | None = None
         # Spawned ranks end with each `fit` or `test`, and cannot hand a folder to the next ones.
         root = os.environ.get("STEPLOG_DIR") or "runs"
         self._dir_if_spawned = store.new_run_dir(root, options.get("name")) if dir is None else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_group": None}
 
     @property
     def run(self) -> Run:
@@ -65,41 +64,39 @@ class LightningCallback(Callback):
         if adapter.dir is None and multiprocessing.parent_process() is not None:
             adapter.dir = trainer.strategy.broadcast(self._dir_if_spawned)
         adapter.open()
+        if stage != TrainerFn.FITTING:
+            adapter.evaluate_at(trainer.global_step or None)
         others = [logger for logger in trainer.loggers if not isinstance(logger, _Logger)]
         trainer.loggers = [*others, _Logger(adapter, trainer)]
+        loops: list[tuple[Any, str | None]] = [
+            (trainer.fit_loop, None),
+            (trainer.fit_loop.epoch_loop.val_loop, "val"),
+            (trainer.validate_loop, "val"),
+            (trainer.test_loop, "test"),
+            (trainer.predict_loop, "predict"),
+        ]
+        for loop, name in loops:
+            loop.run = functools.partial(self._run_loop, loop, name)
+
+    def _run_loop(self, loop: Any, name: str | None) -> Any:
+        trainer, run = loop.trainer, type(loop).run
+        if trainer.sanity_checking or self not in trainer.callbacks:
+            trial = group("trial", local=True).__enter__()
+            try:
+                return run(loop)
+            finally:
+                trial.__exit__(Exception, None, None)  # Left as by an exception, it stores nothing.
+        if name is None:
+            return run(loop)
+        with group(name):
+            return run(loop)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.run.global_step != trainer.global_step:  # as when another Trainer starts afresh
-            self._adapter.restore(None, trainer.global_step)
+        # As when another Trainer starts afresh, or this one goes on after an exception.
+        self._adapter.train_from(trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._adapter.advance(trainer.global_step)
-
-    def _enter(self, name: str) -> None:
-        self._group = group(name).__enter__()
-
-    def _leave(self, keep: bool = True) -> None:
-        entered, self._group = self._group, None
-        if entered is not None:  # A group that is left by an exception stores nothing.
-            entered.__exit__(None if keep else Exception, None, None)
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enter("sanity_check" if trainer.sanity_checking else "val")
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._leave(keep=not trainer.sanity_checking)
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enter("test")
-
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._leave()
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._enter("predict")
-
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._leave()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -111,17 +108,18 @@ class LightningCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        run = self._adapter.live
-        # Testing the best checkpoint after a fit must not take the run back to that step.
-        if run is not None and (trainer.state.fn == TrainerFn.FITTING or not run.global_step):
+        if self._adapter.live is None:
+            return
+        if trainer.state.fn == TrainerFn.FITTING:
             self._adapter.restore(checkpoint.get(_KEY), checkpoint.get("global_step"))
+        else:
+            self._adapter.evaluate_at(checkpoint.get("global_step"))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._leave(keep=False)
-        # SIGTERMException is a SystemExit without a code, which would read as a success.
-        stopped = isinstance(exception, SIGTERMException)
+        # A SystemExit without a code would read as a success. Each package has its own class.
+        stopped = type(exception).__name__ == "SIGTERMException"
         self._adapter.fail(KeyboardInterrupt() if stopped else exception)
 
 
@@ -140,14 +138,18 @@ class _Logger(Logger):
         return ""
 
     @property
-    def version(self) -> str:
-        return ""
+    def version(self) -> int | str | None:
+        # The progress bar joins the loggers' distinct versions, and would show "v_num=0_".
+        others = (each for each in self._trainer.loggers if each is not self)
+        return next((each.version for each in others), "")
 
     @property
     def save_dir(self) -> str:
         return self._trainer.default_root_dir
 
-    def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(
+        self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any
+    ) -> None:
         self._adapter.configure(params)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -155,7 +157,7 @@ class _Logger(Logger):
         # batches in evaluation.
         trainer, run = self._trainer, self._adapter.run
         if run is not None and trainer.is_global_zero:
-            batches = trainer.fit_loop.epoch_loop.batch_progress.current
+            batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
             # What is logged before a batch is done, such as a learning rate, is the coming step's.
             coming = trainer.training and batches.ready > batches.processed
             self._adapter.write(metrics, run.global_step + coming)

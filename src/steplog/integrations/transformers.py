@@ -53,7 +53,7 @@ def track_transformers(
     # so what must last is kept on a class of this trainer's own.
     trainer.add_callback(type(_KEY, (_Callback,), {"tracking": tracking}))
     for name in ("train", "evaluate", "predict"):
-        setattr(trainer, name, tracking.guarded(getattr(trainer, name)))
+        setattr(trainer, name, tracking.guarded(getattr(trainer, name), trains=name == "train"))
     trainer.evaluation_loop = _diverted(trainer.evaluation_loop)  # type: ignore[method-assign]
     return run
 
@@ -80,15 +80,16 @@ class _Tracking:
         self._busy = False
 
     def open(self) -> Run:
-        if (run := self.adapter.live) is None:
-            run = self.adapter.open()
+        new = self.adapter.live is None
+        run = self.adapter.open()
+        if new:
             config = {"training_args": self.trainer.args.to_dict()}  # type: ignore[no-untyped-call]
             if to_dict := getattr(getattr(self.trainer.model, "config", None), "to_dict", None):
                 config["model_config"] = to_dict()
             self.adapter.configure(config)
         return run
 
-    def guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(self, method: Callable[..., Any], trains: bool) -> Callable[..., Any]:
         """Have the run open during `method`, and failed if an exception reaches its caller."""
 
         @functools.wraps(method)
@@ -96,6 +97,8 @@ class _Tracking:
             if self._busy:  # The outer call may yet catch the exception.
                 return method(*args, **kwargs)
             self.open()
+            if not trains:
+                self.adapter.evaluate_at(self.trainer.state.global_step)
             self._busy = True
             try:
                 return method(*args, **kwargs)
