@@ -60,6 +60,15 @@ def test_the_wheel_ships_the_type_marker_and_the_licence(wheel):
     assert metadata_file(wheel, "licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
 
 
+def test_the_wheel_ships_the_files_of_the_viewer_and_the_report(wheel):
+    source = ROOT / "src"
+    static = list((source / "steplog/viewer/static").iterdir())
+    assert {path.suffix for path in static} == {".html", ".js", ".css", ".svg"}
+    for path in [*static, source / "steplog/cli/report.css", source / "steplog/cli/report.js"]:
+        shipped = zipfile.Path(wheel, path.relative_to(source).as_posix())
+        assert shipped.read_bytes() == path.read_bytes()
+
+
 def test_the_wheel_takes_ranges_and_requires_no_framework(wheel):
     metadata = email.message_from_bytes(metadata_file(wheel, "METADATA"))
     required = [r for r in map(Requirement, metadata.get_all("Requires-Dist")) if not r.marker]
