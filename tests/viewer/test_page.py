@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import re
+import shutil
 import statistics
 
 import numpy as np
@@ -125,12 +126,28 @@ def test_a_one_step_spike_among_200_000_is_drawn_and_zoom_reaches_the_single_poi
     page.mouse.down()
     page.mouse.move(x + 5, y)
     page.mouse.up()
+    expect(page).to_have_url(re.compile("zoom="))
     low, high = map(int, re.findall(r"zoom=(\d+)", page.url))
     assert low < SPIKE < high < low + LONG / 50
 
     page.goto(page.url.split("#")[0] + f"#wide=loss&zoom={SPIKE - 5}&zoom={SPIKE + 5}")
     eventually(page, lambda: "Step 123,452" in press(page, "loss", "Home").inner_text())
     expect(press(page, "loss", "ArrowRight")).to_contain_text(repr(float(values[SPIKE - 4])))
+
+
+def test_a_spike_that_would_flatten_the_curve_leaves_the_frame_with_its_value(visit, tmp_path):
+    values = np.linspace(2, 1, 20_000)
+    values[[5000, 15_000]] = 80, -40
+    write_attempt(tmp_path / "a", [(s, {"loss": v}) for s, v in enumerate(values)])
+    page = visit(tmp_path, "wide=loss")
+    chart = card(page, "loss")
+    expect(chart.locator(".tip.high")).to_have_text("80")
+    expect(chart.locator(".tip.low")).to_have_text("-40")
+    drawn = ink(chart)
+    first, last = (np.flatnonzero(drawn[:, x]).mean() for x in np.nonzero(drawn.any(0))[0][[3, -3]])
+    assert last - first > 0.4 * len(drawn)
+    chart.locator(".tip.low").hover(force=True)
+    expect(page.locator(".tooltip")).to_contain_text("-40 at step 15,000")
 
 
 def test_the_first_page_shows_charts_of_the_runs_in_sections_below_a_path_prefix(visit, sweep):
@@ -200,6 +217,8 @@ def test_the_table_shows_differing_settings_and_sorts_filters_and_selects(visit,
     expect(first).to_have_text(["100", "1", "39"])
     page.get_by_label("Filter the table").fill("lr>2 s1")
     expect(names).to_have_text(["lr10-s1"])
+    page.get_by_label("Filter the table").fill("width=64 lr=1")
+    expect(names).to_have_text(["lr1-s0", "lr1-s1"])
     page.get_by_label("Filter the table").fill("")
     expect(names).to_have_count(4)
     names.first.click()
@@ -289,14 +308,34 @@ def test_a_live_run_appears_and_grows_by_its_new_points_only(visit, tmp_path):
     expect(page.locator(".status.running:visible")).to_have_count(0)
 
 
+def test_a_folder_made_anew_replaces_the_chart_and_the_logs(visit, tmp_path):
+    def write(run, value, steps, created):
+        rows = [(s, {"loss": value}) for s in range(1, steps + 1)]
+        logs = [(s, 0, "INFO", f"{value} at {s}") for s in range(1, steps + 1)]
+        write_attempt(tmp_path / run, rows, logs=logs, created=created)
+
+    write("runs/a", 11, 2, START)
+    write("new", 22, 3, START + 9)
+    page = visit(tmp_path / "runs", "picked=1&run=a", refusals=True)
+    expect(press(page, "loss", "Home").locator("td")).to_have_text(["a", "11"])
+    page.keyboard.press("3")
+    expect(page.locator(".line .message")).to_have_text(["11 at 1", "11 at 2"])
+    shutil.rmtree(tmp_path / "runs/a")
+    (tmp_path / "new").rename(tmp_path / "runs/a")
+    expect(page.locator(".line .message")).to_have_text(["22 at 1", "22 at 2", "22 at 3"])
+    page.keyboard.press("1")
+    eventually(page, lambda: "a\t22" in press(page, "loss", "Home").inner_text().replace("\n", ""))
+
+
 def test_distributions_images_and_texts_show_by_step(visit, tmp_path):
     with sl.Run(tmp_path / "a", loggers=[], health=False) as run:
         for step in (1, 2, 3):
             image = sl.Image(np.zeros((8, 8 * step), np.uint8), caption=f"epoch {step}")
-            histogram = sl.Histogram([0.0, step, 2.0 * step], [5, 5])
+            histogram = sl.Histogram([0.0, step, 2.0 * step], [5, 5], nonfinite=int(step == 2))
             run.write({"sample": image, "answer": f"text {step}", "weights": histogram}, step)
     page = visit(tmp_path, "tab=media")
     assert ink(card(page, "weights")).mean() > 0.1
+    expect(card(page, "weights").locator(".mark.nonfinite")).to_have_count(1)
     expect(press(page, "weights", "End").locator("td").nth(3)).to_have_text("3")
     expect(card(page, "sample").locator("img")).to_have_js_property("naturalWidth", 24)
     page.get_by_label("Step of sample").press("ArrowLeft")

@@ -3,7 +3,7 @@
 import { catalog } from "./catalog.js";
 import { h, fill } from "./dom.js";
 import { Lines } from "./lines.js";
-import { badges, marksOf } from "./marks.js";
+import { badges, marksOf, tips } from "./marks.js";
 import { picture } from "./picture.js";
 import { PlotCard } from "./plot-card.js";
 import { readout } from "./readout.js";
@@ -75,7 +75,7 @@ export class Chart extends PlotCard {
 
   painted() {
     if (!this.view?.marks || this.view.plot !== this.plot) return;
-    fill(this.marks, badges(this.view.marks, this.plot));
+    fill(this.marks, tips(this.view.peaks, this.plot), badges(this.view.marks, this.plot));
     super.painted();
   }
 

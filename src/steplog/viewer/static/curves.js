@@ -77,6 +77,17 @@ export function extent(arrays, keep = () => true) {
   return low <= high ? [low, high] : null;
 }
 
+/**
+ * The range `whole`, unless spikes squeeze the rest, `calm`, into a third of it: then `calm` and
+ * some room. Lines that are level within their noise have no shape to lose, and keep `whole`.
+ */
+export function fitted(whole, calm, lines) {
+  const size = (range) => (range ? range[1] - range[0] : 0);
+  const height = size(calm);
+  if (size(whole) <= 3 * height || size(lines) <= height / 4) return whole;
+  return [Math.max(whole[0], calm[0] - height / 4), Math.min(whole[1], calm[1] + height / 4)];
+}
+
 /** A range with some air around it, which is never empty. */
 export function padded(range, log = false) {
   if (log) return padded((range ?? [1, 10]).map(Math.log10)).map((power) => 10 ** power);

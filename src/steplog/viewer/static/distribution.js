@@ -2,8 +2,9 @@
 
 import { get } from "./api.js";
 import { band, extent, nearest, padded } from "./curves.js";
-import { h, setOptions } from "./dom.js";
+import { h, fill, setOptions } from "./dom.js";
 import { count, short } from "./format.js";
+import { badges } from "./marks.js";
 import { PlotCard, zoomTo } from "./plot-card.js";
 import { table } from "./readout.js";
 import { stamp } from "./runs.js";
@@ -79,7 +80,14 @@ export class Distribution extends PlotCard {
     const y = extent(traces.length === 1 ? [traces[0].data.edges] : [...layers.bands, ...layers.lines].map((shape) => shape.ys));
     await this.draw({ log: false, xKind: "step" }, { x, y: padded(y), layers }, signal);
     Object.assign(this, { held, traces, drawnKey: key });
+    this.painted();
     this.say(faults.join("; ") || (traces.length ? "" : "No histograms in this range"), faults.length > 0);
+  }
+
+  painted() {
+    const marks = this.traces.flatMap(({ data, color }) => data.steps.filter((_, i) => data.nonfinite[i] > 0).map((x) => ({ kind: "nonfinite", x, color })));
+    if (this.plot) fill(this.marks, badges(marks, this.plot));
+    super.painted();
   }
 
   stops() {

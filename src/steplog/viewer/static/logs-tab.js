@@ -75,7 +75,7 @@ export function logsTab() {
     const run = current();
     if (!run) return void fill(message, empty("No runs are selected", h("p", {}, "Tick a run in the list.")));
     const query = { run: run.id, level: state.level || null, rank: state.rank || null, search: state.search || null };
-    const key = JSON.stringify([query, state.step, store.epoch]);
+    const key = JSON.stringify([query, state.step, store.epoch, run.created]); // A folder may be made anew.
     // After the window has moved back, following starts again from the end.
     const fresh = key !== asked || (state.follow && pages.at(-1)?.more && !wanted);
     const direction = fresh ? null : (wanted ?? (seen !== stamp(run) && state.follow ? "after" : null));

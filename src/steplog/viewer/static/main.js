@@ -62,9 +62,12 @@ function render() {
   runs.render();
   welcome.hidden = any || !store.loaded;
   if (!welcome.hidden) {
+    const [root] = store.roots;
+    const remote = root.includes("://");
     fill(welcome, empty("No runs yet",
       h("p", {}, "Nothing was found in ", h("code", {}, store.roots.join(", ")), ". A run appears here as soon as it starts:"),
-      h("pre", {}, `import steplog as sl\n\nwith sl.Run(${JSON.stringify(`${store.roots[0]}/first`)}) as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()`)));
+      h("pre", {}, `import steplog as sl\n\nwith sl.Run(${remote ? "mirror=" : ""}${JSON.stringify(`${root}/first`)}) as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()`),
+      h("p", {}, `TensorBoard, CSV, JSON Lines and Trainer logs are shown too${remote ? ", but only from local folders" : ""}.`)));
   }
   if (!tabs.has(name)) {
     tabs.set(name, null);

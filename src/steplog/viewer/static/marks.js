@@ -1,11 +1,13 @@
-// What a chart flags beside its values: non-finite points, restarts, provisional rows, health.
+// What a chart flags beside its values: non-finite points, restarts, provisional rows, health,
+// and spikes that leave the frame.
 
 import { catalog } from "./catalog.js";
 import { h } from "./dom.js";
-import { count, exact } from "./format.js";
+import { count, exact, short } from "./format.js";
 import { state } from "./state.js";
 
 const SIGNS = { nonfinite: "×", restart: "↻", health: "!" };
+const LABEL_PIXELS = 40;
 
 /** Gives {kind, x, step, run, color, text} for each mark of one run's line. */
 export function marksOf({ run, color, line }, name) {
@@ -30,5 +32,19 @@ export function badges(marks, plot) {
     const crowded = at - last[kind] < 30;
     last[kind] = at;
     return h(`.mark.${kind}`, { "data-crowded": crowded, style: { left: `${at}px`, "--color": color } }, h("b", {}, SIGNS[kind]));
+  });
+}
+
+/** An arrow for each spike that leaves the frame. Where values would overlap, the furthest shows. */
+export function tips(peaks, plot) {
+  const { left, right } = plot.frame;
+  const labelled = { low: [], high: [] };
+  const beyond = (peak) => Math.abs(peak.y - peak.tip);
+  return peaks.filter((peak) => beyond(peak) > 0).sort((a, b) => beyond(b) - beyond(a)).flatMap(({ trace, side, x, y }) => {
+    const at = plot.pixelX(x);
+    if (at < left || at > right) return [];
+    const free = labelled[side].every((other) => Math.abs(other - at) > LABEL_PIXELS);
+    if (free) labelled[side].push(at);
+    return h(`.tip.${side}`, { "data-flipped": at > right - LABEL_PIXELS, style: { left: `${at}px`, "--color": trace.color } }, free && h("span", {}, short(y, 3)));
   });
 }

@@ -34,7 +34,7 @@ function groupRow({ label, color, members, x, mean, deviation, n }, i) {
   const { run, line } = members[0];
   return {
     run, color, label, x: x[i], y: mean[i], at: line.step[nearest(line.x, x[i])],
-    mean: short(mean[i], 6), deviation: `± ${short(deviation[i], 3)}`, n: String(n[i]),
+    mean: short(mean[i], 6), deviation: n[i] > 1 && `± ${short(deviation[i], 3)}`, n: String(n[i]),
   };
 }
 
@@ -48,8 +48,8 @@ export function readout({ traces, means, peaks, marks, plot }, target, pixelY) {
   const rise = (y) => Math.abs(plot.pixelY(y) - pixelY);
   // The pointer snaps to a spike when it is nearer to its tip than to its foot.
   const peak = pixelY === null ? undefined : peaks
-    .filter((p) => away(p.x) <= SNAP_PIXELS && rise(p.y) <= rise(p.trace.line.value[p.index]))
-    .sort((a, b) => rise(a.y) - rise(b.y))[0];
+    .filter((p) => away(p.x) <= SNAP_PIXELS && rise(p.tip) <= rise(p.trace.line.value[p.index]))
+    .sort((a, b) => rise(a.tip) - rise(b.tip) || away(a.x) - away(b.x))[0];
   const x = peak ? peak.trace.line.x[peak.index] : target;
 
   const rows = [
@@ -77,7 +77,7 @@ export function readout({ traces, means, peaks, marks, plot }, target, pixelY) {
   const subject = peak ? { run: peak.trace.run, step: peak.step } : (close[0] ?? { run: chosen.run, step: chosen.at });
   return {
     x: peak?.x ?? chosen.x, run: subject.run, step: subject.step,
-    points: peak ? [{ ...peak, color: peak.trace.color }] : present,
+    points: peak ? [{ x: peak.x, y: peak.tip, color: peak.trace.color }] : present,
     content: [
       h(".title", {}, h("b", {}, title), chosen.time && h("span.muted", {}, date(chosen.time))),
       table(oneStep ? columns : [...columns, ["steps", "step"]], present),

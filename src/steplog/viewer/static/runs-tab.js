@@ -6,7 +6,7 @@ import { h, field, matcher, refill, setOptions } from "./dom.js";
 import { ago, compare, count, date, exact, plural, setting, short } from "./format.js";
 import { Rows } from "./rows.js";
 import { differingKeys, matching, shown, stamp, valueOf } from "./runs.js";
-import { status, tick } from "./sidebar.js";
+import { damage, status, tick } from "./sidebar.js";
 import { bound, state, update } from "./state.js";
 
 const MOST_METRICS = 12;
@@ -38,7 +38,7 @@ export function runsTab() {
 
   const rows = new Rows(scroller, body, 36, (run) => h("tr", {}, columns.map((column) => (column.key === "name"
     ? h("th", { scope: "row" }, h("label.who", { title: run.path }, tick(run, colors.get(run.id)), h("span", {}, run.label)))
-    : h(`td.${column.kind}`, { title: column.hint?.(run) }, column.key === "status" ? status(run) : column.text(run))))));
+    : h(`td.${column.kind}`, { title: column.hint?.(run), "data-fault": column.fault?.(run) }, column.key === "status" ? [status(run), damage(run)] : column.text(run))))));
 
   // Summaries come in batches from the top of the table, and again only for runs that changed.
   const load = serial(async () => {
@@ -59,6 +59,7 @@ export function runsTab() {
     const step = (run) => entry(run)[which === "last" ? "step" : `${which}_step`];
     return {
       key: `metric:${name}`, title: name, over: which, kind: "number", value,
+      fault: (run) => !Number.isFinite(value(run) ?? 0),
       text: (run) => (value(run) === undefined ? "" : short(value(run))),
       hint: (run) => (value(run) === undefined ? null : `${exact(value(run))} at step ${count(step(run))}`),
     };
@@ -96,7 +97,7 @@ export function runsTab() {
     const headKey = JSON.stringify([columns, state.sort, state.descending]);
     if (headKey !== head.key) refill(head, h("tr", {}, columns.map(heading)));
     head.key = headKey;
-    rows.set(listed, (run) => [run.id, colors.get(run.id), columns.map((column) => column.text(run))]);
+    rows.set(listed, (run) => [run.id, colors.get(run.id), run.damage, columns.map((column) => column.text(run))]);
     setOptions(stat, [["last", "Last"], ["best", "Best"], ["min", "Lowest"], ["max", "Highest"]], state.stat);
     note.textContent = fault || plural(listed.length, "run") + (settings.length > MOST_SETTINGS ? `, the first ${MOST_SETTINGS} of ${count(settings.length)} differing settings` : "");
     load();

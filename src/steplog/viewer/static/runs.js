@@ -63,7 +63,8 @@ export function matching() {
     const named = matcher(term);
     const [, key, relation, text] = term.match(/^([^<>=!]+)(!=|<=|>=|<|>|=)(.+)$/) ?? [];
     return (run) => {
-      const value = key && valueOf(run, key);
+      // `lr` also stands for `optim.lr`.
+      const value = key && valueOf(run, Object.hasOwn(run.config, key) ? key : Object.keys(run.config).find((full) => full.endsWith(`.${key}`)) ?? key);
       if (value === undefined) return named(run.label) || named(run.id) || run.status === term;
       return RELATIONS[relation](compare(value, typeof value === "number" && !Number.isNaN(+text) ? +text : text));
     };

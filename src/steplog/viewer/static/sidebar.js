@@ -8,6 +8,8 @@ import { bound, state, update } from "./state.js";
 
 export const status = (run) => h(`span.status.${run.status}`, { title: run.error?.trim().split("\n").at(-1) }, run.status);
 
+export const damage = (run) => run.damage.length > 0 && h("span.status.lost", { title: run.damage.join("\n") }, "damaged");
+
 export const tick = (run, color) => h("input.tick", {
   type: "checkbox", checked: Boolean(color), "aria-label": `Show ${run.label}`, "data-key": run.id,
   style: color ? { "--color": color } : {}, onchange: () => flip(run.id),
@@ -24,7 +26,7 @@ export function sidebar() {
   const rows = new Rows(scroller, list, 46, (run) => h(entries.has(run.id) ? "div.run.on" : "div.run", {},
     h("label", { title: run.path }, tick(run, entries.get(run.id)?.color),
       h("span.text", {}, h("span.name", {}, run.label),
-        h("span.detail", {}, run.status !== "finished" && status(run), run.damage.length > 0 && h("span.status.lost", { title: run.damage.join("\n") }, "damaged"), h("span", { title: detail(run) }, detail(run))))),
+        h("span.detail", {}, run.status !== "finished" && status(run), damage(run), h("span", { title: detail(run) }, detail(run))))),
     h("button.link.only", { "aria-label": `Show only ${run.label}`, "data-key": `only ${run.id}`, onclick: () => pick([run.id]) }, "only")));
 
   const action = (label, title, onclick) => h("button.link", { title, onclick }, label);
