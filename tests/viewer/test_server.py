@@ -9,13 +9,15 @@ import subprocess
 import sys
 import time
 
+import fsspec
 import httpx
 import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
 import steplog as sl
-from steplog.store import Rows, Writer
+from steplog.store import Event, Rows, Writer, crashes
+from steplog.store.schema import LogRecord
 from steplog.viewer import logs, make_app, serve, track
 
 
@@ -152,8 +154,77 @@ def test_the_table_follows_runs_that_come_break_and_start_again(tmp_path):
     assert (fresh["id"], fresh["status"], fresh["step"]) == ("b", "running", 7)
     end(writer)
     shutil.rmtree(tmp_path / "a")
-    end(add(begin(tmp_path / "a"), [(5, {"y": 2.0})]))
-    until(lambda: get(web, "runs") and line(web)["value"] == [2])
+    until(lambda: [run["id"] for run in get(web, "runs")["runs"]] == ["b", "new"])
+
+
+@pytest.mark.parametrize("was_live", [False, True])
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_a_folder_made_anew_between_two_looks_is_read_anew(tmp_path, was_live, steps):
+    old = add(begin(tmp_path / "old"), [(s, {"y": 1.0}) for s in (1, 2, 3)])
+    if not was_live:
+        end(old)
+    shutil.copytree(tmp_path / "old", tmp_path / "runs/a")
+    end(old)
+    web = client(tmp_path / "runs")
+    table, cursor = get(web, "runs"), line(web)["cursor"]
+    assert get(web, "summary", name="y")["runs"]["a"]["y"]["last"] == 1
+    shutil.rmtree(tmp_path / "runs/a")
+    end(add(begin(tmp_path / "runs/a", lr=5), [(s + 1, {"y": 2.0}) for s in range(steps)]))
+    (run,) = until(lambda: get(web, "runs", since=table["cursor"])["runs"])
+    assert (run["step"], run["config"], run["status"]) == (steps, {"lr": 5}, "finished")
+    got = line(web, cursor=cursor)
+    assert (got["from"], got["value"]) == (None, [2] * steps)
+    assert get(web, "summary", name="y")["runs"]["a"]["y"]["last"] == 2
+
+
+@pytest.fixture
+def resumed(tmp_path):
+    """Steps 1 to 6 of value 1 with a stall at 2, then from a checkpoint 5 and 6 of value 2."""
+    writer = add(begin(tmp_path / "a"), [(s, {"y": 1.0, "k": 10.0 * s}) for s in range(1, 7)])
+    writer.add_event(Event(1002.0, 2, "stall", "rank 1 is behind", (1,), stacks={1: "in load"}))
+    end(writer, "failed")
+    end(add(begin(tmp_path / "a", 4), [(s, {"y": 2.0, "k": 10.0 * s}) for s in (5, 6)]))
+    return client(tmp_path)
+
+
+def test_a_hidden_attempt_is_given_on_request(resumed):
+    assert line(resumed)["value"] == [1, 1, 1, 1, 2, 2]
+    assert line(resumed, attempt=1)["value"] == [1] * 6
+    assert line(resumed, attempt=2, x="series:k")["x"] == [50, 60]
+    assert line(resumed, attempt=3)["absent"]
+
+
+@pytest.mark.parametrize(("x", "stall", "restart"), [("step", 2, 4), ("series:k", 20, 40)])
+def test_restarts_and_health_events_are_placed_on_the_axis(resumed, x, stall, restart):
+    marks = get(resumed, "marks", run=["a", "gone"], x=x)["runs"]
+    keys = "status", "restart", "hidden", "start_step", "last_step"
+    first, second = marks["a"]["attempts"]
+    assert [first[key] for key in keys] == ["failed", False, True, None, 6]
+    assert [second[key] for key in keys] == ["finished", True, False, 4, 6]
+    (event,) = marks["a"]["events"]
+    assert (second["x"], event["x"], event["stacks"]) == (restart, stall, {"1": "in load"})
+    assert "no run 'gone'" in marks["gone"]["error"]
+
+
+def test_a_mirror_is_viewed_at_its_url_while_it_grows(tmp_path, monkeypatch, request):
+    monkeypatch.setattr("steplog.store.mirror.ROUND_SECONDS", 0.02)
+    url, image = f"memory://{tmp_path.name}", sl.Image(np.eye(2))
+    fsspec.filesystem("memory").mkdir(url)
+    request.addfinalizer(lambda: fsspec.filesystem("memory").rm(url, recursive=True))
+    web = client(url)
+    with sl.Run(tmp_path / "local", mirror=f"{url}/a", loggers=[], health=False) as run:
+        for values in [1], [1, 2]:
+            sl.log_averaged("y", values[-1])
+            run.step()
+            until(lambda v=values: get(web, "runs") and line(web).get("value") == v)
+        assert get(web, "runs")["runs"][0]["status"] == "running"
+        sl.log("done")
+        run.write({"i": image})
+    until(lambda: get(web, "runs")["runs"][0]["status"] == "finished")
+    assert get(web, "logs", run="a")["lines"][-1]["message"] == "done"
+    assert (
+        web.get(get(web, "media", run="a", name="i")["items"][0]["url"]).content == image.to_png()
+    )
 
 
 def test_logs_page_filter_seek_and_follow(tmp_path, monkeypatch):
@@ -180,6 +251,30 @@ def test_logs_page_filter_seek_and_follow(tmp_path, monkeypatch):
     writer.add_log(500.0, 500, 0, "INFO", "t", "new")
     end(writer)
     assert steps(after=last["after"]) == [500]
+
+
+def test_a_ranks_late_and_crash_lines_take_their_place_in_time_once(tmp_path):
+    writer, now = begin(tmp_path / "a"), time.time()
+    said = [LogRecord(now + i, i, i % 2, "INFO", "t", f"line {i}") for i in range(5)]
+    for record in said[0], said[2], said[1], said[4]:
+        writer.add_log(record.time, record.step, record.rank, "INFO", "t", record.message)
+    end(writer, "failed")
+    crashes.write(tmp_path / "a", 1, [said[1], said[3]], "ValueError: bad batch")
+    web = client(tmp_path)
+    assert get(web, "runs")["runs"][0]["error"] == "ValueError: bad batch"
+    assert [one["step"] for one in get(web, "logs", run="a")["lines"]] == [0, 1, 2, 3, 4]
+    assert [one["step"] for one in get(web, "logs", run="a", rank=1)["lines"]] == [1, 3]
+
+
+def test_a_job_that_left_only_a_crash_file_is_a_failed_run_with_its_lines(tmp_path):
+    web = client(tmp_path)
+    for error in "first try", "second try":
+        shutil.rmtree(tmp_path / "a", ignore_errors=True)
+        crashes.write(tmp_path / "a", 3, [LogRecord(5.0, 0, 3, "ERROR", "t", error)], error)
+        until(lambda e=error: [run["error"] for run in get(web, "runs")["runs"]] == [e])
+        assert get(web, "runs")["runs"][0]["status"] == "failed"
+        lines = get(web, "logs", run="a")["lines"]
+        assert [(one["rank"], one["message"]) for one in lines] == [(3, error)]
 
 
 @pytest.mark.parametrize("sealed", [False, True])
@@ -216,6 +311,27 @@ def test_links_do_not_lead_out_of_the_roots(tmp_path):
     assert web.get("api/config?run=../outside").status_code == 404
     assert web.get("api/image?run=a&file=../outside/metrics.csv").status_code == 400
     assert web.get("static/%2e%2e/api.py").status_code == 404
+
+
+def test_links_within_a_root_that_is_itself_a_link_are_followed_once(tmp_path):
+    end(add(begin(tmp_path / "real/a"), [(1, {"y": 1.0})]))
+    for link, target in ("root", "real"), ("real/latest", "real/a"), ("real/a/up", "real"):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    (tmp_path / "real/knot").symlink_to("knot")
+    web = client(tmp_path / "root")
+    table = get(web, "runs")
+    assert ([run["id"] for run in table["runs"]], table["problems"]) == (["a"], [])
+    assert line(web)["value"] == [1]
+
+
+@pytest.mark.parametrize(("path", "config"), [("", {"lr": 0.5}), ("metrics.csv", {})])
+def test_a_foreign_log_has_the_config_beside_it_only_if_that_is_in_the_root(tmp_path, path, config):
+    (tmp_path / "metrics.csv").write_text("step,y\n1,2\n")
+    (tmp_path / "hparams.yaml").write_text("lr: 0.5\n")
+    with client(tmp_path / path) as web:
+        assert line(web, run="metrics.csv")["value"] == [2]
+        assert get(web, "config", run="metrics.csv")["config"] == config
+        assert get(web, "runs")["problems"] == []
 
 
 def test_a_foreign_log_is_converted_again_when_it_changes(tmp_path):
@@ -262,3 +378,6 @@ def test_a_taken_port_or_a_missing_path_says_so(tmp_path):
         serve(tmp_path, port=taken.getsockname()[1])
     with pytest.raises(FileNotFoundError, match="There is nothing at"):
         serve(tmp_path / "absent")
+    (tmp_path / "train.py").write_text("import torch\n")
+    with pytest.raises(ValueError, match="no TensorBoard event file"):
+        make_app(tmp_path / "train.py")

@@ -51,7 +51,8 @@ def find_run(path: str, *, or_newest: bool) -> RunReader:
 
 
 def no_runs(paths: Sequence[str]) -> str:
-    return f"There are no runs in {', '.join(paths)}. `steplog import` converts other tools' logs."
+    cure = "`steplog view` shows other tools' logs, and `steplog import` converts them"
+    return f"There are no runs in {', '.join(paths)}. {cure}."
 
 
 def place(run: RunReader) -> str:

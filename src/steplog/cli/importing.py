@@ -63,7 +63,8 @@ def import_(
         if not json:
             kinds = ("scalars", "histograms", "images", "texts", "attempts")
             counts = [(kind, getattr(done, kind)) for kind in kinds]
-            parts = [f"{n:,} {kind[:-1] if n == 1 else kind}" for kind, n in counts if n]
+            counts = [(kind, n) for kind, n in counts if n > (kind == "attempts")]
+            parts = [f"{n:,} {kind[:-1] if n == 1 else kind}" for kind, n in counts]
             print(screen.clean(f"{done.dest}: {done.series:,} series, {', '.join(parts)}"))
             for word, texts in (("skipped", done.skipped), ("note", done.notes)):
                 for text in texts:

@@ -93,4 +93,5 @@ def _read(
         reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
         problem = f"it holds no values.{reasons} Import it once training has logged some."
         raise SourceError.at(source.path, None, problem)
-    read_hparams(source.config_file(), points)
+    if source.with_config:
+        read_hparams(source.config_file(), points)

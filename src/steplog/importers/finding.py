@@ -12,6 +12,7 @@ from steplog.importers.delimited import looks_like_csv_log
 from steplog.importers.records import looks_like_json_lines_log
 from steplog.importers.source import Kind, Source, SourceError, is_events
 from steplog.importers.textfiles import read_start
+from steplog.store.files import without_password
 from steplog.store.schema import attempts_in
 
 _STATE = "trainer_state.json"
@@ -25,6 +26,9 @@ def find_sources(path: str | os.PathLike[str]) -> list[Source]:
     In a folder, steplog runs, hidden folders and files with no step are passed over. A file that
     is named outright is taken at its word, so that `convert` can say what is wrong with it.
     """
+    if "://" in os.fspath(path):
+        where = without_password(os.fspath(path))
+        raise SourceError(f"{where}: other tools' logs must be local. Download them first.")
     top = Path(os.path.abspath(path))
     if top.is_file():
         return [_named_file(top)]
@@ -73,11 +77,11 @@ def _walk(top: Path) -> Iterator[tuple[Path, Kind]]:
     seen = set()
     states: dict[Path, tuple[float, Path]] = {}
     for where, folders, names in os.walk(top, followlinks=True):
-        folder, real = Path(where), os.path.realpath(where)
-        if real in seen or attempts_in(folders):
+        if attempts_in(folders) or (real := os.path.realpath(where)) in seen:
             folders.clear()
             continue
         seen.add(real)
+        folder = Path(where)
         folders[:] = sorted(n for n in folders if n[0] != "." and n not in _NOT_LOGS)
         if any(map(is_events, names)):
             yield folder, "tensorboard"

@@ -29,6 +29,7 @@ class Source:
     path: Path
     name: str  # Relative to the folder searched, with "/", and unique in one search.
     kind: Kind
+    with_config: bool = True  # Whether `config_file` is read.
 
     def files(self) -> list[Path]:
         """The files that hold its points, oldest first."""

@@ -40,7 +40,9 @@ class Crashes:
 
     def all(self) -> list[Crash]:
         """Oldest first."""
-        for name in filter(_NAME.fullmatch, self._folder.files()):
+        names = list(filter(_NAME.fullmatch, self._folder.files()))
+        self._read = {name: self._read[name] for name in names if name in self._read}
+        for name in names:
             if name not in self._read:
                 try:
                     self._read[name] = msgspec.json.decode(self._folder.read(name), type=Crash)

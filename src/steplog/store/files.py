@@ -45,13 +45,24 @@ def open_folder(where: str | os.PathLike[str]) -> Folder:
     def connect(pid: int) -> Any:  # A connection does not work in a forked child.
         return fsspec.core.url_to_fs(path, skip_instance_cache=True)
 
-    inner = connect(os.getpid())[1].rstrip("/")
+    try:
+        inner = connect(os.getpid())[1].rstrip("/")
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot open {without_password(path)}: {error}. Pass a folder, or an fsspec URL such "
+            "as s3://bucket/runs."
+        ) from None
     return RemoteFolder(lambda: connect(os.getpid())[0], inner, path.rstrip("/"))
 
 
 def without_password(text: str) -> str:
     """For showing a URL, or a message that may hold one."""
     return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """Without a system call, but for a link: `is_dir` would raise on a loop of them."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 class LocalFolder:
@@ -66,7 +77,7 @@ class LocalFolder:
 
     def folders(self) -> list[str]:
         with os.scandir(self._path) as entries:
-            return [entry.name for entry in entries if os.path.isdir(entry)]
+            return [entry.name for entry in entries if is_folder(entry)]
 
     def files(self) -> dict[str, int]:
         sizes = {}

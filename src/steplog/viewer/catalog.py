@@ -144,11 +144,17 @@ def _crashed(folder: Folder) -> bool:
 
 def _check(root: Folder) -> None:
     where = without_password(str(root))
+    above, _, name = where.replace(os.sep, "/").rpartition("/")
+    if attempts_in([name]):
+        raise ValueError(f"{where} is one attempt of a run. Pass the run's folder, {above}.")
     try:
         root.folders()
     except NotADirectoryError:
         if not os.path.isfile(str(root)):
             raise
+        from steplog.importers import find_sources
+
+        find_sources(str(root))  # Raises if the file is no log.
     except FileNotFoundError:
         raise FileNotFoundError(
             f"There is nothing at {where}. Pass a run's folder, or a folder that holds runs."

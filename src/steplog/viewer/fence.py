@@ -6,16 +6,31 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 
-from steplog.store.files import Folder, LocalFolder
+from steplog.store.files import Folder, LocalFolder, is_folder
 
 
 class Fence:
     def __init__(self, roots: Iterable[str], report: Callable[[str], None]) -> None:
-        self._roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
+        self._real = {root: os.path.realpath(root) for root in roots}
+        self._inside = tuple(os.path.join(real, "") for real in self._real.values())
         self._report = report
 
+    def resolved(self, path: str) -> str:
+        """As `realpath`, which is half the cost of a listing, but it looks only below a root."""
+        above, below = path, ""
+        while above not in self._real:
+            here, (above, _, name) = above, above.rpartition(os.sep)
+            if name in ("", os.curdir, os.pardir) or os.path.islink(here):
+                return os.path.realpath(path)
+            below = os.sep + name + below
+        return self._real[above] + below
+
+    def holds(self, path: str | os.PathLike[str]) -> bool:
+        return (self.resolved(os.fspath(path)) + os.sep).startswith(self._inside)
+
     def admits(self, path: str | os.PathLike[str]) -> bool:
-        if os.path.join(os.path.realpath(path), "").startswith(self._roots):
+        """As `holds`, and a refusal is reported."""
+        if self.holds(path):
             return True
         self._report(f"{path} is a link out of the viewed folders. To see it, pass it as a path.")
         return False
@@ -33,7 +48,7 @@ class FencedFolder(LocalFolder):
 
     def folders(self) -> list[str]:
         with os.scandir(self._path) as entries:
-            return [e.name for e in entries if os.path.isdir(e) and self._admits(e)]
+            return [e.name for e in entries if is_folder(e) and self._admits(e)]
 
     def files(self) -> dict[str, int]:
         sizes = {}
@@ -52,6 +67,9 @@ class FencedFolder(LocalFolder):
         if not (stat.S_ISREG(os.stat(path).st_mode) and self._fence.admits(path)):
             raise FileNotFoundError(f"{path} is no file inside the viewed folders.")
         return super().read(name, start, stop)
+
+    def identity(self) -> str:
+        return self._fence.resolved(self._path)
 
     def _admits(self, entry: os.DirEntry[str]) -> bool:
         return not entry.is_symlink() or self._fence.admits(entry)

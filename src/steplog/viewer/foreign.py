@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from steplog.store.files import LocalFolder
@@ -96,13 +97,14 @@ class Foreign(Entry):
     def _convert(self) -> None:
         from steplog.importers import convert
 
-        files = (*self._source.files(), self._source.config_file())
-        if not all(self._fence.admits(file) for file in files if file.exists()):
+        if not all(map(self._fence.admits, self._source.files())):
             raise ValueError(f"{self.where} holds a link that leads out of the viewed folders.")
         while len(self._folders) > 1:  # A request may still be reading the newest.
             shutil.rmtree(self._folders.pop(0), ignore_errors=True)
         self._folders.append(self._scratch.new())
-        convert(self._source, dest := os.path.join(self._folders[-1], "run"))
+        # If the log itself was passed, the config beside it lies outside the roots.
+        source = replace(self._source, with_config=self._fence.holds(self._source.config_file()))
+        convert(source, dest := os.path.join(self._folders[-1], "run"))
         reader = Reader(LocalFolder(dest))
         # Its place in the table stays, whenever it was converted.
         kept = {key: self._facts.get(key) for key in ("created", "updated")}

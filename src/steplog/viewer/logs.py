@@ -9,6 +9,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -98,7 +100,7 @@ class Pages:
         if not after:
             older, start, earlier = self._scan(at, limit - len(newer), False)
         return {
-            "lines": older[::-1] + newer,
+            "lines": _by_time(older[::-1] + newer),
             "before": self._name(start) if earlier else None,
             "after": self._name(stop),
             "more": more,
@@ -189,6 +191,12 @@ class Pages:
             if (file.attempt.number, file.number) == (attempt, number) and offset <= file.size:
                 return i, offset
         return 0, 0
+
+
+def _by_time(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Other ranks' lines are stored seconds after rank 0's of the same moment."""
+    attempts = groupby(lines, itemgetter("attempt"))
+    return [line for _, own in attempts for line in sorted(own, key=itemgetter("time"))]
 
 
 def _lines(start: int, block: bytes) -> Iterator[tuple[int, int, LogRecord]]:
