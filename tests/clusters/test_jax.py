@@ -49,7 +49,7 @@ def test_the_example_agrees_with_scikit_learn(tmp_path):
 
 def test_two_processes_merge_leave_no_keys_and_close_at_exit(tmp_path):
     source = """
-        import random
+        import contextlib, random
 
         initialize()
         assert (sl.get_rank(), sl.get_world_size()) == (rank, 2)
@@ -73,15 +73,28 @@ def test_two_processes_merge_leave_no_keys_and_close_at_exit(tmp_path):
             assert client.key_value_dir_get_bytes("steplog") == []
         client.wait_at_barrier("counted", 60_000)
 
+        with contextlib.suppress(ZeroDivisionError), sl.Run("failing", loggers=[], timeout=60):
+            1 / (1 - rank)
+
         run = sl.Run("left-open", loggers=[], timeout=60)
         sl.log_summed("n", jax.numpy.int32(rank + 1))
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P())
+        reduced = jax.make_array_from_callback((), everywhere, lambda _: jax.numpy.int32(7))
+        assert not reduced.is_fully_addressable
+        with sl.replicated(None):
+            sl.log_summed("reduced", reduced)
         run.step()
         assert "torch" not in sys.modules
     """
-    assert [each.stderr for each in two_processes(source, tmp_path)] == ["", ""]
+    first, second = two_processes(source, tmp_path)
+    assert second.stderr == ""
+    assert first.stderr == ""
+    failing = sl.open_run(tmp_path / "failing")
+    assert failing.status == "failed"
+    assert "ZeroDivisionError" in failing.logs(level="ERROR", rank=1)[0].message
     losses = {step: step + 3 for step in range(1, 41)}
     assert stored(tmp_path / "run") == {"loss": losses, "val/index": {40: 2}}
-    assert stored(tmp_path / "left-open") == {"n": {1: 3}}
+    assert stored(tmp_path / "left-open") == {"n": {1: 3}, "reduced": {1: 7}}
     assert sl.open_run(tmp_path / "left-open").status == "finished"
 
 

@@ -1,15 +1,17 @@
-"""`job.py` on two torchrun agents and under Ray Train, and the Ray example."""
+"""`job.py` on two torchrun agents and under Ray Train, the Ray example, and the SLURM recipe."""
 
+import os
 import re
 import socket
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from launch import script, stored
-from markdown_files import ROOT
+from launch import ranks, script, stored
+from markdown_files import ROOT, blocks
 
 import steplog as sl
 
@@ -50,6 +52,23 @@ def test_two_torchrun_agents_need_no_shared_folder(tmp_path):
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     check(tmp_path / "node0/run", 3, first.stdout + second.stdout)
     assert not list((tmp_path / "node1").iterdir())
+
+
+def test_the_slurm_recipe_resumes_when_requeued_on_more_tasks(tmp_path):
+    (recipe,) = [code for _, code in blocks(ROOT / "docs/clusters.md", "python") if "argv" in code]
+
+    def task(rank, size):
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
+            del os.environ[name]
+        os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS=str(size), SLURM_STEP_ID="0")
+        os.environ.update(SLURM_JOB_NODELIST="127.0.0.[1-3]")
+        sys.argv.append(str(tmp_path))
+        exec(recipe, {})
+
+    for size in (2, 3):
+        ranks(size, task, size, init=False)
+    totals = {step: 32 * (2 * step + max(step - 200, 0)) for step in range(10, 251, 10)}
+    assert stored(tmp_path) == {"train/samples": totals}
 
 
 RAY = """
