@@ -2,6 +2,7 @@ import itertools
 import threading
 
 import pytest
+from launch import until
 
 import steplog as sl
 from steplog.loggers import Feed, Logger
@@ -224,3 +225,38 @@ def test_no_row_overtakes_setup():
     ready.set()
     finish(feed)
     assert steps_of(logger) == [1]
+
+
+def test_a_fault_that_outlasts_the_quiet_time_is_told_while_the_tries_go_on(monkeypatch):
+    monkeypatch.setattr("steplog.loggers.feed._QUIET", 0)
+    logger, warnings = Flaky([1, 1]), []
+    feed = Feed(logger, warnings.append)
+    put(feed, 1)
+    assert feed.flush().wait(WAIT)
+    finish(feed)
+    assert (steps_of(logger), len(warnings)) == ([1], 1)
+
+
+def test_a_logger_that_hangs_holds_up_nobody_and_gets_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr("steplog.recording.ending._LOGGER_PATIENCE", 0.1)
+    release, healthy, threads = threading.Event(), Recorder(), set()
+
+    class Hanging(Logger):
+        def log_metrics(self, metrics, step):
+            threads.add(threading.current_thread())
+            release.wait()
+            raise ValueError("too late")
+
+    try:
+        with sl.Run(loggers=[Hanging(), healthy], health=False) as run:
+            for _ in range(50):
+                sl.log_averaged("a", 1)
+                run.step()
+            assert run.state_dict()["step"] == 50
+            until(lambda: threads and len(steps_of(healthy)) == 50)
+        stored = sl.open_run(run.model_dir)
+        assert (stored.status, len(stored.series("a").steps)) == ("finished", 50)
+    finally:
+        release.set()
+    threads.pop().join(WAIT)
+    assert caplog.text.count("Hanging") == caplog.text.count("Hanging has not finished") == 1

@@ -61,6 +61,9 @@ class Logger(Callback, ABC):
     So a `log_metrics` that raises one must not have kept the row.
     """
 
+    #: Ends a warning about rows that this logger may miss.
+    _CURE = ""
+
     @abstractmethod
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
         """Take one row: int, float, str, `Histogram` or `Image` values, highest priority first."""

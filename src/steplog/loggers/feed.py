@@ -23,10 +23,13 @@ from steplog.loggers.base import Logger
 MAX_POINTS = 3_000_000
 #: Seconds before each further try: 51 in all.
 PAUSES = tuple(0.05 * 2**k for k in range(10))
+#: Seconds after which a fault is reported although tries are left, as each may take minutes.
+_QUIET = 60.0
 #: The pauses that a flush sits through, and all that are left once the feed is closed.
 _QUICK_TRIES = 3
 #: Seconds of nothing but failures, once closed, after which the remaining rows are given up.
 _CLOSING_PATIENCE = 1.0
+_WHEN = {"_restart": ", told of a restart,", "_end": ", told of the run's end,"}
 _LASTING = (
     BrokenPipeError,
     FileExistsError,
@@ -153,9 +156,14 @@ class Feed:
         return done
 
     def join(self, timeout: float | None = None) -> bool:
-        """Wait for the thread to end after `close`, and return whether it has."""
+        """Wait for the thread to end after `close`, and return whether it has.
+
+        If it has not, the caller warns, and the feed keeps quiet about the fault that may follow.
+        """
         self._thread.join(timeout)
-        return not self._thread.is_alive()
+        is_busy = self._thread.is_alive()
+        self._has_raised |= is_busy
+        return not is_busy
 
     def _serve(self) -> None:
         if self._ready is not None:
@@ -167,10 +175,10 @@ class Feed:
             if isinstance(item, _Batch):
                 self._deliver(item)
             elif isinstance(item, _Call):
-                self._call(item.hook, item.hook, item.argument)
+                self._call(_WHEN[item.hook], item.hook, item.argument)
             else:
                 self._flushing = item
-                self._call("flush", "flush")
+                self._call(".flush", "flush")
                 item.set()
                 if item is self._closed:
                     return
@@ -180,17 +188,17 @@ class Feed:
             since = self._failing_since
             if since is not None and time.monotonic() - since > _CLOSING_PATIENCE:
                 break
-            if self._call(f"log_metrics at step {step}", "_log_at", row, step, at):
+            if self._call(f".log_metrics at step {step}", "_log_at", row, step, at):
                 self._is_broken, self._failing_since = False, None
             elif self._closed is not None and since is None:
                 self._failing_since = time.monotonic()
-        self._call("flush", "_after_batch")
+        self._call(".flush", "_after_batch")
         with self._changed:
             self._room += batch.points
 
     def _call(self, where: str, method: str, *arguments: Any) -> bool:
         """Call the logger until it succeeds or is given up, and return which."""
-        tries = 0
+        tries, began = 0, time.monotonic()
         while True:
             try:
                 copies = [dict(each) if isinstance(each, dict) else each for each in arguments]
@@ -198,6 +206,8 @@ class Feed:
                 return True
             except BaseException as error:  # A client's sys.exit() must not end the thread either.
                 may_pass = isinstance(error, OSError) and not isinstance(error, _LASTING)
+                if time.monotonic() - began >= _QUIET:
+                    self._report(where, error)
                 if not (may_pass and self._pause(tries)):
                     self._is_broken |= may_pass
                     self._report(where, error)
@@ -230,13 +240,16 @@ class Feed:
         self._has_raised = True
         what = type(error).__name__
         with contextlib.suppress(Exception):
-            what += f": {error}"
+            what += f": {error}".rstrip(":. ")
+        loss = "It still gets later rows, but may miss any on which it fails; this is said once."
+        if where == _WHEN["_end"]:
+            loss = "It may miss the last rows and the final status."
         self._say(
-            f"{self._name}.{where} raised {what}. It still gets later rows, but may miss any on "
-            "which it fails; this is said once. The store and other loggers are not affected."
+            f"{self._name}{where} raised {what}. {loss} The store and other loggers are not "
+            "affected."
         )
 
     def _say(self, message: str) -> None:
         # `warn` raises under `-W error` or on a closed stream; the rows must still flow.
         with contextlib.suppress(Exception):
-            self._warn(message)
+            self._warn(f"{message} {self.logger._CURE}".rstrip())

@@ -11,21 +11,18 @@ Invariants:
 from __future__ import annotations
 
 import logging
-import math
 import operator
 import os
 import re
 import threading
 import time
 from abc import abstractmethod
-from decimal import Decimal
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from steplog.loggers.base import Logger
-from steplog.store import Histogram, Image, Value
-from steplog.store.schema import encodable
+from steplog.loggers.values import plain_row
+from steplog.store import Value
 
 #: Values that may wait in memory. A picture, histogram or text counts for `_LARGE` of them.
 _MAX_WAITING, _LARGE = 50_000, 500
@@ -95,7 +92,7 @@ class FileLogger(Logger):
                 "give the logger to a Run, or call setup(trainer)."
             )
         step = operator.index(step)
-        row = {encodable(name): self._plain(name, value) for name, value in metrics.items()}
+        row = plain_row(self._who, metrics)
         delivered = self._delivery.time
         with self._lock:
             try:
@@ -136,23 +133,6 @@ class FileLogger(Logger):
         with self._lock:
             self._write()
             self._waiting = 0
-
-    def _plain(self, name: str, value: Any) -> Value:
-        if type(value) in (float, int) or isinstance(value, Histogram | Image):
-            return value  # type: ignore[no-any-return]
-        if isinstance(value, str):
-            return encodable(value)
-        shape = getattr(value, "shape", None)
-        number = value.item() if shape is not None and math.prod(shape) == 1 else value
-        if isinstance(number, Integral):
-            return int(number)
-        if isinstance(number, Real | Decimal):
-            return float(number)
-        got = f"shape {tuple(shape)}" if shape else f"{value!r:.60}"
-        raise TypeError(
-            f"{self._who}.log_metrics: {name!r} must be a real scalar, a str, a Histogram or an "
-            f"Image, got {got}. Reduce an array to one of these."
-        )
 
     def _say_fault(self, error: OSError) -> None:
         self._say("fault", f"cannot write ({error}), and may miss rows. It keeps trying.")

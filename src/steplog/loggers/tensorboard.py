@@ -33,6 +33,8 @@ class TensorBoardLogger(FileLogger):
         legacy_event_dirs: Write to `train/` and `eval/` below that folder, with bare tags.
     """
 
+    _CURE = "`steplog sync` can write what it missed."
+
     def __init__(
         self, summary_dir: str | os.PathLike[str] | None = None, legacy_event_dirs: bool = False
     ) -> None:

@@ -12,11 +12,9 @@ Invariants:
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import struct
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -29,6 +27,7 @@ from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from steplog.loggers.files import Tail
+from steplog.loggers.values import as_float
 from steplog.store import Histogram, Image, Value
 
 _MAX_HELD = 1000
@@ -166,10 +165,8 @@ def _add_value(values: Any, tag: str, value: Value) -> None:
         image, png = values.add(tag=tag).image, value.to_png()
         image.height, image.width, image.encoded_image_string = value.height, value.width, png
         image.colorspace = _PNG_CHANNELS.get(png[25], 3)
-    elif abs(value) > sys.float_info.max:  # An integer may be too large for a float.
-        values.add(tag=tag, simple_value=math.inf if value > 0 else -math.inf)
     else:
-        values.add(tag=tag, simple_value=float(value))
+        values.add(tag=tag, simple_value=as_float(value))
 
 
 def _check(data: bytes) -> bytes:
