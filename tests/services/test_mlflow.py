@@ -1,4 +1,6 @@
 import math
+import os
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -6,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from launch import until
+from single import python
 
 import steplog as sl
 from steplog.loggers.renaming import as_path
@@ -28,6 +32,38 @@ def client(database, tmp_path, monkeypatch):
     return client
 
 
+SERVER = """
+import os
+from mlflow.server import app
+from werkzeug.serving import make_server
+
+def serve(environ, respond):
+    if os.path.exists("down"):
+        respond("503 Service Unavailable", [])
+        return [b""]
+    return app(environ, respond)
+
+server = make_server("127.0.0.1", 0, serve, threaded=True)
+print(server.port, flush=True)
+server.serve_forever()
+"""
+
+
+@pytest.fixture
+def server(client, database, monkeypatch):
+    """MLflow's own server on the same database. It is down while the file "down" exists."""
+    variables = {"_MLFLOW_SERVER_FILE_STORE": database, "_MLFLOW_SERVER_ARTIFACT_ROOT": "artifacts"}
+    command, env = [sys.executable, "-c", SERVER], os.environ | variables
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(process.stdout.readline())
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+            monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+            yield
+        finally:
+            process.kill()
+
+
 def only_run(client):
     [run] = client.search_runs([client.mine])
     return run
@@ -41,7 +77,7 @@ def points(client, key):
 def test_awkward_names_values_and_parameters_all_arrive(client, media):
     import mlflow
 
-    config = {"opt": {"lr": 0.1}, "long": "x" * 7000, "a(b)": None} | {
+    config = {"opt": {"lr": 0.1}, "long": "x" * 7000, "a(b)": None, "opt.lr": 5} | {
         f"k{i}": i for i in range(120)
     }
     run = sl.Run("r", name="mine", config=config, loggers=[sl.MLflowLogger()], health=False)
@@ -62,7 +98,8 @@ def test_awkward_names_values_and_parameters_all_arrive(client, media):
     assert metrics["inf"] == sys.float_info.max
     assert [metrics[f"m{i}"] for i in range(1100)] == list(range(1100))
     assert metrics["spread/histogram.mean"] == pytest.approx(500)
-    assert len(parameters) == 123
+    assert len(parameters) == 124
+    assert parameters["opt.lr_"] == "5"
     assert parameters["long"] == "x" * 5997 + "..."
     assert (parameters["opt.lr"], remote.data.tags["config.opt.lr"]) == ("0.1", "0.2")
     files = {path.read_bytes() for path in Path("artifacts").rglob("000000000-*")}
@@ -79,6 +116,73 @@ def test_a_resume_and_syncs_add_to_one_run_and_repeat_nothing(client, train, syn
     assert points(client, "loss") == [(1, 1), (2, 2), (3, 3), (3, 30), (4, 4), (5, 5), (6, 6)]
     assert only_run(client).info.status == "FINISHED"
     assert "sent 14 points" in sync("mlflow", "--project", "another")
+    assert "sent 0 points" in sync("mlflow", "--project", os.environ["MLFLOW_EXPERIMENT_NAME"])
+
+
+def test_a_sync_sends_what_an_outage_of_the_server_cut_off(client, server, sync, caplog):
+    awkward = {"t(s)": math.nan, "inf": math.inf}
+    config = {f"k{i}": "\N{GRINNING FACE}" * 7000 for i in range(20)}
+    with sl.Run("r", config=config, loggers=[sl.MLflowLogger()], health=False) as run:
+        run.write({"loss": 1, **awkward}, step=1)
+        run.flush()
+        until(lambda: client.search_runs([client.mine]) and points(client, "loss"))
+        Path("down").touch()
+        run.write({"loss": 2, **awkward}, step=2)
+    assert caplog.text.count("MLflowLogger") == caplog.text.count("`steplog sync`") == 1
+    assert "503" in sync("mlflow", code=1)
+    Path("down").unlink()
+    assert "sent 3 points" in sync("mlflow")
+    assert "sent 0 points" in sync("mlflow")
+    assert points(client, "loss") == [(1, 1), (2, 2)]
+    remote = only_run(client)
+    assert (remote.info.status, len(remote.data.params)) == ("FINISHED", 20)
+
+
+def test_rows_go_in_batches_with_the_times_that_the_store_has(client, train, monkeypatch):
+    sizes, log_batch = [], type(client).log_batch
+
+    def counted(self, run_id, metrics, **options):
+        sizes.append(len(metrics))
+        log_batch(self, run_id, metrics, **options)
+
+    monkeypatch.setattr("steplog.loggers.mlflow._DELAY", 3600)
+    monkeypatch.setattr(type(client), "log_batch", counted)
+    train(range(2100), sl.MLflowLogger())
+    assert sizes == [1000, 1000, 100]
+    history = client.get_metric_history(only_run(client).info.run_id, "loss")
+    stored = sl.open_run("r").series("loss").times
+    assert sorted(point.timestamp for point in history) == sorted(int(t * 1000) for t in stored)
+
+
+def test_an_artifact_that_cannot_be_kept_costs_no_number(client, train, caplog):
+    Path("artifacts").touch()
+    train([], sl.MLflowLogger(), write={"note": "hi", "loss": 1})
+    assert points(client, "loss") == [(0, 1)]
+    assert caplog.text.count("MLflowLogger") == 1
+
+
+def test_a_sync_does_not_take_an_unset_uri_for_a_new_store(client, train, sync, monkeypatch):
+    train([1], sl.MLflowLogger())
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    assert "Set MLFLOW_TRACKING_URI" in sync("mlflow", code=1)
+    assert not Path("mlflow.db").exists()
+
+
+def test_a_database_without_its_libraries_names_them(client, train, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    train([1], sl.MLflowLogger())
+    assert caplog.text.count("pip install sqlalchemy alembic") == 1
+
+
+def test_without_a_run_any_scalar_arrives_and_the_last_batch_is_sent_at_exit(client, tmp_path):
+    script = """
+        import numpy as np
+        import steplog as sl
+
+        sl.MLflowLogger().log_metrics({"a": np.array([[0.5]]), "b": -10**400}, np.int64(3))
+    """
+    python(script, tmp_path)
+    assert (points(client, "a"), points(client, "b")) == ([(3, 0.5)], [(3, -sys.float_info.max)])
 
 
 def test_a_row_is_sent_without_waiting_for_another(client, monkeypatch):

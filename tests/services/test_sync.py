@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,10 +36,28 @@ def test_a_run_that_goes_on_is_synced_only_when_asked(sync):
     assert shown("events") == [(1, 0.5)]
 
 
-@pytest.mark.parametrize(
-    ("extra", "logger"), [("wandb", "WandbLogger"), ("mlflow", "MLflowLogger")]
-)
-def test_a_missing_library_names_its_extra(extra, logger, train, sync, monkeypatch):
+def test_events_that_a_logger_left_out_are_filled_in(sync):
+    with sl.Run("r", loggers=[sl.TensorBoardLogger()]) as run:
+        for step in (1, 3, 2):
+            run.write({"loss": step}, step=step)
+            run.flush()
+    assert shown("r") == [(1, 1), (3, 3)]
+    sync("tensorboard")
+    assert "sent 0 points" in sync("tensorboard")
+    assert shown("r") == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_mistake_names_its_cure(train, sync):
+    train([1])
+    Path("file").touch()
+    assert "Pass --dir" in sync("tensorboard", "--dir", "file", code=1)
+    Path("r", "mlflow-runs.json").write_text('[{"id": 1}]')
+    assert "Delete it" in sync("mlflow", code=1)
+
+
+@pytest.mark.parametrize("logger", ["WandbLogger", "MLflowLogger"])
+def test_a_missing_library_names_its_extra(logger, train, sync, monkeypatch):
+    extra = logger.removesuffix("Logger").lower()
     monkeypatch.setitem(sys.modules, extra, None)
     with pytest.raises(ModuleNotFoundError, match=rf"steplog\[{extra}\]"):
         getattr(sl, logger)()

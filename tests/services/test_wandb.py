@@ -3,22 +3,46 @@ import math
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from launch import until
+from services.wandb_server import Server
 from single import python
 
 import steplog as sl
-from steplog.cli import syncing_targets
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _stop_the_service():
-    hooks = sys.exit, sys.excepthook
+@pytest.fixture(autouse=True)
+def _stop_the_service(monkeypatch):
+    """W&B reads the environment once, and hooks the interpreter's exit."""
+    import wandb
+
+    for hook in ("exit", "excepthook"):
+        monkeypatch.setattr(sys, hook, getattr(sys, hook))
     yield
-    if "wandb" in sys.modules:
-        sys.modules["wandb"].teardown()
-    sys.exit, sys.excepthook = hooks
+    wandb.teardown()
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path, _stop_the_service):
+    import wandb
+
+    with Server() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+        yield server
+        wandb.teardown()
+        server.shutdown()
+
+
+def received(server):
+    """The steps and losses of the only run. W&B's own step must only count up."""
+    [key] = server.runs
+    rows = server.rows(key)
+    assert [row["_step"] for row in rows] == list(range(len(rows)))
+    return [(row["global_step"], row["loss"]) for row in rows if "loss" in row]
 
 
 def read(kind):
@@ -69,15 +93,112 @@ def test_config_values_and_a_failure_arrive_and_the_users_own_run_is_left_alone(
     assert [record["exit_code"] for record in read("exit")] == [1]
 
 
-def test_a_resume_and_syncs_add_to_one_run_and_repeat_nothing(train, sync, media):
-    train([1, 2, 3], sl.WandbLogger("p"))
-    train([30, math.nan], sl.WandbLogger("p"), start=2, write=media)
+def test_offline_attempts_and_syncs_upload_as_one_run_with_no_row_lost_or_repeated(
+    server, train, sync, media, monkeypatch
+):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    train([1, 2, 3], sl.WandbLogger("p", dir="elsewhere"))
+    train([30, math.inf], sl.WandbLogger(), start=2, write=media)
+    train([5], start=4)
+    assert "sent 1 point to offline" in sync("wandb")
+    assert "sent 0 points" in sync("wandb")
+    assert not server.runs
+
+    monkeypatch.setenv("WANDB_MODE", "online")
+    logs = Path().glob("*/wandb/offline-run-*")
+    subprocess.run([sys.executable, "-m", "wandb", "sync", *logs], check=True, capture_output=True)
+    assert received(server) == [(1, 1), (2, 2), (3, 3), (3, 30), (4, math.inf), (5, 5)]
+
+
+def test_a_resume_and_syncs_add_to_one_run_on_a_server(server, train, sync, media):
+    config = {"lr": math.nan, "long": "x" * 7000, "data": {"set": "wandb-artifact://a/b:v0"}}
+    train([1, 2, 3], sl.WandbLogger("p"), config=config)
+    train([30, 4], sl.WandbLogger("p"), start=2, write=media | {"n": math.nan})
     assert "sent 0 points" in sync("wandb")
     train([5, 6], start=4)
     assert "sent 2 points" in sync("wandb")
     assert "sent 0 points" in sync("wandb")
-    assert points("loss") == [(1, 1), (2, 2), (3, 3), (3, 30), (4, "NaN"), (5, 5), (6, 6)]
-    assert len({(record["run_id"], record["project"]) for record in read("run")}) == 1
+    assert received(server) == [(1, 1), (2, 2), (3, 3), (3, 30), (4, 4), (5, 5), (6, 6)]
+    [(key, remote)] = server.runs.items()
+    assert (key[0], remote.exit_codes) == ("p", [0, 0, 0])
+    stored = sl.open_run("r").series("loss").times
+    times = [row["_timestamp"] for row in server.rows(key) if "loss" in row]
+    assert [times[0], times[-1]] == [stored[0], stored[-1]]
+    sent = {name: each["value"] for name, each in json.loads(remote.config).items()}
+    assert (sent["long"], sent["data"]) == ("x" * 7000, {"set": '"wandb-artifact://a/b:v0"'})
+
+    assert "sent 10 points" in sync("wandb", "--project", "another")
+    assert "sent 0 points" in sync("wandb", "--project", "p")
+
+
+def test_rows_wait_for_a_server_that_is_down_at_the_start(server, monkeypatch, caplog):
+    import wandb
+
+    init, failed = wandb.init, []
+
+    def impatient_once(settings, **options):
+        if failed:
+            return init(settings=settings, **options)
+        settings.init_timeout, server.down = 0.2, ""
+        try:
+            return init(settings=settings, **options)
+        finally:
+            failed.append(sys.exception())
+            server.down = None
+
+    monkeypatch.setattr(wandb, "init", impatient_once)
+    with sl.Run("r", loggers=[sl.WandbLogger("p")], health=False) as run:
+        for step in range(1, 301):
+            run.write({"loss": step}, step=step)
+        until(lambda: server.runs)
+    assert isinstance(failed[0], wandb.errors.CommError)
+    assert received(server) == [(step, step) for step in range(1, 301)]
+    assert next(iter(server.runs.values())).posts < 30
+    assert "WandbLogger" not in caplog.text
+
+
+def test_an_outage_at_close_warns_once_and_a_sync_sends_the_rest(server, train, sync, caplog):
+    train([1], sl.WandbLogger("p"))
+    server.down = "file_stream"
+    train([2, 3], sl.WandbLogger("p", settings={"finish_timeout": 0.2}), start=1)
+    assert caplog.text.count("WandbLogger") == caplog.text.count("`steplog sync`") == 1
+    assert len(list(Path("r").glob("wandb/run-*"))) == 2
+    server.down = None
+    assert "sent 2 points" in sync("wandb")
+    assert received(server) == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_sync_during_an_outage_does_not_take_the_run_for_empty(server, train, sync):
+    train([1], sl.WandbLogger("p"))
+    answer = server.answer
+    server.answer = lambda query, given: "broken" if "query Run(" in query else answer(query, given)
+    assert "error" in sync("wandb", code=1)
+    assert received(server) == [(1, 1)]
+
+
+def test_it_logs_in_beside_a_run_of_the_users_and_takes_the_id_that_is_set(
+    server, train, monkeypatch
+):
+    import wandb
+
+    monkeypatch.setenv("WANDB_RUN_ID", "chosen")
+    with wandb.init(id="own", mode="offline", settings=wandb.Settings(console="off")):
+        train([1], sl.WandbLogger("p"))
+    assert (list(server.runs), received(server)) == ([("p", "chosen")], [(1, 1)])
+
+
+def test_without_a_key_it_warns_once_and_asks_nothing(server, train, sync, monkeypatch, caplog):
+    monkeypatch.delenv("WANDB_API_KEY")
+    train([1, 2], sl.WandbLogger("p"))
+    assert caplog.text.count("Run `wandb login`") == 1
+    assert "Run `wandb login`" in sync("wandb", code=1)
+    assert not server.runs
+
+
+def test_a_sync_to_a_disabled_client_is_an_error(train, sync, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    train([1], sl.WandbLogger())
+    assert "WANDB_MODE=online" in sync("wandb", code=1)
 
 
 def test_a_run_left_open_ends_as_failed_with_its_rows_and_one_traceback(tmp_path):
@@ -103,20 +224,6 @@ def test_a_sync_completes_a_log_that_was_cut_short(train, sync):
     log.write_bytes(log.read_bytes()[: log.stat().st_size // 2])
     assert "sent 0" not in sync("wandb")
     assert points("loss") == [(step, step - 1) for step in range(1, 301)]
-
-
-def test_only_a_run_that_the_server_does_not_know_counts_as_empty():
-    from wandb.errors import CommError
-
-    def history(message):
-        def run(path):
-            raise CommError(message)
-
-        return list(syncing_targets._online_history(SimpleNamespace(run=run), "e/p/i", {}))
-
-    assert history("Could not find run <Run e/p/i (not found)>") == []
-    with pytest.raises(CommError):
-        history("HTTP 503")
 
 
 def test_a_mistake_raises_when_the_logger_is_made():

@@ -1,5 +1,6 @@
 """`steplog sync`. The app imports this module at start, so the work is imported late."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -50,6 +51,11 @@ def sync(
             f"rows to {to}. If it has none, pass --running."
         )
     folder = Path(dir or reader.path).expanduser().absolute()
+    if folder.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ValueError(
+            f"{folder} is not a folder that can be written. Pass --dir FOLDER for the files that a "
+            "sync keeps, and the same folder each time."
+        )
     # The status is read before the points, so that a run never looks finished without its end.
     stored = targets.Stored(reader, folder, reader.config, reader.name, reader.status)
     if to is Service.tensorboard:

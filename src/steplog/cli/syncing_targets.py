@@ -4,9 +4,11 @@ Nothing records what was sent. Each target is asked what it holds, so a sync is 
 the rest, and wherever they were cut off. Each function returns the points sent, and where to.
 """
 
+import contextlib
 import hashlib
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -23,8 +25,9 @@ from steplog.importers import Source, SourceError, convert
 from steplog.loggers import MLflowLogger, TensorBoardLogger, WandbLogger
 from steplog.loggers.mlflow import as_file, as_numbers
 from steplog.loggers.renaming import WANDB_STEP, as_path, for_wandb
-from steplog.loggers.wandb import bins
+from steplog.loggers.wandb import STATUS, bins
 from steplog.store import Histogram, Image, RunReader, open_run
+from steplog.store.files import without_password
 
 
 @dataclass
@@ -87,13 +90,16 @@ def _tensorboard_marks(points: Points) -> np.ndarray:
 
 
 def to_wandb(run: Stored, project: str | None, id: str | None) -> tuple[int, str]:
-    logger = WandbLogger(project, id=id)
+    logger = WandbLogger(project, id=id, settings={"finish_timeout": 0})  # A backlog takes time.
     logger.setup(run)
     address, offline = logger._address(), logger._is_offline()
+    if logger._library.setup().settings.mode == "disabled":
+        raise ValueError("W&B is disabled, and would drop all it gets. Set WANDB_MODE=online.")
     logger._options["id"] = address["id"]
     held, summary = Held(), dict[str, Any]()
     if offline:
-        history = _offline_history(run.model_dir, address["id"], summary)
+        folders = {run.model_dir, *(Path(k["dir"]) for k in logger._recall() if "dir" in k)}
+        history = _offline_history(folders, address["id"], summary)
     else:
         logger._log_in()
         api = logger._library.Api()
@@ -116,9 +122,9 @@ def to_wandb(run: Stored, project: str | None, id: str | None) -> tuple[int, str
             lacking &= held.lacks(key, points.steps, marks)
         series.append(points.take(lacking))
     sent = sum(len(points.steps) for points in series)
-    if sent or summary.get("steplog/status") != run.status:
-        for step, _, values in rows(series):
-            logger.log_metrics(values, step)
+    if sent or summary.get(STATUS) != run.status:
+        for step, when, values in rows(series):
+            logger._log_at(values, step, when)
         logger._end(run.status)
     return sent, f"{'offline ' * offline}W&B run {address['id']}"
 
@@ -131,12 +137,16 @@ def _online_history(api: Any, path: str, summary: dict[str, Any]) -> Iterator[di
             raise
         return
     summary.update(remote.summary_metrics)
-    yield from remote.scan_history(use_cache=False)
+    if remote.lastHistoryStep >= 0:  # A scan of no rows is an error.
+        yield from remote.scan_history(use_cache=False)
 
 
-def _offline_history(folder: Path, id: str, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _offline_history(
+    folders: set[Path], id: str, summary: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
     """The rows of a run's offline logs, by W&B's own reader."""
-    for log in sorted(folder.glob("wandb/offline-run-*/run-*.wandb")):
+    logs = {log.resolve() for each in folders for log in each.glob("wandb/offline-run-*/*.wandb")}
+    for log in sorted(logs, key=lambda log: log.parent.name):
         if log.name != f"run-{id}.wandb" or not log.stat().st_size:
             continue
         command = [sys.executable, "-P", "-m", "wandb", "leet", "inspect", "--json", str(log)]
@@ -175,11 +185,19 @@ def _wandb_mark(value: Any) -> float:
 def to_mlflow(run: Stored, experiment: str | None, id: str | None) -> tuple[int, str]:
     logger = MLflowLogger(experiment, run_id=id)
     logger.setup(run)
-    with logger._outages():
+    mlflow = logger._library
+    is_named = mlflow.is_tracking_uri_set() or any(map(os.path.exists, ("mlflow.db", "mlruns")))
+    if logger._recall() and not is_named:
+        raise ValueError(
+            "This run has been sent to MLflow before, but there is no MLflow store here. Set "
+            "MLFLOW_TRACKING_URI to the one that it went to, or to a new one."
+        )
+    # MLflow prints links of its own, and only the result belongs on stdout.
+    with logger._outages(), contextlib.redirect_stdout(sys.stderr):
         logger._open()
-    sent = sum(_fill_mlflow(logger, points) for points in committed(run.reader))
-    logger._end(run.status)
-    return sent, f"MLflow run {logger._id}"
+        sent = sum(_fill_mlflow(logger, points) for points in committed(run.reader))
+        logger._end(run.status)
+    return sent, f"MLflow run {logger._id} at {without_password(mlflow.get_tracking_uri())}"
 
 
 def _fill_mlflow(logger: MLflowLogger, points: Points) -> int:

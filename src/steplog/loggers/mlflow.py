@@ -11,23 +11,24 @@ Invariants:
 import contextlib
 import hashlib
 import json
-import logging
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from steplog.loggers.renaming import HISTOGRAM, as_path
 from steplog.loggers.service import ServiceLogger
-from steplog.store import Histogram, Image
+from steplog.loggers.values import as_float
+from steplog.store import Histogram, Image, Value
 
 _BATCH = 1000
 _DELAY = 2.0
 _MAX_PARAMETER = 6000
 _PARAMETER_BATCH = 10  # A request may hold 1 MB, and JSON spends up to 12 bytes on a character.
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "running": "RUNNING"}
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _PASSING = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
 
 
@@ -70,16 +71,14 @@ class MLflowLogger(ServiceLogger):
         super().setup(trainer)
         self._id, self._is_open, self._was_told_end, self._waiting = None, False, False, []
 
-    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+    def _take(self, row: dict[str, Value], step: int, when: float) -> None:
         with self._lock, self._outages():
             self._open()
-            points = []
-            for name, value in metrics.items():
+            # Numbers first: artifacts go to another store, which may fail by itself.
+            self._add([point for item in row.items() for point in as_numbers(*item)], step, when)
+            for name, value in row.items():
                 if isinstance(value, str | Image):
                     self._upload(*as_file(name, value, step))
-                else:
-                    points += as_numbers(name, value)
-            self._add(points, step, time.time())
 
     def _add(self, points: list[tuple[str, float]], step: int, when: float) -> None:
         with self._lock:
@@ -89,7 +88,8 @@ class MLflowLogger(ServiceLogger):
             self._waiting += [make(key, number, stamp, step) for key, number in points]
             if self._timer is None:
                 self._timer = threading.Timer(_DELAY, self._send_late)
-                self._timer.daemon = True
+                # Without a run nothing flushes at exit, so the interpreter has to wait for it.
+                self._timer.daemon = self._source is not None or self._row_time is not None
                 with contextlib.suppress(RuntimeError):  # At exit, where a flush follows.
                     self._timer.start()
 
@@ -123,7 +123,7 @@ class MLflowLogger(ServiceLogger):
             yield
         except self._library.MlflowException as error:
             if error.error_code in _PASSING:
-                raise ConnectionError(f"MLflow cannot be reached: {error}") from error
+                raise ConnectionError(f"MLflow failed: {error}") from error
             raise
 
     def _send(self) -> None:
@@ -156,34 +156,41 @@ class MLflowLogger(ServiceLogger):
 
     def _open(self) -> None:
         if not self._is_open:
-            self._client = self._library.MlflowClient(self._uri)
+            self._client = self._connect()
             self._id = self._id or self._given_id or self._earlier_run() or self._new_run()
-            self._remember(run_id=self._id)
             self._client.update_run(self._id, status="RUNNING")
+            self._remember(id=self._id)
             self._is_open, self._sent_config = True, None
         if (config := self._config()) is not self._sent_config:
             try:
                 with self._outages():
                     self._send_config(config or {})
             except self._library.MlflowException as error:
-                logging.getLogger("steplog").warning(
-                    "MLflow refused a part of the config (%s). Rows are still sent.", error
-                )
+                self._say("config", f"could not send all of the config ({error}). Rows still go.")
             self._sent_config = config
+
+    def _connect(self) -> Any:
+        uri = self._uri or self._library.get_tracking_uri()
+        if uri.startswith(_DATABASES) and not all(map(find_spec, ("sqlalchemy", "alembic"))):
+            raise ModuleNotFoundError(
+                "MLflow needs more to write to a database. Set MLFLOW_TRACKING_URI to a server, "
+                "or run: pip install sqlalchemy alembic"
+            )
+        return self._library.MlflowClient(uri)
 
     def _earlier_run(self) -> str | None:
         """This folder's run, unless it was deleted, or is in another store or experiment."""
-        if not (run_id := self._recall().get("run_id")):
-            return None
-        try:
-            info = self._client.get_run(run_id).info
-        except self._library.MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        if self._experiment not in (None, self._client.get_experiment(info.experiment_id).name):
-            return None
-        return str(run_id) if info.lifecycle_stage == "active" else None
+        for known in self._recall():
+            try:
+                info = self._client.get_run(known["id"]).info
+            except self._library.MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                continue
+            experiment = self._client.get_experiment(info.experiment_id).name
+            if info.lifecycle_stage == "active" and self._experiment in (None, experiment):
+                return known["id"]
+        return None
 
     def _new_run(self) -> str:
         variables = self._library.environment_variables
@@ -203,8 +210,13 @@ class MLflowLogger(ServiceLogger):
     def _send_config(self, config: dict[str, Any]) -> None:
         """A parameter can never change, so a later value becomes the tag `config.KEY`."""
         data, entities = self._client.get_run(self._id).data, self._library.entities
+        texts: dict[str, str] = {}
+        for key, value in _leaves(config):
+            while as_path(key) in texts:  # As in {"a": {"b": 1}, "a.b": 2}.
+                key += "_"
+            texts[as_path(key)] = _text(value)
         parameters, tags = [], []
-        for key, text in {as_path(key): _text(value) for key, value in _leaves(config)}.items():
+        for key, text in texts.items():
             if key not in data.params:
                 parameters.append(entities.Param(key, text))
             elif text != data.tags.get(f"config.{key}", data.params[key]):
@@ -218,8 +230,10 @@ class MLflowLogger(ServiceLogger):
 def as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
     """The metrics that stand for a number or a histogram."""
     key = as_path(name)
+    if isinstance(value, str | Image):
+        return []
     if not isinstance(value, Histogram):
-        return [(key, float(value))]
+        return [(key, as_float(value))]
     found = {"min": value.min, "median": value.quantile(0.5), "mean": value.mean, "max": value.max}
     return [(f"{key}{HISTOGRAM}{what}", number) for what, number in found.items()]
 

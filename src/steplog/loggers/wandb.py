@@ -4,10 +4,14 @@ Invariants:
 - W&B discards a row whose `step=` is lower than the last. So the step goes in as a value, which is
   the x axis of every chart, and W&B's own step only counts rows.
 - The W&B run is this logger's alone: `wandb.run`, the console and the keyboard stay the user's.
+- Every attempt resumes, also offline: `wandb sync` would write its rows over the earlier ones.
 - W&B's client queues, batches and retries in a process of its own.
 """
 
 import atexit
+import contextlib
+import importlib
+import io
 import logging
 import os
 import sys
@@ -17,11 +21,14 @@ from typing import Any
 
 from steplog.loggers.renaming import WANDB_STEP, for_wandb
 from steplog.loggers.service import ServiceLogger
-from steplog.store import Histogram, Image
+from steplog.store import Histogram, Image, Value
 
+#: The key of the run's status in the summary.
+STATUS = "steplog/status"
+_PLACE = ("id", "project", "entity")
 _MAX_BINS = 512
 _EXIT_CODES = {"finished": 0, "running": 0, "interrupted": 255}  # 255 is W&B's own for Ctrl-C.
-_OWN_OPTIONS = ("config", "reinit", "resume")
+_OWN_OPTIONS = ("config", "fork_from", "reinit", "resume", "resume_from")
 
 
 def _refuse_to_stop() -> None:
@@ -31,6 +38,10 @@ def _refuse_to_stop() -> None:
 _SETTINGS = {
     "console": "off",
     "silent": True,
+    # Below the 30 s that a run waits at close. W&B's exit hook would wait without end.
+    "init_timeout": 25.0,
+    "finish_timeout": 25.0,
+    "finish_timeout_raises": True,
     "stop_fn": _refuse_to_stop,  # By default W&B sends SIGINT.
     # The run has `system/` series of its own, and W&B's probe calls a cloud metadata address.
     "x_disable_stats": True,
@@ -64,7 +75,8 @@ class WandbLogger(ServiceLogger):
             )
         if settings is not None and not isinstance(settings, dict):
             raise TypeError(f"WandbLogger: settings must be a dict, got {settings!r:.60}.")
-        self._settings = _SETTINGS | (settings or {})
+        ours = {k: v for k, v in _SETTINGS.items() if f"WANDB_{k.upper()}" not in os.environ}
+        self._settings = ours | (settings or {})
         self._library.Settings(**self._settings)  # A mistake raises here, and not on a thread.
         given = options | {"project": project}
         self._options = {key: value for key, value in given.items() if value is not None}
@@ -79,7 +91,7 @@ class WandbLogger(ServiceLogger):
         if hasattr(trainer, "__exit__"):
             # Starting W&B's local process registers the exit hook that stops it. Hooks run last
             # first, so ours can close a run that was left open while W&B still takes its rows.
-            self._library.setup()
+            _start_process(self._library)
             self._old_error = getattr(sys, "last_value", None)
             atexit.register(self._close_run, trainer)
 
@@ -93,23 +105,23 @@ class WandbLogger(ServiceLogger):
         atexit.unregister(self._close_run)
         super().finalize(trainer)
 
-    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+    def _take(self, row: dict[str, Value], step: int, when: float) -> None:
         remote = self._open()
-        row: dict[str, Any] = {WANDB_STEP: step}
+        sent: dict[str, Any] = {WANDB_STEP: step, "_timestamp": when}
         scratch = None
         try:
-            for name, value in metrics.items():
+            for name, value in row.items():
                 key = for_wandb(name, isinstance(value, Image))
                 if isinstance(value, Histogram):
                     value = self._library.Histogram(np_histogram=bins(value))
                 elif isinstance(value, Image):
                     # From a file W&B keeps the very bytes, by whose digest a sync knows them.
                     scratch = scratch or tempfile.TemporaryDirectory(prefix="steplog-")
-                    path = Path(scratch.name, f"{len(row)}.png")
+                    path = Path(scratch.name, f"{len(sent)}.png")
                     path.write_bytes(value.to_png())
                     value = self._library.Image(str(path), caption=value.caption)
-                row[key] = value
-            remote.log(row)
+                sent[key] = value
+            remote.log(sent)
         finally:
             if scratch is not None:
                 scratch.cleanup()
@@ -121,8 +133,11 @@ class WandbLogger(ServiceLogger):
     def _end(self, status: str) -> None:
         remote = self._open()
         self._remote = None
-        remote.summary["steplog/status"] = status
-        remote.finish(exit_code=_EXIT_CODES.get(status, 1))
+        remote.summary[STATUS] = status
+        try:
+            remote.finish(exit_code=_EXIT_CODES.get(status, 1))
+        except OSError as error:  # Which a run would repeat, by opening the remote run again.
+            raise RuntimeError(f"W&B did not finish its upload: {error}") from error
 
     def _close(self) -> None:
         if self._remote is not None:
@@ -130,11 +145,15 @@ class WandbLogger(ServiceLogger):
 
     def _address(self) -> dict[str, Any]:
         """The arguments of `wandb.init`, with the same remote run as before."""
-        known = self._recall()
-        if any(self._options.get(key, value) != value for key, value in known.items() if value):
-            known = {}  # The user has named another place.
-        fresh = {"id": os.urandom(6).hex(), "name": self._run_name(), "dir": self._folder}
-        return fresh | known | self._options
+        defaults = self._library.setup().settings  # From variables such as WANDB_RUN_ID.
+        given = {"id": defaults.run_id} | self._options
+        fresh = {"id": os.urandom(6).hex(), "name": self._run_name(defaults.run_name)}
+        for known in self._recall():
+            place = {key: known[key] for key in _PLACE if key in known}
+            if all(given.get(key) in (None, value) for key, value in place.items()):
+                fresh |= place
+                break
+        return {"dir": self._folder} | fresh | {k: v for k, v in given.items() if v is not None}
 
     def _is_offline(self) -> bool:
         mode = self._options.get("mode") or self._settings.get("mode")
@@ -142,8 +161,11 @@ class WandbLogger(ServiceLogger):
 
     def _log_in(self) -> None:
         """Left to itself, `wandb.init` would ask for a key on the terminal."""
-        key, host = map(self._settings.get, ("api_key", "base_url"))
-        if not (key or self._library.login(host=host, prompt=False, verify=False)):
+        # `wandb.login` says no beside a run of the user's, and saves its host as their default.
+        find = importlib.import_module("wandb.sdk.lib.wbauth").authenticate_session
+        host = self._settings.get("base_url") or self._library.setup().settings.base_url
+        quietly = {"source": "steplog", "prompt": False, "update_session": False}
+        if not (self._settings.get("api_key") or find(host=host, **quietly)):
             raise ValueError(
                 "W&B has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
             )
@@ -165,25 +187,61 @@ class WandbLogger(ServiceLogger):
                 raise
         if (config := self._config()) is not self._sent_config:
             self._sent_config = config
-            self._remote.config.update(config or {}, allow_val_change=True)
+            try:
+                self._remote.config.update(_as_text(config or {}), allow_val_change=True)
+            except (self._library.Error, TypeError, ValueError) as error:
+                self._say("config", f"could not send the config ({error}). Rows still go.")
         return self._remote
 
     def _start(self) -> None:
         address, offline = self._address(), self._is_offline()
-        self._remember(**{key: address.get(key) for key in ("id", "project", "entity")})
         if not offline:
             self._log_in()
-        remote = self._library.init(
-            **address,
-            resume=None if offline else "allow",
-            reinit="create_new",
-            settings=self._library.Settings(**self._settings),
-        )
+        logs = os.path.abspath(self._options["dir"]) if "dir" in self._options else None
+        self._remember(**{key: address.get(key) for key in _PLACE}, dir=logs)
+        settings = self._library.Settings(**self._settings)
+        try:
+            remote = self._library.init(
+                **address, resume="allow", reinit="create_new", settings=settings
+            )
+        except self._library.errors.CommError:
+            # W&B's process keeps the id of a failed start, and would refuse it as "in use".
+            with contextlib.suppress(Exception):
+                self._library.setup().assert_service().inform_finish(address["id"])
+            raise
         remote.define_metric(WANDB_STEP, hidden=True)
         remote.define_metric("*", step_metric=WANDB_STEP)
+        remote.summary[STATUS] = "running"
         self._remote, self._sent_config = remote, None
-        if not offline:  # The server has filled in the defaults, which may differ next time.
-            self._remember(id=remote.id, project=remote.project, entity=remote.entity)
+        if not remote.disabled:  # W&B has filled in its defaults, which may differ next time.
+            self._remember(id=remote.id, project=remote.project, entity=remote.entity, dir=logs)
+        if not offline:
+            self._library.termlog(f"View run at {remote.url}")
+
+
+def _start_process(wandb: Any) -> None:
+    """W&B's exception hook prints a traceback, and then calls the hook before it for another."""
+    before, sys.excepthook = sys.excepthook, sys.__excepthook__
+    try:
+        wandb.setup()
+    finally:
+        theirs, sys.excepthook = sys.excepthook, before
+
+    def hook(*error: Any) -> None:
+        with contextlib.redirect_stderr(io.StringIO()):
+            theirs(*error)  # It notes the exit code for the user's own W&B runs.
+        before(*error)
+
+    if theirs is not sys.__excepthook__:
+        sys.excepthook = hook
+
+
+def _as_text(value: Any) -> Any:
+    """W&B takes a text like this for an order to fetch an artifact, unless it is in quotes."""
+    if isinstance(value, dict):
+        return {key: _as_text(each) for key, each in value.items()}
+    is_order = isinstance(value, str) and value.startswith("wandb-artifact://")
+    return f'"{value}"' if is_order else value
 
 
 def bins(histogram: Histogram) -> tuple[list[int], list[float]]:
