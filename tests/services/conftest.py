@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -22,6 +23,16 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
+
+
+@pytest.fixture(autouse=True)
+def _stop_wandb(monkeypatch):
+    """W&B reads the environment once, and hooks the interpreter's exit."""
+    for hook in ("exit", "excepthook"):
+        monkeypatch.setattr(sys, hook, getattr(sys, hook))
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
 
 
 @pytest.fixture

@@ -83,12 +83,14 @@ def test_awkward_names_values_and_parameters_all_arrive(client, media):
     run = sl.Run("r", name="mine", config=config, loggers=[sl.MLflowLogger()], health=False)
     run.write({"t(s)": 1, "t[s]": 2, "nan": math.nan, "inf": math.inf, **media})
     run.write({f"m{i}": i for i in range(1100)})
-    run.flush()
+    until(lambda: client.search_runs([client.mine]))
     assert mlflow.active_run() is None
     assert only_run(client).info.status == "RUNNING"
+    until(lambda: len(only_run(client).data.params) == 124)
     run.update_config({"opt": {"lr": 0.2}})
     with pytest.raises(KeyboardInterrupt), run:
         raise KeyboardInterrupt
+    until(lambda: only_run(client).info.status != "RUNNING")  # Closing was in a hurry.
 
     remote = only_run(client)
     metrics, parameters = remote.data.metrics, remote.data.params

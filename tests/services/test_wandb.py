@@ -12,19 +12,8 @@ from single import python
 import steplog as sl
 
 
-@pytest.fixture(autouse=True)
-def _stop_the_service(monkeypatch):
-    """W&B reads the environment once, and hooks the interpreter's exit."""
-    import wandb
-
-    for hook in ("exit", "excepthook"):
-        monkeypatch.setattr(sys, hook, getattr(sys, hook))
-    yield
-    wandb.teardown()
-
-
 @pytest.fixture
-def server(monkeypatch, tmp_path, _stop_the_service):
+def server(monkeypatch, tmp_path):
     import wandb
 
     with Server() as server:
@@ -78,6 +67,7 @@ def test_config_values_and_a_failure_arrive_and_the_users_own_run_is_left_alone(
     assert sys.stdout.write == write
     with pytest.raises(KeyError), run:
         raise KeyError
+    until(lambda: read("exit"))  # After an exception, closing may not wait for it.
     assert wandb.run is own
     own.finish()
 
@@ -203,10 +193,16 @@ def test_a_sync_to_a_disabled_client_is_an_error(train, sync, monkeypatch):
 
 def test_a_run_left_open_ends_as_failed_with_its_rows_and_one_traceback(tmp_path):
     script = """
+        import time
         import steplog as sl
 
+        class Slow(sl.WandbLogger):
+            def log_metrics(self, metrics, step):
+                time.sleep(1.2)  # Longer than a run waits after an exception.
+                super().log_metrics(metrics, step)
+
         sl.configure_logging()
-        run = sl.Run("r", loggers=[sl.WandbLogger()])
+        run = sl.Run("r", loggers=[Slow()], health=False)
         sl.log_averaged("loss", 0.5)
         run.step()
         raise KeyError("boom")

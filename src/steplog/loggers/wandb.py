@@ -16,6 +16,7 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from steplog.store import Histogram, Image, Value
 STATUS = "steplog/status"
 _PLACE = ("id", "project", "entity")
 _MAX_BINS = 512
+#: Seconds that exit waits for a logger which the run's close has left busy.
+_EXIT_PATIENCE = 10.0
 _EXIT_CODES = {"finished": 0, "running": 0, "interrupted": 255}  # 255 is W&B's own for Ctrl-C.
 _OWN_OPTIONS = ("config", "fork_from", "reinit", "resume", "resume_from")
 
@@ -84,10 +87,12 @@ class WandbLogger(ServiceLogger):
         self._refusal: Exception | None = None
         self._sent_config: dict[str, Any] | None = None
         self._old_error: BaseException | None = None
+        self._ended = threading.Event()
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
         self._refusal = None
+        self._ended.clear()
         if hasattr(trainer, "__exit__"):
             # Starting W&B's local process registers the exit hook that stops it. Hooks run last
             # first, so ours can close a run that was left open while W&B still takes its rows.
@@ -100,6 +105,7 @@ class WandbLogger(ServiceLogger):
         if error is self._old_error or hasattr(sys, "ps1"):
             error = None
         run.__exit__(error and type(error), error, None)
+        self._ended.wait(_EXIT_PATIENCE)
 
     def finalize(self, trainer: Any = None) -> None:
         atexit.unregister(self._close_run)
@@ -131,6 +137,12 @@ class WandbLogger(ServiceLogger):
             self._open()
 
     def _end(self, status: str) -> None:
+        try:
+            self._finish(status)
+        finally:
+            self._ended.set()
+
+    def _finish(self, status: str) -> None:
         remote = self._open()
         self._remote = None
         remote.summary[STATUS] = status
