@@ -6,7 +6,9 @@ leaves through the interpreter's normal exit, as a script does.
 
 import atexit
 import contextlib
+import functools
 import gc
+import importlib
 import os
 import pickle
 import signal
@@ -24,7 +26,7 @@ import cloudpickle
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC")
 _GRACE_SECONDS = 5  # For the other ranks, once one has failed a checked launch.
-_server = None
+_servers = {}  # By the modules that they have imported.
 
 
 @dataclass
@@ -35,11 +37,12 @@ class Outcome:
     exitcode: int  # Negative for a signal.
 
 
-def ranks(world_size, function, *args, init=True, timeout=120, check=True):
+def ranks(world_size, function, *args, init=True, timeout=120, check=True, preload=()):
     """Run `function(rank, *args)` in `world_size` processes and return an Outcome for each.
 
     Launcher variables are set and rank 0 hosts the store. With `init=False` the function may make
     the process group itself. A timeout always fails the test; a failed rank does if `check`.
+    `preload` names slow imports, which a server of their own makes once for all such launches.
     """
     _pickle_test_modules_by_value()
     with tempfile.TemporaryDirectory(prefix="ranks-") as name:
@@ -56,11 +59,11 @@ def ranks(world_size, function, *args, init=True, timeout=120, check=True):
             "path": sys.path,
         }
         try:
-            connection = _connection()
+            connection = _connection(tuple(preload))
             connection.send(job)
             exitcodes, timed_out = connection.recv()
         except BaseException:
-            _stop_server()
+            _stop_servers()
             raise
         outcomes = [_outcome(folder, rank, code) for rank, code in enumerate(exitcodes)]
     if timed_out or (check and any(exitcodes)):
@@ -70,6 +73,21 @@ def ranks(world_size, function, *args, init=True, timeout=120, check=True):
             report.append(outcome.stdout + outcome.stderr)
         raise AssertionError("\n".join(report))
     return outcomes
+
+
+#: `ranks`, for code that makes an optimizer, wraps a model, or uses the libraries of evaluation.
+model_ranks = functools.partial(
+    ranks,
+    preload=(
+        "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.fsdp",
+        "sklearn.metrics",
+        "torchmetrics",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.t5.modeling_t5",
+    ),
+)
 
 
 def script(path_or_source, *args, nproc=None, torchrun_args=(), env=None, cwd=None, timeout=120):
@@ -183,28 +201,26 @@ def _outcome(folder, rank, exitcode):
     return Outcome(value, text("stdout"), text("stderr"), exitcode)
 
 
-def _connection():
-    global _server
-    if _server is None:
+def _connection(preload):
+    if preload not in _servers:
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(theirs.fileno())],
+                [sys.executable, "-P", __file__, str(theirs.fileno()), *preload],
                 env=_environment(),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        _server = process, ours
-    return _server[1]
+        _servers[preload] = process, ours
+    return _servers[preload][1]
 
 
 @atexit.register
-def _stop_server():
-    global _server
-    if _server is not None:
-        (process, connection), _server = _server, None
+def _stop_servers():
+    while _servers:
+        _, (process, connection) = _servers.popitem()
         connection.close()
         process.wait()
 
@@ -216,6 +232,8 @@ def _serve(connection):
     import pytest  # noqa: F401
     import torch.distributed  # noqa: F401
 
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
     gc.freeze()  # Or each rank's exit would walk, and so copy, all of torch's objects.
     while True:
         try:

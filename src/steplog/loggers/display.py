@@ -46,7 +46,7 @@ class Display:
 
     def __init__(self, total: int | None, metrics: dict[str, Any], step: int) -> None:
         self.ended = False
-        self._total = total
+        self.total = total
         self._values: dict[str, Any] = {}
         self._order: list[str] = []
         self._started = self._printed_at = monotonic()
@@ -110,7 +110,7 @@ class Display:
         values = self._values.copy()
         return Status(
             step=self._newest[0],
-            total=self._total,
+            total=self.total,
             metrics=[(name, values[name]) for name in order],
             names=len(values),
             rate=self._rate.overall if final else self._rate.recent,

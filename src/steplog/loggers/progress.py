@@ -1,6 +1,7 @@
 """Progress on the console: a run's rows, and a trainer's train and eval lines."""
 
 import logging
+import math
 from numbers import Integral, Real
 from time import perf_counter
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from steplog.loggers.base import Logger
 from steplog.loggers.display import Display
 from steplog.loggers.rates import SampleRate
+from steplog.loggers.status import clock
 
 #: The names that a row of the health checks can begin with. Those rows are not shown.
 _SYSTEM_ROW = frozenset({"system/cpu_percent", "system/recompiles"})
@@ -26,12 +28,14 @@ class ProgressLogger(Logger):
                 f"ProgressLogger(total={total!r}): expected a positive whole number of steps. "
                 "Pass None if it is not known."
             )
-        self._total = None if total is None else int(total)
+        self._total: int | None = None if total is None else int(total)
         self._display: Display | None = None
         self._train = self._latest = SampleRate()
         self._validation: _ValidationPass | None = None
         # Each batch is charged the time since this mark, so no second is counted twice.
         self._mark = perf_counter()
+        #: A fit's last step, and the step and time at which it began.
+        self._fit: tuple[int, int, float] | None = None
 
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
         display = self._display
@@ -83,30 +87,48 @@ class ProgressLogger(Logger):
         self._validation = None
         self._latest = self._train
         self._train.add(float(batch_size), self._lap())
-        self._log_line(f"Train Device={trainer.device}, Step={trainer.global_step}", loss)
+        step = trainer.global_step
+        self._log_line(f"Train Device={trainer.device}, Step={step}", loss, self._time_left(step))
         self._write(trainer, "train", loss)
 
     def print_validation_progress(self, trainer: Any, loss: Any, batch_size: float) -> None:
         """Like `print_training_progress`; the run gets the pass's sample-weighted mean loss."""
         loss = _checked("print_validation_progress", loss, batch_size)
+        self._print_pass(trainer, loss, batch_size, 1)
+
+    def _print_pass(self, trainer: Any, loss: float, samples: float, batches: int) -> None:
+        """Count several validation batches at once, given their mean loss."""
         step = trainer.global_step
         if self._validation is None or self._validation.step != step:
             self._validation = _ValidationPass(step)
         current = self._validation
-        current.add(loss, float(batch_size), self._lap())
+        current.add(loss, float(samples), batches, self._lap())
         self._latest = current.rate
         where = f"Eval Device={trainer.device}, GlobalStep={step}, Batch={current.batches}"
         self._log_line(where, loss)
         if current.samples:
             self._write(trainer, "eval", current.weighted_loss / current.samples)
 
+    def _expect(self, steps: int, step: int) -> None:
+        """A fit goes from `step` to `steps`, so the time left is known."""
+        self._fit = steps, step, perf_counter()
+        self._total = max(self._total or 0, steps)
+        if self._display is not None:
+            self._display.total = self._total
+
+    def _time_left(self, step: int) -> str:
+        if self._fit is None or not self._fit[1] < step <= self._fit[0]:
+            return ""
+        steps, first, began = self._fit
+        return f", Left={clock(math.ceil((self._mark - began) * (steps - step) / (step - first)))}"
+
     def _lap(self) -> float:
         previous, self._mark = self._mark, perf_counter()
         return self._mark - previous
 
-    def _log_line(self, where: str, loss: float) -> None:
+    def _log_line(self, where: str, loss: float, end: str = "") -> None:
         logging.getLogger("steplog.progress").info(
-            "| %s, Loss=%.5f, %s", where, loss, ", ".join(self.postfix)
+            "| %s, Loss=%.5f, %s", where, loss, ", ".join(self.postfix) + end
         )
 
     def _write(self, trainer: Any, mode: str, loss: float) -> None:
@@ -129,8 +151,8 @@ class _ValidationPass:
         self.weighted_loss = 0.0
         self.rate = SampleRate()
 
-    def add(self, loss: float, samples: float, seconds: float) -> None:
-        self.batches += 1
+    def add(self, loss: float, samples: float, batches: int, seconds: float) -> None:
+        self.batches += batches
         self.rate.add(samples, seconds)
         if samples:  # An empty batch's loss is often NaN.
             self.samples += samples

@@ -37,8 +37,8 @@ class Status(NamedTuple):
 
     def time_text(self) -> str:
         if self.total and self.rate and self.step < self.total and not self.final:
-            return f"{_clock(math.ceil((self.total - self.step) / self.rate))} left"
-        return f"{_clock(round(self.elapsed))} elapsed"
+            return f"{clock(math.ceil((self.total - self.step) / self.rate))} left"
+        return f"{clock(round(self.elapsed))} elapsed"
 
     def cells(self) -> list[tuple[str, str]]:
         return [(printable(str(name), _MAX_NAME), _value(value)) for name, value in self.metrics]
@@ -76,7 +76,7 @@ def _value(value: object) -> str:
     return f"<{printable(type(value).__name__, _MAX_TEXT)}>"
 
 
-def _clock(seconds: int) -> str:
+def clock(seconds: int) -> str:
     minutes, seconds = divmod(seconds, 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)

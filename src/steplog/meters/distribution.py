@@ -67,6 +67,17 @@ class DistributionMeter(BaseMeter):
         self._add(np.where(buckets == _SIGN, 0, buckets), counts[buckets], minimum, maximum, total)
         self.nonfinite += int(nonfinite)
 
+    def _log_bins(self, edges: Any, counts: Any, total: float, nonfinite: int) -> None:
+        """Add a histogram, each bin at its middle. One made by `compute` keeps its buckets."""
+        self.nonfinite += nonfinite
+        filled = np.flatnonzero(counts)
+        if filled.size:
+            lows, highs = np.asarray(edges)[filled], np.asarray(edges)[filled + 1]
+            middles = (lows / 2 + highs / 2).clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+            buckets = middles.view(np.uint32) >> _SHIFT
+            buckets[buckets == _SIGN] = 0
+            self._add(buckets, np.asarray(counts)[filled], lows[0], highs[-1], total)
+
     def merge(self, other_state: dict[str, Any]) -> None:
         self._add(*(other_state[key] for key in ("buckets", "counts", "min", "max", "sum")))
         self.nonfinite += other_state["nonfinite"]

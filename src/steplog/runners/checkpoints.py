@@ -1,0 +1,102 @@
+"""A trainer's checkpoints: single files, which rank 0 alone writes and reads.
+
+They hold only what `torch.load(weights_only=True)` accepts, and load on any number of ranks.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from steplog.runners.models import bare
+from steplog.runners.untouched import sharded_modules
+
+VERSION = 1
+
+
+def write(path: Path, state: dict[str, Any]) -> None:
+    """Replace the file at once, so that a kill or a power cut leaves the old one or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save({"version": VERSION, **state}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path, rank: int, world_size: int) -> dict[str, Any] | None:
+    """Give every rank the checkpoint, or None if there is none."""
+    found: list[Any] = [None]
+    if not rank and path.exists():
+        try:
+            found[0] = torch.load(path, map_location="cpu", weights_only=True)
+            if (version := found[0]["version"]) > VERSION:
+                found[0] = f"it has version {version}, which needs a newer steplog"
+        except Exception as error:  # The other ranks must hear of it too.
+            found[0] = f"it is damaged or no trainer's ({error!r:.200})"
+    if world_size > 1:
+        dist.broadcast_object_list(found)
+    if isinstance(found[0], str):
+        raise ValueError(f"Cannot resume from {path}: {found[0]}. Move it away to start afresh.")
+    state: dict[str, Any] | None = found[0]
+    return state
+
+
+def weights(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return the model's and the optimizer's state, whole on rank 0."""
+    if not sharded_modules(model):
+        return {"model": bare(model).state_dict(), "optimizer": optimizer.state_dict()}
+    from torch.distributed.checkpoint import state_dict
+
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    states = state_dict.get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model", "optimizer"), states, strict=True))
+
+
+def set_weights(model: Any, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    if not sharded_modules(model):
+        bare(model).load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        return
+    from torch.distributed.checkpoint import state_dict
+
+    state_dict.set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=state_dict.StateDictOptions(full_state_dict=True),
+    )
+
+
+def random_states(device: torch.device, world_size: int) -> list[Any]:
+    """Return every rank's generators: Python's, NumPy's, torch's and its GPU's."""
+    kind, keys, *rest = np.random.get_state()
+    own = {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+    states = [own] * world_size
+    if world_size > 1:
+        dist.all_gather_object(states, own)
+    return states
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)

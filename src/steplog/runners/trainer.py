@@ -1,0 +1,318 @@
+"""A thin trainer: the loops around an optimizer step, its callbacks, and its checkpoints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+from steplog.loggers import Callback, Logger, ProgressLogger
+from steplog.recording.run import Run
+from steplog.runners import checkpoints, untouched
+from steplog.runners.checks import positive
+from steplog.runners.evaluation import Evaluation, check_runners, evaluate
+from steplog.runners.executors import BaseRunner
+from steplog.runners.feeding import Feeding
+from steplog.runners.models import device_of
+from steplog.runners.rounds import execute
+from steplog.runners.updates import Updater
+
+
+class Trainer(Updater):
+    """Trains a model under a run. Make one on every rank.
+
+    Args:
+        run: The open run. Its loggers get the `Callback` hooks, on rank 0.
+        model: On several ranks, one that is under neither DDP nor FSDP2 is put under DDP.
+        optimizer: Of the model's parameters.
+        loss: `loss(model, batch)` returns the batch's mean loss; with its weight as a pair, if the
+            mean is not over the examples but, say, over tokens.
+        scheduler: Stepped after each optimizer step.
+        max_grad_norm: Clip the gradients to this norm, and log theirs.
+        callbacks: They get the hooks on every rank.
+
+    Attributes:
+        global_step: The optimizer steps taken.
+        evaluation: The result of the newest validation, or None.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss: Callable[[Any, Any], Any],
+        *,
+        scheduler: Any = None,
+        max_grad_norm: float | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        kinds = (run, Run), (model, nn.Module), (optimizer, torch.optim.Optimizer)
+        if not all(isinstance(*pair) for pair in kinds) or not callable(loss):
+            got = ", ".join(type(each).__name__ for each in (run, model, optimizer, loss))
+            raise TypeError(
+                f"Trainer takes a Run, a module, an optimizer and a function, got {got}."
+            )
+        self._callbacks = list(callbacks)
+        for each in self._callbacks:
+            if isinstance(each, Logger) or not isinstance(each, Callback):
+                raise TypeError(
+                    f"Trainer: callbacks must be Callback instances, got {each!r:.60}. A logger "
+                    "goes to Run(loggers=[...]), where it gets the rows too."
+                )
+        self._local = run._session.local or not (dist.is_available() and dist.is_initialized())
+        self._rank, size = (0, 1) if self._local else (dist.get_rank(), dist.get_world_size())
+        super().__init__(loss, optimizer, scheduler, max_grad_norm, size)
+        self.run, self.model = run, model
+        self.device = device_of(model) or torch.device("cpu")
+        self.global_step = run.global_step
+        self.evaluation: Evaluation | None = None
+        self._best: dict[str, float] = {}
+        self._wrapped = model
+        ddp = nn.parallel.DistributedDataParallel
+        if size > 1 and not untouched.sharded_modules(model):
+            is_wrapped = isinstance(getattr(model, "_orig_mod", model), ddp)
+            self._wrapped = model if is_wrapped else ddp(model)
+        for each in self._callbacks:
+            each.setup(self)
+            run._ending.undo.insert(0, lambda each=each: self._guarded(each, "finalize"))  # type: ignore[misc]
+
+    @property
+    def model_dir(self) -> Path:
+        """The run's folder. Checkpoints are in `checkpoints/` below it."""
+        return self.run.model_dir
+
+    def fit(
+        self,
+        dataset: Any,
+        *,
+        steps: int,
+        batch_size: int,
+        accumulate: int = 1,
+        val_set: Any = None,
+        runners: BaseRunner | Sequence[BaseRunner] = (),
+        scores: Mapping[str, Any] | None = None,
+        validate_every: int = 1000,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        checkpoint_every: int | None = None,
+        print_every: int = 100,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        seed: int = 0,
+    ) -> None:
+        """Train until `global_step` is `steps`, from the folder's last checkpoint if it has one.
+
+        Args:
+            dataset: The whole dataset. A sized one is shuffled; an iterable is read in order.
+            steps: The number of the last step, which is always validated and saved.
+            batch_size: The examples in one step, over all ranks and micro-batches.
+            accumulate: The micro-batches in one step on each rank.
+            val_set: What `evaluate` gets, with `runners` and `scores`, each `validate_every` steps.
+            minimize: Keep `best.pt` by this figure of the validation, such as "tokens/loss".
+            maximize: Likewise, for a figure such as "labels/accuracy".
+            checkpoint_every: Steps between saves of `last.pt`; by default `validate_every`.
+            print_every: Steps between a `ProgressLogger`'s train lines.
+            collate_fn: Makes a batch of a list of examples, for validation too.
+            num_workers: Processes that load a sized dataset.
+            seed: Of the order of the examples.
+        """
+        every = validate_every if checkpoint_every is None else checkpoint_every
+        counts = {"steps": steps, "validate_every": validate_every, "print_every": print_every}
+        for name, count in (counts | {"checkpoint_every": every}).items():
+            positive("Trainer.fit", name, count)
+        goal = _goal(val_set, runners, scores, minimize, maximize)
+        place = self._rank, self._world_size
+        feeding = Feeding(dataset, batch_size, accumulate, collate_fn, num_workers, seed, place)
+        size = None if isinstance(val_set, DataLoader) else feeding.micro_batch_size
+        options = {"scores": scores, "batch_size": size, "collate_fn": collate_fn}
+
+        self._resume()
+        lines = _Lines(self._progress(), self, steps)
+        self._hook("on_fit_start")
+        try:
+            batches = feeding.after(self.global_step)
+            while self.global_step < steps:
+                self.model.train()
+                self._hook("on_train_start")
+                validates = False
+                while self.global_step < steps and not validates:
+                    self._step(next(batches, None), lines, batch_size)
+                    step, is_last = self.global_step, self.global_step == steps
+                    validates = val_set is not None and (is_last or step % validate_every == 0)
+                    if is_last or validates or step % print_every == 0:
+                        lines.print()
+                    if not validates and (is_last or step % every == 0):
+                        self._save(["last"], is_last)
+                self._hook("on_train_end")
+                if validates:
+                    is_best = self._improves(self.validate(val_set, runners, **options), goal)
+                    if is_best or is_last or step % every == 0:
+                        self._save(["best", "last"] if is_best else ["last"], is_last)
+        except BaseException as error:
+            self._hook("on_fit_exception", error)
+            raise
+        self._hook("on_fit_end")
+
+    def validate(
+        self, dataset: Any, runners: BaseRunner | Sequence[BaseRunner], **options: Any
+    ) -> Evaluation:
+        """Call `evaluate` with these arguments, between the validation hooks."""
+        self._hook("on_validate_start")
+        watcher = _Watcher(self)
+        options = {"local": self._local, **options}
+        self.evaluation = evaluate(self._wrapped, dataset, runners, _watcher=watcher, **options)
+        if self.evaluation.losses:
+            loss = next(iter(self.evaluation.losses.values()))
+            for logger in self._progress():
+                logger._print_pass(self, loss, *watcher.counts)
+        self._hook("on_validate_end")
+        return self.evaluation
+
+    def _step(self, micro_batches: Any, lines: _Lines, batch_size: int) -> None:
+        if micro_batches is None:
+            raise ValueError(
+                f"Trainer.fit: the examples ran out after step {self.global_step}. Pass fewer "
+                "steps, or a dataset that can be read again."
+            )
+        batch, index = [each.data for each in micro_batches], self.global_step
+        self._hook("on_train_batch_start", batch, index)
+        self.optimizer.zero_grad()
+        executable = self.get_executable(True, False, 1)
+        (result,) = execute([executable], [(self._wrapped, micro_batches, None)], (), len(batch))
+        self.global_step += 1
+        self._hook("on_train_batch_end", {"loss": result.losses[0]}, batch, index)
+        self.run.step(to=self.global_step)
+        lines.add(result.losses[0], result.weight, batch_size)
+
+    def _hook(self, hook: str, *arguments: Any) -> None:
+        for logger in () if self._rank else self.run._callbacks:
+            self._guarded(logger, hook, *arguments)
+        for callback in self._callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def _guarded(self, callback: Callback, hook: str, *arguments: Any) -> None:
+        try:
+            getattr(callback, hook)(self, *arguments)
+        except Exception as error:
+            who = f"{type(callback).__name__}.{hook}"
+            self._warn(who, f"{who} raised {error!r}, so what it does may be missing.")
+
+    def _warn(self, cause: str, message: str) -> None:
+        self.run._session.notices.say(cause, message)
+
+    def _progress(self) -> list[ProgressLogger]:
+        loggers = () if self._rank else self.run._callbacks
+        return [each for each in loggers if isinstance(each, ProgressLogger)]
+
+    def _improves(self, evaluation: Evaluation, goal: tuple[str, int] | None) -> bool:
+        if goal is None:
+            return False
+        (name, sign), figures = goal, evaluation.losses | evaluation.scores
+        if name not in figures:
+            self._save(["last"], False)
+            raise ValueError(f'Trainer.fit: the validation has no "{name}", only {list(figures)}.')
+        if not sign * figures[name] > sign * self._best.get(name, -sign * math.inf):
+            return False
+        self._best = {name: figures[name]}
+        return True
+
+    def _save(self, names: list[str], is_last: bool) -> None:
+        state = checkpoints.weights(self._wrapped, self.optimizer)
+        state["random"] = checkpoints.random_states(self.device, self._world_size)
+        if self._rank:
+            return
+        state |= {"step": self.global_step, "best": self._best, "run": None}
+        state["scheduler"] = None if self.scheduler is None else self.scheduler.state_dict()
+        try:
+            state["run"] = self.run.state_dict()
+            self.run.flush()  # A resume will not log these steps again.
+        except (RuntimeError, TimeoutError) as error:
+            self._warn("state", f"A resume from this checkpoint may lack rows or totals: {error}")
+        for name in names:
+            path = self.model_dir / "checkpoints" / f"{name}.pt"
+            try:
+                checkpoints.write(path, state)
+            except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter.
+                if is_last:
+                    raise
+                self._warn(f"save {name}", f"Cannot save {path}, so it stays older: {error}")
+
+    def _resume(self) -> None:
+        if self.global_step:  # An earlier `fit` has left the weights where they belong.
+            return
+        path = Path() if self._rank else self.model_dir / "checkpoints" / "last.pt"
+        if (state := checkpoints.read(path, self._rank, self._world_size)) is None:
+            return
+        checkpoints.set_weights(self._wrapped, self.optimizer, state)
+        if self.scheduler is not None and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        if self._rank < len(state["random"]):
+            checkpoints.set_random_state(state["random"][self._rank], self.device)
+        self.global_step, self._best = state["step"], state["best"]
+        if state["run"] is None:
+            self.run.rewind(self.global_step)
+        else:
+            self.run.load_state_dict(state["run"])
+
+
+def _goal(
+    val_set: Any, runners: Any, scores: Any, minimize: str | None, maximize: str | None
+) -> tuple[str, int] | None:
+    """Check the validation's arguments before any step. Return the best's name and direction."""
+    name = minimize or maximize
+    if minimize and maximize:
+        raise ValueError("Trainer.fit: pass minimize or maximize, not both.")
+    if val_set is None:
+        if name or runners or scores:
+            raise ValueError("Trainer.fit: runners, scores and a best checkpoint need a val_set.")
+        return None
+    if isinstance(val_set, Iterator):
+        raise ValueError("Trainer.fit: val_set can be read only once. Pass list(val_set).")
+    series = [runner.output_series for runner in check_runners(runners, scores)[0]]
+    if name and not name.startswith(tuple(f"{each}/" for each in series)):
+        raise ValueError(f'Trainer.fit: name the series of "{name}", as in "{series[0]}/loss".')
+    return (name, 1 if maximize else -1) if name else None
+
+
+class _Lines:
+    """The weighted mean loss of all ranks since the last train line. Only `print` reads it."""
+
+    def __init__(self, loggers: list[ProgressLogger], trainer: Trainer, steps: int) -> None:
+        self._loggers, self._trainer = loggers, trainer
+        self._total: Any = 0.0
+        self._weight: Any = 0.0
+        self._samples = 0
+        for logger in loggers:
+            logger._expect(steps, trainer.global_step)
+
+    def add(self, loss: torch.Tensor, weight: torch.Tensor, samples: int) -> None:
+        if self._loggers:
+            self._total = self._total + torch.where(weight > 0, loss * weight, 0)
+            self._weight, self._samples = self._weight + weight, self._samples + samples
+
+    def print(self) -> None:
+        for logger in self._loggers:
+            logger.print_training_progress(self._trainer, self._total / self._weight, self._samples)
+        self._total, self._weight, self._samples = 0.0, 0.0, 0
+
+
+class _Watcher:
+    def __init__(self, trainer: Trainer) -> None:
+        self._hook = trainer._hook
+        self.counts = 0, 0
+
+    def before(self, batch: Any, index: int) -> None:
+        self._hook("on_validate_batch_start", batch, index)
+
+    def after(self, results: dict[str, Any], batch: Any, index: int) -> None:
+        self._hook("on_validate_batch_end", results, batch, index)
+
+    def counted(self, examples: int, batches: int) -> None:
+        self.counts = examples, batches
