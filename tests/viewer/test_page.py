@@ -230,6 +230,8 @@ def test_the_table_shows_differing_settings_and_sorts_filters_and_selects(visit,
 def test_the_keyboard_goes_from_a_charts_step_to_its_log_lines_and_filters_them(visit, sweep):
     page = visit(sweep)
     ready(page, 3)
+    card(page, "train/loss").get_by_label("Full width").press("Tab")
+    expect(card(page, "train/loss").locator(".surface")).to_be_focused()
     press(page, "train/loss", "Home", "Shift+ArrowRight", "Enter")
     expect(page.locator(".line.focus .message")).to_have_text("line 21")
     expect(page.locator(".line.focus")).to_be_in_viewport()

@@ -206,7 +206,7 @@ def test_restarts_and_health_events_are_placed_on_the_axis(resumed, x, stall, re
     assert "no run 'gone'" in marks["gone"]["error"]
 
 
-def test_a_mirror_is_viewed_at_its_url_while_it_grows(tmp_path, monkeypatch, request):
+def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, monkeypatch, request):
     monkeypatch.setattr("steplog.store.mirror.ROUND_SECONDS", 0.02)
     url, image = f"memory://{tmp_path.name}", sl.Image(np.eye(2))
     fsspec.filesystem("memory").mkdir(url)
@@ -225,6 +225,11 @@ def test_a_mirror_is_viewed_at_its_url_while_it_grows(tmp_path, monkeypatch, req
     assert (
         web.get(get(web, "media", run="a", name="i")["items"][0]["url"]).content == image.to_png()
     )
+    with sl.Run(tmp_path / "local", mirror=f"{url}/a", loggers=[], health=False) as run:
+        run.rewind(1)
+        sl.log_averaged("y", 7)
+        run.step()
+    until(lambda: get(web, "runs") and line(web)["value"] == [1, 7])
 
 
 def test_logs_page_filter_seek_and_follow(tmp_path, monkeypatch):
@@ -355,6 +360,7 @@ def test_only_known_hosts_or_the_token_get_in(tmp_path):
     assert web.get(script.url, headers={"if-none-match": script.headers["etag"]}).status_code == 304
     web = client(tmp_path, token="secret")
     assert [web.get(u).status_code for u in ("api/runs", "/?token=wrong")] == [401, 401]
+    assert web.get("/", headers={"accept": "text/html"}).text.startswith("This viewer needs its")
     assert web.get("/?token=secret&x=1", follow_redirects=False).headers["location"] == "./?x=1"
     assert web.get("api/runs").status_code == 200
 

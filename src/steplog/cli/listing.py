@@ -38,9 +38,10 @@ def survey(runs: Sequence[RunReader], *, series: bool = True) -> list[Entry]:
     entries = []
     for run, label in zip(runs, labels(runs), strict=True):
         try:
-            config = flattened(run.config)
-            names = run.names() if series else []
-            entries.append(Entry(run, label, run.status, overview(run), config, names))
+            with run._pinned():
+                config = flattened(run.config)
+                names = run.names() if series else []
+                entries.append(Entry(run, label, run.status, overview(run), config, names))
         except (OSError, ValueError) as error:
             say(f"warning: skipping {run.path}: {error}")
     return entries

@@ -14,7 +14,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import msgspec
@@ -71,6 +71,7 @@ class RunReader:
         self._folder = folder
         self._lock = threading.RLock()
         self._known: dict[str, Attempt] = {}
+        self._listed: list[Attempt] = []  # While pinned.
         self._damage: dict[str, None] = {}
         self._damaged_files: set[str] = set()
         self._crashes = Crashes(folder, self._report)
@@ -228,9 +229,21 @@ class RunReader:
             series = (points.as_series(name) for name, points in _everything(views))
             return summarize(self.name, self.path, self.status, self.error, len(views), series)
 
+    @contextmanager
+    def _pinned(self) -> Iterator[list[Attempt]]:
+        """Hold the lock, and list the attempts once for all calls inside."""
+        with self._lock:
+            self._listed = self._attempts()
+            try:
+                yield self._listed
+            finally:
+                self._listed = []
+
     def _attempts(self) -> list[Attempt]:
         """All attempts, oldest first, with their manifests up to date."""
         with self._lock:
+            if self._listed:
+                return self._listed
             attempts = []
             for number, name in attempts_in(self._folder.folders()):
                 if name not in self._known:

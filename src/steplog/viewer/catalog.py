@@ -11,6 +11,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ from steplog.viewer.fence import Fence, FencedFolder
 from steplog.viewer.foreign import Foreign, Scratch, sources_below
 
 _PROBLEMS = 20
+_REQUESTS = 16  # Runs behind URLs that are looked at side by side.
 _REST = 4  # Times as long as the last search took.
 
 
@@ -83,6 +85,7 @@ class Catalog:
         if (start := time.monotonic()) < self._next_search:
             return False
         self._problems, entries, seen = {}, {}, set[str]()
+        remote = []
         old = {entry.place: entry for entry in self._entries.values()}
         for root, label in zip(self._roots, self._labels, strict=True):
             for found in self._below(root, seen):
@@ -93,7 +96,12 @@ class Catalog:
                     id += f" ({zlib.crc32(ascii(found.place).encode()):08x})"
                 entry = entries[id] = old.get(found.place, found)
                 entry.id = id
-                entry.found_again(found)
+                if "://" in entry.where:
+                    remote.append(entry)
+                else:
+                    entry.found_again(found)
+        with ThreadPoolExecutor(_REQUESTS, "steplog-look") as pool:
+            list(pool.map(lambda entry: entry.look(), remote))
         entries = {id: entry for id, entry in entries.items() if not entry.absent}
         if gone := self._rows.keys() - entries.keys():
             self._removed_at = self._tick + 1

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlencode
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # BokehJS puts <style> elements into its shadow roots, and draws its icons from data: URLs.
@@ -58,7 +58,7 @@ class Guard:
             if host in self._hosts or _is_loopback(host):
                 return None
             cure = f"Behind a proxy, start the viewer with STEPLOG_ALLOW_HOSTS={host}."
-            return JSONResponse({"error": f"The host {host!r} is not allowed. {cure}"}, 403)
+            return _refusal(request, 403, f"The host {host!r} is not allowed. {cure}")
         if self._is_token(request.query_params.get("token", "")):
             if not request.scope["path"].endswith("/"):
                 return None
@@ -71,10 +71,17 @@ class Guard:
         if self._is_token(bearer) or self._is_token(unquote(request.cookies.get(self._cookie, ""))):
             return None
         message = "This viewer needs its token. Open the URL that it printed, with ?token=..."
-        return JSONResponse({"error": message}, 401)
+        return _refusal(request, 401, message)
 
     def _is_token(self, text: str) -> bool:
         return hmac.compare_digest(ascii(text), ascii(self._token))
+
+
+def _refusal(request: Request, status: int, message: str) -> Response:
+    """Plain words for a person who opened the page, and JSON for the page itself."""
+    if "text/html" in request.headers.get("accept", ""):
+        return PlainTextResponse(message, status)
+    return JSONResponse({"error": message}, status)
 
 
 def _name(host: str) -> str:

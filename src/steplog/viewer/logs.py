@@ -81,7 +81,7 @@ class Filter:
 class Pages:
     def __init__(self, reader: Reader, wanted: Filter) -> None:
         self._wanted, self._levels = wanted, logging.getLevelNamesMapping()
-        with reader.pinned() as attempts:
+        with reader._pinned() as attempts:
             self._files = _files(reader, attempts)
 
     def page(self, limit: int, before: str, after: str, step: int | None) -> dict[str, Any]:

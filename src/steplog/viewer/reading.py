@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,8 +30,8 @@ T = TypeVar("T")
 
 class Reader(RunReader):
     def __init__(self, folder: Folder) -> None:
-        self._pinned: list[Attempt] | None = None
         self._tracks: dict[tuple[str, int | None], Slot[Track]] = {}
+        self._kept: Views = []
         self._types: Slot[dict[str, str]] = Slot()
         super().__init__(folder)
 
@@ -39,20 +39,17 @@ class Reader(RunReader):
     def crashes(self) -> Crashes:
         return self._crashes
 
-    @contextmanager
-    def pinned(self) -> Iterator[list[Attempt]]:
-        """Hold the lock, and do not list the attempts again."""
-        with self._lock:
-            self._pinned = self._attempts()
-            try:
-                yield self._pinned
-            finally:
-                self._pinned = None
-
     @_again_if_moved
     def look(self, work: Callable[[Views], T]) -> T:
         with self._lock:
-            return work(self._views())
+            # If `work` raises, as when a file has moved, the next look lists again.
+            views, self._kept = self._kept or self._views(), []
+            result = work(views)
+            # Behind a URL a listing is a request for each chart and run. The table's poll will
+            # notice if a run that ended changes after all.
+            if "://" in self.path and all(attempt.manifest.ended for attempt, _ in views):
+                self._kept = views
+            return result
 
     def track(self, views: Views, name: str, attempt: int | None = None) -> Track:
         """Up to date with `views`, which are `chosen` for the attempt."""
@@ -83,9 +80,9 @@ class Reader(RunReader):
         return {name: types.get(name, "scalar") for name in names}
 
     def describe(self) -> dict[str, Any]:
-        """What the run table shows. It reads no rows but the last."""
-        with self.pinned() as attempts:
-            training = self._training()
+        """What the run table shows, after a change. It reads no rows but the last."""
+        with self._pinned() as attempts:
+            self._kept, training = [], self._training()
             steps = [_last_step(a) for a in ([training] if training.manifest.start else attempts)]
             manifests = [attempt.manifest for attempt in attempts]
             return {
@@ -151,7 +148,7 @@ class Reader(RunReader):
 
     def _attempts(self) -> list[Attempt]:
         with self._lock:
-            attempts = self._pinned or super()._attempts()
+            attempts = super()._attempts()
             for attempt in attempts:
                 attempt.place.defers = True
             return attempts

@@ -29,7 +29,7 @@ export class PlotCard extends Card {
    */
   constructor(name) {
     super(name);
-    this.host = h(".plot");
+    this.host = h(".plot", { inert: true }); // Or Bokeh's canvas would be a tab stop that does nothing.
     this.marks = h(".marks");
     this.cursor = h(".cursor", { hidden: true });
     this.brush = h(".brush", { hidden: true });

@@ -32,7 +32,7 @@ function timeTicks(start, end) {
 function logTicks(start, end) {
   const [low, high] = [Math.log10(start), Math.log10(end)];
   if (high - low < 0.8) return multiples(decimal((end - start) / 7), start, end);
-  if (high - low > 3) return multiples(Math.ceil((high - low) / 6), low, high).map((power) => 10 ** power);
+  if (high - low > 3) return multiples(Math.ceil((high - low) / 8), low, high).map((power) => 10 ** power);
   const mantissas = high - low > 2 ? [1, 3] : [1, 2, 5];
   return multiples(1, low - 1, high).flatMap((power) => mantissas.map((m) => m * 10 ** power)).filter((t) => t >= start && t <= end);
 }
