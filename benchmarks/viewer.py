@@ -7,12 +7,15 @@ A launch runs from the start of the process until a chart is on the page. Chromi
 has an empty cache and no GPU, and can reach only 127.0.0.1. The page is opened as soon as the
 server answers, and TensorBoard's as soon as it has read a series, since it would not look again for
 30 s. TensorBoard uses its Rust loader, and draws SVG. steplog's spikes are counted in screenshots.
+A live point is timed from its `step()` until the chart's hover gives it.
 """
 
 import importlib.util
 import json
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -24,7 +27,7 @@ from urllib.parse import urlencode
 import psutil
 
 from benchmarks import storage, viewer_launch, workload
-from benchmarks.processes import Failed, fresh, medians, together
+from benchmarks.processes import Failed, environment, fresh, medians, together
 from benchmarks.table import Row
 from benchmarks.viewer_launch import SPIKES, STEPS, TOOLS, fetch
 from steplog.store import Rows, Writer
@@ -59,6 +62,10 @@ def _requests(folder: str) -> dict[str, float]:
         seconds["list"], answer = _timed(url, "runs")
         _expect(len(answer["runs"]), 1000)
         seconds["summary"] = _timed(url, "summary", name="loss")[0]
+    command, start = [sys.executable, "-m", "steplog", "ls", "many"], time.perf_counter()
+    listed = subprocess.check_output(command, cwd=folder, env=environment(folder))
+    seconds["ls"] = time.perf_counter() - start
+    _expect(listed.count(b"finished"), 1000)
     with _server(folder, "wide") as (url, _):
         seconds["names"], answer = _timed(url, "names", run="wide")
         _expect(len(answer["names"]), storage.WIDE[1])
@@ -78,6 +85,9 @@ def _launches(folder: str, repeats: int) -> Iterator[Row]:
             n: partial(viewer_launch.launch, tool, folder, browser) for n, tool in tools.items()
         }
         got = medians(ways, repeats)
+        with _server(folder, "spiky") as (url, _):
+            lag = viewer_launch.lag(url, f"{folder}/spiky/live", browser)
+    yield Row("from step() to the chart, slowest of 10", lag, "s", at_most=2)
     ours, launch = got.pop("steplog"), f"{work}, launch to first chart"
     for peer in [name for name in TOOLS if name != "steplog"]:
         if peer in got:
@@ -105,6 +115,7 @@ def rows(options: Namespace) -> Iterator[Row]:
             ("memory", "10,000,000 points, the server's memory after", "MB", None),
             ("list", "1,000 runs listed, cold", "s", 1),
             ("summary", "1,000 runs, last and best of a series", "s", None),
+            ("ls", "1,000 runs, all of `steplog ls`", "s", None),
             ("names", "10,000 names listed, cold", "s", None),
             ("wide", "10,000 names, one series", "s", None),
         ):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import socket
 import struct
@@ -17,6 +18,7 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 import PIL.Image
 
+import steplog as sl
 from benchmarks import workload
 from benchmarks.processes import Failed, Figures, environment
 from steplog.store import Rows, Writer
@@ -185,6 +187,25 @@ def launch(tool: Tool, folder: str, browser: Any) -> Figures:
                 }
         except Error as error:
             raise Failed(f"{tool.package} drew no chart: {error}") from None
+
+
+def lag(url: str, path: str, browser: Any) -> float:
+    """The longest that one of ten points takes. The pauses vary where in a poll each falls."""
+    lags = []
+    with browser.new_page() as page, sl.Run(path, loggers=[], health=False) as run:
+        page.set_default_timeout(1000 * PATIENCE)
+        page.goto(f"{url}#filter=live")
+        for step in range(1, 12):
+            time.sleep(step / 15)
+            start = time.perf_counter()
+            sl.log_last("live", step)
+            run.step()
+            while not re.search(rf"Step {step}\b", page.locator("body").inner_text()):
+                if time.perf_counter() - start > PATIENCE:
+                    raise Failed(f"Step {step} did not reach the chart.")
+                page.locator(".surface").press("End")
+            lags.append(time.perf_counter() - start)
+    return max(lags[1:])  # The first includes loading the page.
 
 
 _APPEARS = """([selector, patience]) => new Promise((resolve, reject) => {
