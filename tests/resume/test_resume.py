@@ -54,6 +54,32 @@ def test_a_closing_row_gives_way_to_the_window_that_covers_it(tmp_path):
     assert stored(tmp_path) == {"loss": {4: 10, 8: 15}}
 
 
+@pytest.mark.parametrize("evaluates", [True, False])
+def test_a_loaded_window_is_stored_only_by_a_resume_with_nothing_left_to_do(evaluates, tmp_path):
+    with start(tmp_path / "elsewhere", log_every=4) as run:
+        train(run, 10, 6)
+        state = run.state_dict()
+    with start(tmp_path / "run", log_every=4) as run:
+        run.load_state_dict(state)
+        run.load_state_dict(state)
+        if evaluates:
+            with sl.group("val"):
+                sl.log_averaged("loss", 3)
+    assert stored(tmp_path / "run") == ({"val/loss": {6: 3}} if evaluates else {"loss": {6: 10}})
+
+
+def test_a_state_loaded_after_a_rewind_keeps_its_totals_without_a_warning(tmp_path, caplog):
+    with start(tmp_path / "elsewhere") as run:
+        train(run, 10, 2)
+        state = run.state_dict()
+    with start(tmp_path / "run") as run:
+        run.rewind(5)
+        run.load_state_dict(state)
+        sl.log_summed("tokens", 1, reset=False)
+        run.step()
+    assert "restart from nothing" not in caplog.text
+
+
 def test_a_rewind_in_the_process_hides_the_steps_taken_again(tmp_path):
     with start(tmp_path) as run:
         train(run, 10, 6, sparse=(2, 6))

@@ -90,8 +90,7 @@ class Adapter:
     def evaluate_at(self, step: int | None) -> None:
         """Have evaluations stored at the `step` of the weights, unless this run trained them.
 
-        The state is an empty one. Closing would store a saved state's open window as a row, and
-        `rewind` would warn of lost totals even if training then loads them.
+        The state is an empty one, since `rewind` would warn of totals that nobody has lost.
         """
         run = self.open()
         if not self._stepped and step is not None and step != run.global_step:

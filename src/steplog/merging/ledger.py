@@ -125,6 +125,7 @@ class Ledger:
         self._eras[rank] = era = self._eras[rank] + 1
         if era > self._era:
             self._restarts.setdefault(era, {})[rank] = message
+            self._catalog.totals_restart_at = None  # What is declared now follows this restart.
             if era not in self._timelines:
                 self._timelines[era] = self._new_timeline()
         if era >= self._era:
@@ -272,7 +273,7 @@ class Ledger:
                 f"{name_ranks(late)} closed the run without calling load_state_dict() or rewind(). "
                 "Rows after the restart hold the other ranks' values.",
             )
-        old.end(tuple(sorted(self.dropped)), old.windows.now.time)
+        old.end(tuple(sorted(self.dropped)), old.windows.now.time, last=False)
         for question in old.questions.values():
             self._out.append(question.answer(error="the other ranks went back to a checkpoint"))
         self._out.append(Restarted())
@@ -284,7 +285,7 @@ class Ledger:
                 f"{min(restarts)} did. Values for steps up to it are ignored; load the same "
                 "checkpoint on every rank.",
             )
-        if lowest.meters is None and lowest.step:
+        if lowest.meters is None and lowest.step and not self._restarts:
             self._catalog.totals_restart_at = lowest.step
             for spec in self._catalog.specs:
                 self._catalog.warn_of_restarted_total(spec)

@@ -67,6 +67,7 @@ class Timeline:
         self._shadow: Windows | None = None
         self._extras: list[_Extra] = []
         self._order = itertools.count()
+        self._has_extras = False
         self._writers: dict[int, dict[tuple[int, str], int]] = {}
 
     @property
@@ -101,6 +102,7 @@ class Timeline:
         self.backlog.add(self.tables.take(self.committed))
 
     def add_extra(self, rank: int, after: int, output: Merged | Write, now: float) -> None:
+        self._has_extras = True
         heapq.heappush(self._extras, _Extra(after, rank, next(self._order), now, output))
 
     def ask(self, rank: int, message: Ask, now: float) -> None:
@@ -222,13 +224,19 @@ class Timeline:
                 writers[write.step, name], kept[name] = rank, value
         return Write(write.step, write.after, write.time, kept)
 
-    def end(self, missing: tuple[int, ...], time: float, seconds: float = 0.0) -> None:
+    def end(
+        self, missing: tuple[int, ...], time: float, seconds: float = 0.0, *, last: bool = True
+    ) -> None:
         """Write the rows of the open window and of an unfinished step, which took `seconds`.
 
-        The window stays open, for a `state_dict()` that comes later.
+        The window stays open, for a `state_dict()` that comes later. `last` says that no
+        restart follows.
         """
+        # A loaded window without a step of its own belongs to a training that goes on elsewhere,
+        # unless nothing at all was left to do: a kill may have come just after the last checkpoint.
+        is_ours = self._begun is None or (last and not self._has_extras)
         ended = self.windows.fork()
-        if (row := ended.end_window()) is not None:
+        if (row := ended.end_window()) is not None and is_ours:
             row.closing, row.missing = True, missing
             self._out.append(row)
         self.release_extras(math.inf)
