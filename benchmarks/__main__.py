@@ -25,6 +25,7 @@ TOPICS = (
     "memory",
     "faults",
     "importing",
+    "runners",
 )
 PACKAGES = ("steplog", "numpy", "torch", "trackio", "tensorboard", "lightning", "torchmetrics")
 

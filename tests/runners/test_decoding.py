@@ -5,6 +5,7 @@ import itertools
 import math
 
 import pytest
+import sacrebleu
 import torch
 import transformers
 from launch import model_ranks, quiet
@@ -277,9 +278,14 @@ def test_t5_small():
     model, tokenizer = pretrained("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM)
     texts = ["Thank you.", "The house is wonderful.", "We measured the loss on three machines."]
     prompts = tokenizer([f"translate English to German: {text}" for text in texts])["input_ids"]
-    found = assert_decodes_like_generate(model, prompts, tokens=20)
-    text = tokenizer.decode(found["greedy"][1], skip_special_tokens=True)
-    assert text == "Das Haus ist wunderbar."
+    assert_decodes_like_generate(model, prompts, tokens=20)
+
+    example = {"input_ids": prompts[1], "target": "Das Haus ist wunderbar."}
+    runner = BeamSearchRunner(
+        postprocess=lambda ids: tokenizer.batch_decode(ids, skip_special_tokens=True)
+    )
+    found = evaluate(model, [example], runner, scores={"bleu": sacrebleu.corpus_bleu})
+    assert found.scores == {"beam/bleu": pytest.approx(100)}
 
 
 @pytest.mark.gpu

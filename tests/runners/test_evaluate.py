@@ -215,6 +215,13 @@ def test_a_dataloader_is_read_whole_and_in_order(model, data):
     assert found.tolist() == model(data.tensors[0]).argmax(1).tolist()
 
 
+def test_a_model_that_works_in_place_leaves_the_dataset_and_the_references_alone():
+    dataset = TensorDataset(torch.ones(5), torch.arange(5.0))
+    scores = {"gap": lambda outputs, references: (references - outputs).sum()}
+    found = evaluate(torch.Tensor.neg_, dataset, RegressionRunner("y"), scores=scores, batch_size=2)
+    assert (found.scores, dataset.tensors[0].tolist()) == ({"y/gap": 15}, [1] * 5)
+
+
 def test_inputs_and_targets_can_be_named():
     examples = [{"id": "x", "a": 5.0, "b": 2.0, "gold": 1.0}]
     runner = RegressionRunner(decoder=ModelPart(inputs=["a", "b"], data_id="gold"))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -87,22 +88,26 @@ class ClassificationRunner(Runner):
     class Executable(BaseRunner.Executable["ClassificationRunner"]):
         def collect_results(self, results: list[dict[str, Any]]) -> None:
             scores = mean_probability([_class_scores(each["logits"]) for each in results])
-            labels, mask = scores.argmax(-1), results[0]["mask"]
-            losses, weight = [], None
+            labels, mask = scores.argmax(-1).cpu(), results[0]["mask"]
+            losses: list[Any] = []
+            weight = None
             if self.compute_losses:
                 targets = _class_targets(results[0]["loss"], scores)
                 if mask is not None and mask.shape == targets.shape:
                     targets = targets.masked_fill(mask == 0, IGNORED)
-                counted = targets != IGNORED
-                picked = scores.gather(-1, targets.masked_fill(~counted, 0).unsqueeze(-1))
-                rows = [-picked.squeeze(-1).masked_fill(~counted, 0), labels == targets, counted]
-                loss, hits, weight = torch.stack(rows).flatten(1).cpu().double().sum(1).tolist()
+                each = functional.nll_loss(
+                    scores.flatten(0, -2), targets.flatten(), reduction="none"
+                )
+                expected = targets.cpu().numpy()
+                loss = each.cpu().numpy().sum(dtype=np.float64)
+                hits = np.count_nonzero(labels.numpy() == expected)
+                weight = np.count_nonzero(expected != IGNORED)
                 losses = [loss / weight, hits / weight] if weight else [math.nan] * 2
             runner = self.executor
             if runner.probabilities:
                 outputs = _unpadded(scores.exp(), mask)
             elif labels.ndim == 1:
-                outputs = on_host(labels)
+                outputs = labels.numpy()
             else:
                 outputs = [row[..., 0] for row in _unpadded(labels.unsqueeze(-1), mask)]
             self.set_result(runner.finished(outputs), losses, None, None, None, weight)
@@ -138,7 +143,7 @@ def _class_scores(logits: torch.Tensor) -> torch.Tensor:
 
 def _class_targets(targets: Any, scores: torch.Tensor) -> torch.Tensor:
     found = torch.as_tensor(targets, device=scores.device)
-    if found.numel() != scores[..., 0].numel():
+    if found.numel() != scores.shape[:-1].numel():
         raise ValueError(
             f"Got targets of shape {tuple(found.shape)} for logits of shape {tuple(scores.shape)}. "
             "Pass one class index for each row of logits, whose last dimension is the classes."

@@ -114,9 +114,13 @@ class Turns:
         self._compare(total, lambda: self._dataset[0])
         firsts = range(start, total + start, span)
         indices = (list(range(first, min(first + self._size, total))) or [0] for first in firsts)
-        batches = DataLoader(
-            self._dataset, batch_sampler=indices, collate_fn=self._collate, **self._loader
-        )
+        batches: Iterable[Batch]
+        if type(self._dataset) is torch_data.TensorDataset and self._collate.is_default:
+            batches = (self._collate.rows(self._dataset.tensors, each) for each in indices)
+        else:
+            batches = DataLoader(
+                self._dataset, batch_sampler=indices, collate_fn=self._collate, **self._loader
+            )
         for first, batch in zip(firsts, batches, strict=True):
             self.seen = min(self.seen + span, total)
             yield batch, first < total

@@ -101,6 +101,14 @@ class Collator:
     ) -> None:
         """`data_ids` name the targets, and `scored` those of them that are kept as references."""
         self._function, self._data_ids, self._scored = function, data_ids, scored
+        self.is_default = function is None
+
+    def rows(self, tensors: Sequence[torch.Tensor], indices: list[int]) -> Batch:
+        """Make the batch of a TensorDataset's consecutive examples, without taking them apart."""
+        data = [each[indices[0] : indices[-1] + 1].clone() for each in tensors]
+        keys = {data_id: target_key(data, data_id) for data_id in self._scored}
+        references = {i: on_host(data[key]) for i, key in keys.items() if isinstance(key, int)}
+        return Batch(data, len(indices), None, references)
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
         if self._function is None:
@@ -120,6 +128,8 @@ def to_device(data: Any, device: torch.device | None) -> Any:
     """Return a batch with its tensors on `device`."""
     if isinstance(data, torch.Tensor):
         return data if device is None else data.to(device, non_blocking=device.type == "cuda")
+    if data is None:
+        return None
     if isinstance(data, Mapping):
         return {key: to_device(item, device) for key, item in data.items()}
     if isinstance(data, list | tuple):

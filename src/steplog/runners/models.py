@@ -112,9 +112,10 @@ def arguments(
         is_placed = given is not None and "position_ids" in names and is_causal_lm(model)
         if is_placed and given.ndim == 2 and not given[:, 0].all():  # padded on the left
             named.setdefault("position_ids", (given.long().cumsum(1) - 1).clamp(min=0))
-        key = target_key(batch, None)
-        if is_encoder_decoder(model) and "decoder_input_ids" not in named and key is not None:
-            named["labels"] = batch[key]  # from which the model makes its decoder's input
+        if is_encoder_decoder(model) and "decoder_input_ids" not in named:
+            key = target_key(batch, None)
+            if key is not None and isinstance(batch[key], torch.Tensor):
+                named["labels"] = batch[key]  # from which the model makes its decoder's input
     return args, named
 
 
@@ -249,4 +250,5 @@ class ModelPart(GenericModelPart):
             mask: torch.Tensor | None = context[self.mask]
             return mask
         key = target_key(context.batch, self.data_id)
-        return None if key is None else context.batch[key] != IGNORED
+        targets = None if key is None else context.batch[key]
+        return targets != IGNORED if isinstance(targets, torch.Tensor) else None
