@@ -20,6 +20,11 @@ GIVEN = {
         os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
         os.environ.update(dict.fromkeys(["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"], os.getcwd()))
         os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+    """,
+    "docs/frameworks.md": """
+        import os
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     """,
     "docs/ranks.md": """
         from torch.nn import Linear
