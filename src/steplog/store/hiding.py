@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from steplog.store.schema import (
     MANIFEST,
     ROWS,
     Manifest,
+    Start,
     attempts_in,
     decode_manifest,
     segments_in,
@@ -104,3 +106,17 @@ def _heads_backwards(journal: bytes) -> Iterator[tuple[int, bool]]:
             continue
         if len(head.values) > len("{}"):
             yield head.step, head.closing and head.source == "window"
+
+
+def describe_hiding(dir: Path, number: int, start: Start) -> str:
+    """Return what the user is told once an attempt is known to hide something."""
+    kept = "Nothing is deleted: series(name, attempt=...) still reads them."
+    if start.step is None:
+        return (
+            f"Attempt {number} in {dir} starts afresh and hides the points of earlier attempts. "
+            f"{kept} To continue a run, call load_state_dict or rewind, or pass append=True."
+        )
+    return (
+        f"Attempt {number} in {dir} resumes from step {start.step} and hides the points of "
+        f"earlier attempts that it covers again. {kept}"
+    )

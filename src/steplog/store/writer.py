@@ -31,7 +31,7 @@ from steplog.store.disk import AttemptFiles
 from steplog.store.encoding import encode_log, encode_rows
 from steplog.store.files import LocalFolder
 from steplog.store.git import current_commit
-from steplog.store.hiding import search_hidden
+from steplog.store.hiding import describe_hiding, search_hidden
 from steplog.store.image import Image
 from steplog.store.rows import Rows
 from steplog.store.schema import (
@@ -428,7 +428,7 @@ class Writer:
         with suppress(OSError):
             for found in search_hidden(LocalFolder(str(self._dir)), number, manifest):
                 if found:
-                    self._say("hidden", _hiding(self._dir, number, start))
+                    self._say("hidden", describe_hiding(self._dir, number, start))
                 if found or self._done.is_set():
                     return
 
@@ -447,16 +447,3 @@ def _absorb(last: _Item, item: _Item) -> bool:
     last.count += item.count
     last.size += item.size
     return True
-
-
-def _hiding(dir: Path, number: int, start: Start) -> str:
-    kept = "Nothing is deleted: series(name, attempt=...) still reads them."
-    if start.step is None:
-        return (
-            f"Attempt {number} in {dir} starts afresh and hides the points of earlier attempts. "
-            f"{kept} To continue a run, call load_state_dict or rewind, or pass append=True."
-        )
-    return (
-        f"Attempt {number} in {dir} resumes from step {start.step} and hides the points of "
-        f"earlier attempts that it covers again. {kept}"
-    )
