@@ -1,6 +1,13 @@
+import signal
+
 import pytest
 
 from steplog.recording import process
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -131,7 +131,8 @@ def test_a_nan_names_its_rank_and_stays_in_its_window(tmp_path):
                 sl.log_averaged("loss", loss)
                 run.step()
 
-    quiet(ranks(2, train))
+    said = [each.stderr for each in ranks(2, train)]
+    assert said == ['steplog: "loss" first became NaN at step 2 on rank 1.\n', ""]
     loss = sl.open_run(tmp_path).series("loss")
     np.testing.assert_equal(loss.values, [math.nan, 1])
     assert loss.high_rank[0] == 1
