@@ -9,14 +9,17 @@ import sacrebleu
 import torch
 import transformers
 from launch import model_ranks, quiet
+from sklearn.metrics import accuracy_score
 from torch import nn
 
+import steplog as sl
 from steplog.runners import (
     BeamSearchRunner,
     ClassificationRunner,
     GreedyRunner,
     PerplexityRunner,
     TensorRunner,
+    Trainer,
     evaluate,
 )
 
@@ -95,6 +98,13 @@ def tiny(kind):
     if kind == "gpt2":
         config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, **ids)
         model = transformers.GPT2LMHeadModel(config)
+    elif kind == "mamba":
+        config = transformers.MambaConfig(hidden_size=16, num_hidden_layers=2, state_size=4, **ids)
+        model = transformers.MambaForCausalLM(config)
+    elif kind == "bart":  # It cannot be told the positions of its tokens.
+        sizes = {"d_model": 16, "decoder_layers": 2, "encoder_layers": 2, "decoder_ffn_dim": 16}
+        config = transformers.BartConfig(forced_eos_token_id=None, **sizes, **ids)
+        model = transformers.BartForCausalLM(config)
     elif kind == "llama":
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
         model = transformers.LlamaForCausalLM(
@@ -148,6 +158,25 @@ def assert_decodes_like_generate(model, prompts, penalty=1.0, tokens=12, members
 def test_decoding_is_generates_token_for_token(kind, penalty, members):
     found = assert_decodes_like_generate(tiny(kind), PROMPTS, penalty, members=members)
     assert len({tuple(each) for each in found["greedy"]}) > 1
+
+
+@pytest.mark.parametrize("kind", ["mamba", "bart"])
+def test_models_that_take_no_positions_decode_like_generate(kind):
+    assert_decodes_like_generate(tiny(kind), PROMPTS, tokens=6)  # a ragged batch, and one prompt
+
+
+def test_a_language_models_accuracy_and_loss_are_of_the_next_token():
+    model, examples = tiny("gpt2"), [{"input_ids": p, "labels": p} for p in PROMPTS]
+    hits = [
+        guess == token
+        for p in PROMPTS
+        for guess, token in zip(
+            model(torch.tensor([p])).logits[0].argmax(1).tolist(), p[1:], strict=False
+        )
+    ]
+    found = evaluate(model, examples, ClassificationRunner(), scores={"sk": accuracy_score})
+    assert found.losses["labels/loss"] == pytest.approx(own_loss(model, examples), rel=1e-5)
+    assert found.losses["labels/accuracy"] == found.scores["labels/sk"] == sum(hits) / len(hits)
 
 
 def test_with_a_cache_the_model_gets_each_token_once():
@@ -227,15 +256,23 @@ def test_an_encoders_and_a_decoders_tensors_each_have_their_own_length():
     assert [list(map(len, found[name])) for name in "abc"] == [[2, 1], [2, 1], [1, 2]]
 
 
-def test_a_classifier_is_given_the_mask_of_the_padding():
+@pytest.mark.parametrize("kind", ["Bert", "Llama"])
+def test_padding_changes_a_classifiers_loss_neither_in_evaluation_nor_in_training(kind, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 12}
-    config = transformers.BertConfig(intermediate_size=8, initializer_range=1.0, **sizes)
-    model = transformers.BertForSequenceClassification(config).eval()
-    examples = [{"input_ids": p, "label": len(p) % 2, "text": "unused"} for p in PROMPTS]
+    sizes |= {"intermediate_size": 8, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = getattr(transformers, f"{kind}Config")(initializer_range=1.0, pad_token_id=1, **sizes)
+    model = getattr(transformers, f"{kind}ForSequenceClassification")(config)
+    examples = [{"input_ids": p, "labels": len(p) % 2} for p in PROMPTS]
     losses = [model(torch.tensor([p]), labels=torch.tensor([len(p) % 2])).loss for p in PROMPTS]
-    found = evaluate(model, examples, ClassificationRunner()).losses["labels/loss"]
-    assert found == pytest.approx(sum(losses).item() / len(losses), rel=1e-4)
+    expected = pytest.approx(sum(losses).item() / len(losses), rel=1e-4)
+    with_text = [each | {"text": "unused"} for each in examples]
+    assert evaluate(model, with_text, ClassificationRunner()).losses["labels/loss"] == expected
+    with sl.Run(tmp_path, loggers=[], health=False) as run:
+        optimizer = torch.optim.SGD(model.parameters())
+        trainer = Trainer(run, model, optimizer, lambda model, batch: model(**batch).loss)
+        trainer.fit(examples, steps=1, batch_size=5)
+        assert run.compute()["train/loss"] == expected
 
 
 def test_sharded_hugging_face_models_decode_on_uneven_ranks():

@@ -1,6 +1,7 @@
 """`evaluate` and the one-pass runners, in one process."""
 
 import copy
+import dataclasses
 import gc
 import itertools
 import json
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from launch import stored
+from sklearn import metrics
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
@@ -91,6 +93,71 @@ def test_padding_reaches_neither_outputs_nor_losses(form, batch_size):
     assert list(map(len, outputs["logits"])) == [3, 1, 2]
     assert found.losses["predictions/mse"] == pytest.approx(9 / 6)
     assert found.losses["labels/accuracy"] == pytest.approx(5 / 6)
+
+
+@pytest.mark.parametrize(("shape", "class_dim"), [((5, 3, 3, 3), None), ((5, 3, 3), 1)])
+def test_channels_first_logits_and_an_ignored_label_are_torchs(shape, class_dim):
+    torch.manual_seed(0)
+    logits, labels = torch.randn(shape), torch.randint(4, (5, *shape[2:]))
+    runner = ClassificationRunner(class_dim=class_dim, ignore_index=3)
+    scores = {"sk": metrics.accuracy_score}
+    found = evaluate(nn.Identity(), TensorDataset(logits, labels), runner, scores=scores)
+    loss = functional.cross_entropy(logits, labels, ignore_index=3).item()
+    accuracy = (logits.argmax(1) == labels)[labels != 3].double().mean().item()
+    expected = {"labels/loss": loss, "labels/accuracy": accuracy, "labels/sk": accuracy}
+    assert found.losses | found.scores == pytest.approx(expected)
+
+
+def test_a_librarys_score_gets_only_the_tokens_that_count():
+    table = nn.Embedding.from_pretrained(torch.eye(2))
+    examples, scores = [([0, 1, 1], [0, -100, 0]), ([1], [1])], {"sk": metrics.accuracy_score}
+    found = evaluate(table, examples, ClassificationRunner(), scores=scores)
+    assert found.scores == pytest.approx({"labels/sk": 2 / 3})
+
+
+def test_a_binary_score_gets_the_probability_of_class_one():
+    examples = [(0.5, 0), (-1.0, 0), (0.0, 1), (2.0, 1)]
+    runner, scores = ClassificationRunner(probabilities=True), {"auc": metrics.roc_auc_score}
+    assert evaluate(lambda x: x, examples, runner, scores=scores).scores == {"labels/auc": 0.75}
+
+
+def test_the_padding_of_targets_alone_does_not_count():
+    examples = [([1.0, 1.0], [3.0, 3.0]), ([1.0, 1.0], [3.0])]
+    assert evaluate(abs, examples, RegressionRunner("y")).losses["y/mse"] == 4
+
+
+def test_unshifted_targets_that_equal_the_input_are_pointed_out():
+    examples = [{"input_ids": [0, 1, 1], "labels": [0, 1, 1]}]
+    with pytest.warns(UserWarning, match="shift=True"):
+        evaluate(nn.Embedding(2, 2), examples, PerplexityRunner())
+
+
+def test_examples_may_be_dataclasses_of_numpy_doubles():
+    example = dataclasses.make_dataclass("Example", ["features", "label"])(np.ones(2), 5.0)
+    model = nn.Sequential(nn.Linear(2, 1, bias=False))
+    model.register_forward_hook(lambda _, args, output: output.squeeze())
+    nn.init.ones_(model[0].weight)
+    found = evaluate(model, [example] * 3, RegressionRunner("y"), batch_size=2)
+    assert (found.outputs["y"].tolist(), found.losses["y/mae"]) == ([2, 2, 2], 3)
+
+
+def test_a_forward_with_keyword_arguments_gets_the_other_tensors():
+    examples = [{"x": 1.0, "extra": 2.0, "y": 3.0}]
+    found = evaluate(lambda x, **more: x + more["extra"], examples, RegressionRunner("y"))
+    assert found.losses["y/mse"] == 0
+
+
+def test_a_modules_forward_method_is_run_in_eval_mode_too(data):
+    norm = nn.BatchNorm1d(4)
+    evaluate(norm.forward, data, LogitsRunner())
+    assert norm.num_batches_tracked == 0
+
+
+def test_a_compiled_models_submodule_can_be_read(model, data):
+    compiled = torch.compile(model, backend="eager")
+    evaluate(compiled, data, LogitsRunner())
+    found = evaluate(compiled, data, TensorRunner("hidden", "0")).outputs["hidden"]
+    np.testing.assert_allclose(found, model[0](data.tensors[0]).detach(), atol=1e-6)
 
 
 def test_runners_share_one_forward_pass(model, data):
@@ -229,7 +296,8 @@ def test_inputs_and_targets_can_be_named():
 
 
 def test_an_empty_dataset_gives_no_number(model):
-    found = evaluate(model, [], ClassificationRunner(), scores={"n": lambda a, b: 1})
+    with pytest.warns(UserWarning, match="no examples"):
+        found = evaluate(model, [], ClassificationRunner(), scores={"n": lambda a, b: 1})
     assert (found.outputs, found.losses, found.scores) == ({"labels": []}, {}, {})
 
 
@@ -268,6 +336,10 @@ def test_progress_counts_examples(monkeypatch, capsys, model, data, shown):
         ({"scores": {"f": 0.5}}, "must be callable"),
         ({"scores": {"f": lambda a, b: "good"}}, "must be a number"),
         ({"model": []}, "ensemble is empty"),
+        ({"dataset": [(torch.zeros(4), "cat")]}, "Pass class indices"),
+        ({"dataset": [(torch.zeros(4), 0.5)]}, "not whole numbers"),
+        ({"dataset": [(torch.zeros(4), 255)]}, "ignore_index=255"),
+        ({"dataset": [(torch.zeros(4), [0, 1, 1])]}, "class_dim"),
         ({"batch_size": 0}, "batch_size must be 1 or more"),
         ({"dataset": {"x": [1]}}, "expected a dataset"),
         ({"dataset": torch.zeros(3, 4)}, "compute_losses=False"),

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -114,6 +115,7 @@ def test_every_example_counts_once_and_in_order_even_if_a_rank_gets_nothing(tmp_
     cases = [(n, size, kind) for n in (0, 1, 5, 50) for size in (1, 4) for kind in (list, iter)]
 
     def job(rank):
+        warnings.filterwarnings("ignore", "evaluate: the dataset has no examples")
         found = []
         for length, size, kind in cases:
             examples = kind([(float(i), 0.0) for i in range(length)])
@@ -174,6 +176,18 @@ def test_sharded_decoders_do_not_hang_when_ranks_end_in_different_rounds():
     sequences = [[*range(start + 1, 12), 0] for start in (10, 2, 8)]
     alone = evaluate(counter(), [[10], [2], [8]], BeamSearchRunner(end_token=0, beams=2)).outputs
     assert quiet(model_ranks(2, job)) == [{"greedy": sequences} | alone] * 2
+
+
+def test_all_ranks_use_rank_zeros_batch_statistics_and_keep_their_own():
+    def job(rank):
+        norm = nn.BatchNorm1d(1)
+        norm.running_mean += rank + 1
+        found = evaluate(
+            norm, torch.ones(2, 1), RegressionRunner(), batch_size=1, compute_losses=False
+        )
+        return found.outputs["predictions"].tolist(), norm.running_mean.item()
+
+    assert quiet(model_ranks(2, job)) == [([0, 0], 1), ([0, 0], 2)]
 
 
 def test_one_rank_may_evaluate_alone(tmp_path):

@@ -1,11 +1,14 @@
+import contextlib
 import copy
 import logging
 import os
 import re
 import shutil
 import signal
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from launch import model_ranks, script, stored
@@ -29,7 +32,10 @@ def network(dropout=0.0):
 
 def token_loss(model, batch):
     x, y = batch
-    return functional.cross_entropy(model(x).flatten(0, 1), y.flatten()), (y != -100).sum()
+    logits = model(x).flatten(0, 1)
+    losses = functional.cross_entropy(logits, y.flatten().clamp(min=0), reduction="none")
+    counted = (y != -100).flatten()
+    return (losses * counted).sum() / counted.sum(), counted.sum()
 
 
 def sharded(model):
@@ -50,7 +56,7 @@ def quiet_run(folder, **options):
 
 @pytest.mark.parametrize(
     ("world_size", "accumulate", "wrap"),
-    [(1, 1, None), (1, 13, None), (2, 3, None), (3, 2, "ddp"), (2, 2, "fsdp")],
+    [(1, 1, None), (1, 13, None), (2, 3, None), (3, 4, "ddp"), (2, 6, "fsdp")],
 )
 def test_gradients_and_the_logged_loss_are_one_large_batchs(world_size, accumulate, wrap, tmp_path):
     def job(rank):
@@ -79,6 +85,11 @@ def test_gradients_and_the_logged_loss_are_one_large_batchs(world_size, accumula
     assert kept["train/samples"] == {1: 13, 2: 26, 3: 39}
 
 
+class Shuffling:
+    def __iter__(self):
+        return (EXAMPLES[index] for index in torch.randperm(len(EXAMPLES)))
+
+
 class Killer(sl.Callback):
     def __init__(self, step):
         self.step = step
@@ -92,13 +103,13 @@ def fit_twelve_steps(rank, folder, killed_at=None, dropout=0.3, stream=False, wr
     model = (wrap or copy.copy)(network(dropout))
     torch.manual_seed(rank + 1)
     optimizer = torch.optim.AdamW(model.parameters(), 0.3)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.8)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 10))
     with quiet_run(folder, log_every=3) as run:
         trainer = Trainer(
             run, model, optimizer, token_loss, scheduler=scheduler, callbacks=[Killer(killed_at)]
         )
         trainer.fit(
-            dict(enumerate(EXAMPLES)).values() if stream else EXAMPLES,
+            Shuffling() if stream else EXAMPLES,
             steps=12,
             batch_size=6,
             accumulate=2,
@@ -132,6 +143,23 @@ def test_kills_and_resumes_reproduce_the_uninterrupted_run(world_size, options, 
     attempt("killed")
     assert curves(tmp_path / "killed") == curves(tmp_path / "straight")
     assert list(stored(tmp_path / "killed")["train/loss"]) == [3, 6, 9, 12]
+
+
+def test_ranks_keep_equal_whatever_the_optimizer_holds_and_resume_it(tmp_path):
+    def job(rank):
+        for steps in (1, 2):
+            model = Climb()
+            outside, rare, unused = (nn.Parameter(torch.tensor(rank + 0.0)) for _ in range(3))
+
+            def loss(_, x, model=model, outside=outside, rare=rare):
+                return -(model.height + outside) * x.mean() - (rare if 3 in x else 0)
+
+            optimizer = torch.optim.SGD([model.height, outside, rare, unused], 1.0)
+            with quiet_run(tmp_path) as run:
+                Trainer(run, model, optimizer, loss).fit([1.0, 3.0], steps=steps, batch_size=2)
+        return model.height.item(), outside.item(), rare.item(), unused.grad
+
+    assert [each.value for each in model_ranks(2, job)] == [(4, 4, 1, None)] * 2
 
 
 def test_a_resume_may_have_another_number_of_ranks(tmp_path):
@@ -178,6 +206,39 @@ def test_the_best_checkpoint_is_kept_across_a_resume(goal, best, tmp_path):
     assert len(trainer.parameterizeds) == 1
     assert stored(tmp_path)["val/y/mae"] == {2: 2, 4: 0, 6: 2, 8: 4, 9: 5}
     assert (height(tmp_path, "best"), height(tmp_path, "last")) == (best, 9)
+
+
+def test_two_trainers_of_one_run_each_resume_their_own_phase(tmp_path):
+    for last in (5, 7, 7):
+        with quiet_run(tmp_path) as run:
+            first = climbing(run)
+            model = first.model
+            second = Trainer(
+                run, model, torch.optim.SGD(model.parameters(), 10), lambda m, _: -m.height
+            )
+            climb(first, 3)
+            climb(second, last)
+    assert (model.height.item(), second.evaluation.losses["y/mae"]) == (43, 39)
+    assert list(stored(tmp_path)["train/loss"].values()) == [0, -1, -2, -3, -13, -23, -33]
+
+
+def test_a_part_that_was_frozen_in_eval_mode_stays_so(tmp_path):
+    with quiet_run(tmp_path) as run:
+        trainer = climbing(run)
+        trainer.model.frozen = nn.Dropout().eval()
+        climb(trainer, 3)
+    assert (trainer.model.training, trainer.model.frozen.training) == (True, False)
+
+
+def test_a_state_that_torch_would_not_load_is_named_at_once_and_at_the_resume(tmp_path, caplog):
+    for steps in (2, 4):
+        with quiet_run(tmp_path) as run, contextlib.ExitStack() as stack:
+            trainer = climbing(run)
+            trainer.optimizer.param_groups[0]["note"] = Fraction(1, 2)
+            if steps == 4:
+                stack.enter_context(pytest.raises(ValueError, match=r"Fraction.*add_safe_globals"))
+            climb(trainer, steps)
+    assert "add_safe_globals" in caplog.text
 
 
 def test_a_save_that_fails_leaves_the_older_checkpoint_and_warns_once(
@@ -244,6 +305,7 @@ def test_a_callbacks_error_ends_the_fit_and_a_loggers_does_not(tmp_path, caplog)
     with pytest.raises(KeyError), quiet_run(tmp_path / "b") as run:
         climb(climbing(run, callbacks=[callback, Broken()]), 3)
     assert heard[-2:] == ["fit_exception", "finalize"]
+    assert stored(tmp_path / "b")["train/loss"] == {1: 0}  # The weights have taken that step.
 
 
 def test_what_a_callback_logs_belongs_to_the_step_and_sees_its_gradients(tmp_path):

@@ -5,19 +5,14 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("steplog.runners needs PyTorch: pip install torch") from error
 
-from steplog.runners.basic import (
-    ClassificationRunner,
-    LogitsRunner,
-    PerplexityRunner,
-    RegressionRunner,
-    TensorRunner,
-)
+from steplog.runners.classes import ClassificationRunner, PerplexityRunner
 from steplog.runners.decoding import BeamSearchRunner, GreedyRunner
 from steplog.runners.evaluation import Evaluation, evaluate
 from steplog.runners.executors import BaseRunner, GraphExecutor
 from steplog.runners.models import ModelPart
 from steplog.runners.parts import Context, GenericModelPart, value
 from steplog.runners.results import ExecutionResult, reduce_execution_results
+from steplog.runners.tensors import LogitsRunner, RegressionRunner, TensorRunner
 from steplog.runners.trainer import Trainer
 
 __all__ = [

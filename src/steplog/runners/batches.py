@@ -6,10 +6,11 @@ b % world_size. Every rank takes equally many *turns*; in the last, some have no
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,7 @@ class Turns:
         self,
         dataset: Any,
         batch_size: int | None,
-        collate_fn: Callable[[Any], Any] | None,
-        data_ids: Sequence[Any],
-        scored: Sequence[Any],
+        collator: Collator,
         rank: int,
         world_size: int,
     ) -> None:
@@ -81,14 +80,15 @@ class Turns:
         if isinstance(loader := dataset, DataLoader):
             _check_loader(loader)
             dataset, batch_size = loader.dataset, batch_size or loader.batch_size
-            collate_fn = collate_fn or loader.collate_fn
+            if collator.function is None and loader.collate_fn is not torch_data.default_collate:
+                collator = dataclasses.replace(collator, function=loader.collate_fn)
             self._loader = {
                 name: getattr(loader, name)
                 for name in ("num_workers", "worker_init_fn", "pin_memory")
             }
         self._size = positive("evaluate", "batch_size", 32 if batch_size is None else batch_size)
         self._dataset = dataset
-        self._collate = Collator(collate_fn, data_ids, scored)
+        self._collate = collator
         self._rank, self._world_size = rank, world_size
         #: The number of examples, if it is known.
         self.total = length_of("evaluate", dataset)
@@ -115,7 +115,7 @@ class Turns:
         firsts = range(start, total + start, span)
         indices = (list(range(first, min(first + self._size, total))) or [0] for first in firsts)
         batches: Iterable[Batch]
-        if type(self._dataset) is torch_data.TensorDataset and self._collate.is_default:
+        if type(self._dataset) is torch_data.TensorDataset and self._collate.function is None:
             batches = (self._collate.rows(self._dataset.tensors, each) for each in indices)
         else:
             batches = DataLoader(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,14 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from steplog.runners.models import IGNORED, TARGET_KEYS, target_key
+from steplog.runners.parts import Padding
 from steplog.runners.results import on_host
 
 
 class Batch(NamedTuple):
     data: Any
     size: int
-    #: Which positions of the first input are no padding, if `collate` had to pad it.
-    mask: torch.Tensor | None
+    padding: Padding
     #: By data id: each example's targets as the dataset has them, so without padding.
     references: dict[Any, Any]
 
@@ -55,11 +56,15 @@ def _column(items: Sequence[Any], padding: int) -> tuple[Any, torch.Tensor | Non
     return padded, (torch.arange(padded.shape[1]) < lengths[:, None]).long()
 
 
-def collate(examples: Sequence[Any], data_ids: Sequence[Any] = ()) -> tuple[Any, Any]:
-    """Stack tuples, mappings or arrays, and return them with the first input's mask or None.
+def collate(
+    examples: Sequence[Any], pad_token: int, data_ids: Sequence[Any]
+) -> tuple[Any, Padding]:
+    """Stack tuples, mappings, dataclasses or arrays, padding sequences on the right.
 
-    Sequences of unequal length are padded on the right: targets with -100, and the rest with 0.
+    Targets get -100, token ids `pad_token`, and the rest 0. `input_ids` get an `attention_mask`.
     """
+    if dataclasses.is_dataclass(examples[0]):
+        examples = list(map(_as_mapping, examples))
     first = examples[0]
     keys: Sequence[Any]
     if isinstance(first, Mapping):
@@ -69,20 +74,28 @@ def collate(examples: Sequence[Any], data_ids: Sequence[Any] = ()) -> tuple[Any,
         places = [place for place in data_ids if isinstance(place, int)] or [-1]
         targets = {place % len(first) for place in places if len(first) > 1}
     else:
-        return _column(examples, 0)
-    columns = {
-        key: _column([each[key] for each in examples], IGNORED if key in targets else 0)
-        for key in keys
-    }
-    inputs = [
-        mask
-        for key, (data, mask) in columns.items()
-        if key not in targets and isinstance(data, torch.Tensor) and data.ndim > 1
-    ]
-    mask = columns["input_ids"][1] if "input_ids" in columns else inputs[0] if inputs else None
-    if isinstance(first, Mapping):
-        return {key: data for key, (data, _) in columns.items()}, mask
-    return [data for data, _ in columns.values()], mask
+        data, mask = _column(examples, pad_token)
+        return data, Padding(mask)
+    paddings = dict.fromkeys((0, "input_ids", "decoder_input_ids"), pad_token)
+    paddings |= dict.fromkeys(targets, IGNORED)
+    columns = {key: _column([e[key] for e in examples], paddings.get(key, 0)) for key in keys}
+    batch = {key: data for key, (data, _) in columns.items()}
+    masks = {k: mask for k, (data, mask) in columns.items() if getattr(data, "ndim", 0) > 1}
+    of_inputs = next((mask for key, mask in masks.items() if key not in targets), None)
+    of_targets = next((mask for key, mask in masks.items() if key in targets), None)
+    if "input_ids" in masks:
+        of_inputs = masks["input_ids"]
+        whole = torch.ones_like(batch["input_ids"]) if of_inputs is None else of_inputs
+        batch.setdefault("attention_mask", whole)
+    return batch if isinstance(first, Mapping) else [*batch.values()], Padding(
+        of_inputs, of_targets
+    )
+
+
+def _as_mapping(example: Any) -> Any:
+    if not dataclasses.is_dataclass(example):
+        return example
+    return {field.name: getattr(example, field.name) for field in dataclasses.fields(example)}
 
 
 def _is_flat(example: list[Any]) -> bool:
@@ -90,38 +103,35 @@ def _is_flat(example: list[Any]) -> bool:
     return all(isinstance(item, int | float) for item in example)
 
 
+@dataclasses.dataclass(frozen=True)
 class Collator:
     """A class, since a DataLoader's workers may need to pickle it."""
 
-    def __init__(
-        self,
-        function: Callable[[Any], Any] | None,
-        data_ids: Sequence[Any] = (),
-        scored: Sequence[Any] = (),
-    ) -> None:
-        """`data_ids` name the targets, and `scored` those of them that are kept as references."""
-        self._function, self._data_ids, self._scored = function, data_ids, scored
-        self.is_default = function is None
+    function: Callable[[Any], Any] | None
+    pad_token: int
+    #: The names of the targets, and those of them that are kept as references.
+    data_ids: Sequence[Any] = ()
+    scored: Sequence[Any] = ()
 
     def rows(self, tensors: Sequence[torch.Tensor], indices: list[int]) -> Batch:
         """Make the batch of a TensorDataset's consecutive examples, without taking them apart."""
         data = [each[indices[0] : indices[-1] + 1].clone() for each in tensors]
-        keys = {data_id: target_key(data, data_id) for data_id in self._scored}
+        keys = {data_id: target_key(data, data_id) for data_id in self.scored}
         references = {i: on_host(data[key]) for i, key in keys.items() if isinstance(key, int)}
-        return Batch(data, len(indices), None, references)
+        return Batch(data, len(indices), Padding(), references)
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
-        if self._function is None:
-            data, mask = collate(examples, self._data_ids)
+        if self.function is None:
+            data, padding = collate(examples, self.pad_token, self.data_ids)
         else:
-            data, mask = self._function(examples), None
+            data, padding = self.function(examples), Padding()
         references = {}
-        for data_id in self._scored:
-            if (key := target_key(examples[0], data_id)) is not None:
-                references[data_id] = [on_host(example[key]) for example in examples]
+        for data_id in self.scored:
+            if (key := target_key(_as_mapping(examples[0]), data_id)) is not None:
+                references[data_id] = [on_host(_as_mapping(example)[key]) for example in examples]
             elif (key := target_key(data, data_id)) is not None:
                 references[data_id] = on_host(data[key])
-        return Batch(data, len(examples), mask, references)
+        return Batch(data, len(examples), padding, references)
 
 
 def to_device(data: Any, device: torch.device | None) -> Any:

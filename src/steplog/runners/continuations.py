@@ -143,7 +143,8 @@ class _Causal(_Cached):
     def _call(self, ids: torch.Tensor, **options: Any) -> Any:
         if "position_ids" in self._takes:
             options["position_ids"] = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        return self._model(input_ids=ids, attention_mask=self._mask, **options)
+            options["attention_mask"] = self._mask
+        return self._model(input_ids=ids, **options)
 
     def extend(self, parents: torch.Tensor | None, tokens: torch.Tensor) -> None:
         super().extend(parents, tokens)
@@ -214,10 +215,15 @@ def begin(
             source.pop(name, None)
         return _EncoderDecoder(model, source, start)
     if is_causal_lm(model):
-        return _Causal(model, *_prompts(model, batch, inputs, mask))
+        ids, kept = _prompts(model, batch, inputs, mask)
+        # Only a model that is told each token's position can be trusted to skip left padding.
+        if "position_ids" in parameters_of(model)[0] or kept.all():
+            return _Causal(model, ids, kept)
+        return _PlainPrompted(model, ids, kept, None)
     if start_token is None:
         return _PlainPrompted(model, *_prompts(model, batch, inputs, mask), context_length)
     args, named = arguments(model, batch, inputs)
     if isinstance(batch, Mapping) and inputs:
         return _PlainSourced(model, [batch[key] for key in inputs], start_token)
+    named.pop("attention_mask", None)
     return _PlainSourced(model, [*args, *named.values()], start_token)

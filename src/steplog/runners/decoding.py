@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from steplog.runners import continuations
-from steplog.runners.basic import Postprocess, Runner, mean_probability, widened
 from steplog.runners.checks import positive
+from steplog.runners.common import Postprocess, Runner, mean_probability, widened
 from steplog.runners.executors import BaseRunner, NextExecute
 from steplog.runners.parts import Context, GenericModelPart, value
 from steplog.runners.searches import Beam, Greedy, Move, Search

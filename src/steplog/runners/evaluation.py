@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,10 +20,10 @@ from steplog.recording.scalars import log_last
 from steplog.runners import untouched
 from steplog.runners.batches import Turns
 from steplog.runners.checks import positive
-from steplog.runners.collation import Batch, to_device
+from steplog.runners.collation import Batch, Collator, to_device
 from steplog.runners.executors import BaseRunner
 from steplog.runners.gathering import Done, Gathering
-from steplog.runners.models import device_of
+from steplog.runners.models import device_of, pad_token_of, unbound
 from steplog.runners.parts import reachable
 from steplog.runners.progress import Progress
 from steplog.runners.results import concatenate, detached, reduce_execution_results
@@ -128,6 +130,7 @@ def evaluate(
     runners, assigned = check_runners(runners, scores)
     positive("evaluate", "max_rounds", max_rounds)
     models = list(model) if isinstance(model, list | tuple) else [model]
+    models = list(map(unbound, models))
     if not models:
         raise ValueError("evaluate: the ensemble is empty. Pass a model, or a list of models.")
     together = not local and dist.is_available() and dist.is_initialized()
@@ -138,7 +141,8 @@ def evaluate(
     series = [runner.output_series for runner in runners]
     data_ids = [runner.decoder_data_id for runner in runners]
     scored = list({runner.decoder_data_id for _, runner, _ in assigned})
-    turns = Turns(dataset, batch_size, collate_fn, data_ids, scored, rank, size)
+    collator = Collator(collate_fn, pad_token_of(models[0]), data_ids, scored)
+    turns = Turns(dataset, batch_size, collator, rank, size)
     gathering = Gathering(series, rank, size, output, {r.output_series for _, r, _ in assigned})
     parts = reachable(runners)
     devices = list(map(device_of, models))
@@ -149,7 +153,7 @@ def evaluate(
             runner.get_executable(compute_losses, True, len(models)) for runner in runners
         ]
         sessions = [
-            (each, to_device(batch.data, device), to_device(batch.mask, device))
+            (each, to_device(batch.data, device), to_device(batch.padding, device))
             for each, device in zip(called, devices, strict=True)
         ]
         results = execute(
@@ -181,7 +185,12 @@ def evaluate(
                 gathering.add(None)
             shown.update(turns.seen)
         batches = gathering.finish()
-        evaluation = _reduce(batches, runners, assigned, compute_losses)
+        evaluation = _reduce(batches, runners, assigned, compute_losses, models[0])
+        if not batches and rank == 0:
+            warnings.warn(
+                "evaluate: the dataset has no examples. A generator can be read only once.",
+                stacklevel=2,
+            )
         if _watcher is not None:
             _watcher.counted(turns.seen, len(batches))
         if output is not None:
@@ -200,6 +209,7 @@ def _reduce(
     runners: list[BaseRunner],
     assigned: list[tuple[str, BaseRunner, Any]],
     compute_losses: bool,
+    model: Any,
 ) -> Evaluation:
     evaluation = Evaluation()
     for position, runner in enumerate(runners):
@@ -229,7 +239,8 @@ def _reduce(
             )
         references = concatenate(done.references[runner.decoder_data_id] for done in batches)
         outputs = evaluation.outputs[runner.output_series]
-        evaluation.scores |= score(name, function, outputs, references)
+        counted = functools.partial(runner._counted, model=model)
+        evaluation.scores |= score(name, function, outputs, references, counted)
     return evaluation
 
 

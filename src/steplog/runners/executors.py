@@ -132,6 +132,10 @@ class BaseRunner(GraphExecutor):
         """The names of the result's losses, in order."""
         return []
 
+    def _counted(self, outputs: Any, references: Any, model: Any) -> tuple[Any, Any]:
+        """Return what a library's score is given."""
+        return outputs, references
+
     def derive(self, losses: dict[str, float]) -> dict[str, float]:
         """Return more figures from the whole set's losses, such as a perplexity."""
         return {}

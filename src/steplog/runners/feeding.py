@@ -7,7 +7,8 @@ ranks, and a resume needs no state but the step.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from steplog import ranks
 from steplog.runners.batches import length_of
 from steplog.runners.checks import positive
 from steplog.runners.collation import Batch, Collator
+from steplog.runners.untouched import OwnRandom
 
 
 class Feeding:
@@ -26,7 +28,7 @@ class Feeding:
         dataset: Any,
         batch_size: int,
         accumulate: int,
-        collate_fn: Callable[[Any], Any] | None,
+        collator: Collator,
         num_workers: int,
         seed: int,
         place: tuple[int, int],
@@ -50,21 +52,20 @@ class Feeding:
             )
         own = range(rank * accumulate, (rank + 1) * accumulate)
         self._cuts = [slice(i * batch_size // pieces, (i + 1) * batch_size // pieces) for i in own]
-        self._collate, self._workers, self._seed = Collator(collate_fn), num_workers, seed
+        self._collate, self._workers, self._seed = collator, num_workers, seed
         self.micro_batch_size = -(-batch_size // pieces)
 
     def after(self, step: int) -> Iterator[list[Batch]]:
         """Yield this rank's micro-batches of each later step. Only a used-up generator ends it."""
         done = step * self._size
         if self._length is None:
-            batches: Any = map(
-                self._collate, self._cut(itertools.islice(self._stream(), done, None))
-            )
+            examples = itertools.islice(self._stream(), done, None)
+            batches: Any = map(self._collate, self._cut(examples, OwnRandom(self._seed)))
         else:
             batches = iter(
                 DataLoader(
                     self._dataset,
-                    batch_sampler=self._cut(self._shuffled(self._length, done)),
+                    batch_sampler=self._cut(self._shuffled(self._length, done), nullcontext()),
                     collate_fn=self._collate,
                     num_workers=self._workers,
                     pin_memory=ranks.get_device().type == "cuda",
@@ -77,8 +78,13 @@ class Feeding:
         while micro_batches := list(itertools.islice(batches, len(self._cuts))):
             yield micro_batches
 
-    def _cut(self, items: Iterator[Any]) -> Iterator[list[Any]]:
-        while len(step := list(itertools.islice(items, self._size))) == self._size:
+    def _cut(self, items: Iterator[Any], reading: Any) -> Iterator[list[Any]]:
+        """A stream is read under generators of its own: it must repeat on each rank and resume."""
+        while True:
+            with reading:
+                step = list(itertools.islice(items, self._size))
+            if len(step) < self._size:
+                return
             yield from (step[cut] for cut in self._cuts)
 
     def _shuffled(self, length: int, done: int) -> Iterator[int]:

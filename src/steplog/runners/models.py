@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -37,6 +38,18 @@ def device_of(model: Any) -> torch.device | None:
     )
 
 
+def unbound(model: Any) -> Any:
+    """Return the module if `model` is its `forward`, so that it is put in eval mode."""
+    owner = getattr(model, "__self__", None)
+    return owner if isinstance(owner, nn.Module) and model == owner.forward else model
+
+
+def pad_token_of(model: Any) -> int:
+    """Return the id to pad with. A decoder's classification head finds the last token by it."""
+    token = getattr(getattr(bare(model), "config", None), "pad_token_id", None)
+    return token if isinstance(token, int) and token > 0 else 0
+
+
 def is_encoder_decoder(model: Any) -> bool:
     return bool(getattr(getattr(bare(model), "config", None), "is_encoder_decoder", False))
 
@@ -64,7 +77,8 @@ def _parameters(forward: Any) -> tuple[frozenset[str], bool]:
         found = inspect.signature(forward).parameters.values()
     except ValueError:  # as for a TorchScript method
         return frozenset(), False
-    return frozenset(p.name for p in found), any(p.kind is p.VAR_KEYWORD for p in found)
+    named = [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return frozenset(named), any(p.kind is p.VAR_KEYWORD for p in found)
 
 
 def parameters_of(model: Any) -> tuple[frozenset[str], bool]:
@@ -84,15 +98,20 @@ def arguments(
     args: list[Any] = []
     named: dict[str, Any] = {}
     if isinstance(batch, Mapping):
-        keys = list(inputs or (key for key in batch if key not in TARGET_KEYS))
+        mask = batch.get("attention_mask", mask)
+        keys = list(inputs or (k for k in batch if k not in (*TARGET_KEYS, "attention_mask")))
         if missing := [key for key in keys if key not in batch]:
             raise KeyError(f"The batch has no {missing[0]!r}, only {list(batch)}. Correct inputs.")
         tensors = [key for key in keys if isinstance(batch[key], torch.Tensor)]
+        known = [key for key in keys if key in names]
+        # A Hugging Face model's **kwargs are options of its own, not columns of the dataset.
+        if takes_any and not (known and hasattr(bare(model), "config")):
+            known = [*known, *tensors] if known or not names - {"self"} else known
         if inputs and not names.issuperset(keys):
             args = [batch[key] for key in keys]
-        elif known := [key for key in keys if key in names] or tensors * takes_any:
+        elif known:
             named = {key: batch[key] for key in known}
-        elif len(tensors := [key for key in tensors if key != "attention_mask"]) == 1:
+        elif len(tensors) == 1:
             args = [batch[tensors[0]]]
         else:
             raise TypeError(
@@ -104,7 +123,7 @@ def arguments(
     else:
         args = [batch]
     if len(args) <= 1:  # Or one of them may be what is added here.
-        if mask is not None and "attention_mask" in names:
+        if mask is not None and ("attention_mask" in names or (takes_any and "input_ids" in named)):
             named.setdefault("attention_mask", mask)
         if "use_cache" in names and hasattr(bare(model), "config"):
             named.setdefault("use_cache", False)
@@ -122,7 +141,7 @@ def arguments(
 def first_tensor(output: Any, what: str) -> torch.Tensor:
     """Return the logits of a model's output, or else its first tensor that is no loss."""
     if isinstance(output, torch.Tensor):
-        return output
+        return output if output.ndim else output.reshape(1)  # a batch of one, squeezed
     items = output if isinstance(output, list | tuple) else ()
     if isinstance(output, Mapping):
         items = [output.get("logits"), *output.values()]
@@ -155,11 +174,27 @@ class Forward(GenericModelPart):
                     tapped[name] = first_tensor(output, name).clone()  # The next may work in place.
 
                 hooks.append(_submodule(context.model, name).register_forward_hook(keep))
-            args, kwargs = arguments(context.model, context.batch, self.inputs, context.mask)
-            return context.model(*args, **kwargs), tapped
+            model, batch = context.model, _narrowed(context.batch, context.model)
+            args, kwargs = arguments(model, batch, self.inputs, context._padding.inputs)
+            if taps and "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks.
+                with torch.compiler.set_stance("force_eager"):
+                    return model(*args, **kwargs), tapped
+            return model(*args, **kwargs), tapped
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def _narrowed(data: Any, model: Any) -> Any:
+    """Return float64 inputs, as NumPy makes them, in float32 if all of the weights are."""
+    if isinstance(data, torch.Tensor):
+        if data.dtype is not torch.float64 or not isinstance(model, nn.Module):
+            return data
+        is_narrow = {each.dtype for each in model.parameters()} == {torch.float32}
+        return data.float() if is_narrow else data
+    if type(data) is dict:
+        return {key: _narrowed(item, model) for key, item in data.items()}
+    return [_narrowed(item, model) for item in data] if type(data) is list else data
 
 
 def _submodule(model: Any, name: str) -> nn.Module:
@@ -240,7 +275,7 @@ class ModelPart(GenericModelPart):
     def mask(self, context: Context) -> torch.Tensor | None:
         """Which positions are no padding: the batch's `attention_mask`, or `evaluate`'s own."""
         batch = context.batch
-        mask: torch.Tensor | None = context.mask
+        mask: torch.Tensor | None = context._padding.inputs
         return batch.get("attention_mask", mask) if isinstance(batch, Mapping) else mask
 
     @value
@@ -248,7 +283,7 @@ class ModelPart(GenericModelPart):
         """Which positions of the logits are no padding. An encoder-decoder's follow its targets."""
         if not is_encoder_decoder(context.model):
             mask: torch.Tensor | None = context[self.mask]
-            return mask
+            return context._padding.targets if mask is None else mask
         key = target_key(context.batch, self.data_id)
         targets = None if key is None else context.batch[key]
         return targets != IGNORED if isinstance(targets, torch.Tensor) else None

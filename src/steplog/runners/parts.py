@@ -68,6 +68,13 @@ class value:
         return self if part is None else Fetch(part, self._function)
 
 
+class Padding(NamedTuple):
+    """Which positions of the first input and of the targets are real, if they had to be padded."""
+
+    inputs: Any = None
+    targets: Any = None
+
+
 _COMPUTING = object()
 
 
@@ -79,7 +86,6 @@ class Context:
         batch: The batch, on that model's device.
         feed: The executables' extra feeds. A handle as a key replaces that value.
         parts: All parts that take part in this evaluation.
-        mask: Which positions of the first input are no padding, if `evaluate` padded it.
     """
 
     def __init__(
@@ -88,13 +94,13 @@ class Context:
         batch: Any,
         feed: Mapping[Any, Any] | None = None,
         parts: Collection[GenericModelPart] = (),
-        mask: Any = None,
+        _padding: Padding | None = None,
     ) -> None:
         self.model = model
         self.batch = batch
         self.feed = feed or {}
         self.parts = parts
-        self.mask = mask
+        self._padding = _padding or Padding()
         self._values = dict(self.feed)
 
     def __getitem__(self, fetch: Fetch) -> Any:

@@ -39,7 +39,7 @@ def execute(
     max_rounds: int,
     on_any_rank: Callable[[list[bool]], list[bool]] | None = None,
 ) -> list[ExecutionResult]:
-    """Run each session (a model, its batch and mask) once a round until all executables end.
+    """Run each session (model, batch, padding) once a round until all executables end.
 
     With `on_any_rank`, an executable that has ended repeats its last request while its twin on
     another rank goes on, since a sharded model needs all ranks in each forward pass.
@@ -60,8 +60,8 @@ def execute(
         requests = [(each, asked[index]) for index, each in enumerate(executables) if needed[index]]
         fetched = []
         feeds = _feeds(requests, len(sessions))
-        for (model, batch, mask), feed in zip(sessions, feeds, strict=True):
-            context = Context(model, batch, feed, parts, mask)
+        for (model, batch, padding), feed in zip(sessions, feeds, strict=True):
+            context = Context(model, batch, feed, parts, padding)
             fetched.append([context.resolve(fetches) for _, (fetches, _) in requests])
             del context  # What nobody fetched is freed before the next session runs.
         for position, (executable, _) in enumerate(requests):

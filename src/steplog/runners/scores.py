@@ -13,6 +13,9 @@ import torch
 
 from steplog import meters
 
+#: Leaves of outputs and references what counts, in the flat form that libraries take.
+Counted = Callable[[Any, Any], tuple[Any, Any]]
+
 
 def _takes_truth_first(function: Callable[..., Any]) -> bool:
     with contextlib.suppress(TypeError, ValueError):
@@ -20,20 +23,30 @@ def _takes_truth_first(function: Callable[..., Any]) -> bool:
     return False
 
 
-def _call(function: Any, outputs: Any, references: Any) -> Any:
+def _positive_column(outputs: Any, references: Any) -> Any:
+    """A binary score takes the probability of class 1 alone."""
+    shapes = getattr(outputs, "shape", ()), getattr(references, "shape", None)
+    return outputs[:, 1] if shapes == ((len(outputs), 2), (len(outputs),)) else outputs
+
+
+def _call(function: Any, outputs: Any, references: Any, counted: Counted) -> Any:
     torchmetrics = sys.modules.get("torchmetrics")
     if torchmetrics and isinstance(function, torchmetrics.Metric | torchmetrics.MetricCollection):
         metric = function.clone().to("cpu")
         metric.reset()
         for each in metric.modules():  # It gets the whole set on each rank: nothing to merge.
             each._to_sync = each.sync_on_compute = each.dist_sync_on_step = False
+        outputs, references = counted(outputs, references)
+        if any(type(each).__name__.startswith("Binary") for each in metric.modules()):
+            outputs = _positive_column(outputs, references)
         pair = (
             torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in (outputs, references)
         )
         metric.update(*pair)
         return metric.compute()
     if _takes_truth_first(function):  # scikit-learn's order
-        return function(references, outputs)
+        outputs, references = counted(outputs, references)
+        return function(references, _positive_column(outputs, references))
     if getattr(getattr(function, "func", function), "__module__", "").startswith("sacrebleu"):
         several = len(references) and not isinstance(references[0], str)
         streams = list(map(list, zip(*references, strict=True))) if several else [references]
@@ -41,7 +54,9 @@ def _call(function: Any, outputs: Any, references: Any) -> Any:
     return function(outputs, references)
 
 
-def score(name: str, function: Any, outputs: Any, references: Any) -> dict[str, float]:
+def score(
+    name: str, function: Any, outputs: Any, references: Any, counted: Counted
+) -> dict[str, float]:
     """Return a score by its name, or each item of a dict of scores as `name/key`."""
     if (
         isinstance(references, list)
@@ -49,7 +64,7 @@ def score(name: str, function: Any, outputs: Any, references: Any) -> dict[str, 
         and isinstance(references[0], int | float | np.number)
     ):
         references = np.array(references)
-    result = _call(function, outputs, references)
+    result = _call(function, outputs, references, counted)
     items = (
         {f"{name}/{k}": v for k, v in result.items()}
         if isinstance(result, Mapping)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,12 +17,16 @@ from steplog.loggers import Callback, Logger, ProgressLogger
 from steplog.recording.run import Run
 from steplog.runners import checkpoints, untouched
 from steplog.runners.checks import positive
+from steplog.runners.collation import Collator
 from steplog.runners.evaluation import Evaluation, check_runners, evaluate
 from steplog.runners.executors import BaseRunner
 from steplog.runners.feeding import Feeding
-from steplog.runners.models import device_of
+from steplog.runners.models import device_of, pad_token_of
 from steplog.runners.rounds import execute
 from steplog.runners.updates import Updater
+
+#: How many trainers each run has had. Each has checkpoints of its own.
+_trainers: WeakKeyDictionary[Run, int] = WeakKeyDictionary()
 
 
 class Trainer(Updater):
@@ -29,7 +34,7 @@ class Trainer(Updater):
 
     Args:
         run: The open run. Its loggers get the `Callback` hooks, on rank 0.
-        model: On several ranks, one that is under neither DDP nor FSDP2 is put under DDP.
+        model: Plain, or under DDP or FSDP2. What no wrapper keeps equal on the ranks, this does.
         optimizer: Of the model's parameters.
         loss: `loss(model, batch)` returns the batch's mean loss; with its weight as a pair, if the
             mean is not over the examples but, say, over tokens.
@@ -59,6 +64,16 @@ class Trainer(Updater):
             raise TypeError(
                 f"Trainer takes a Run, a module, an optimizer and a function, got {got}."
             )
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise TypeError(
+                "Trainer steps its scheduler after each step, without a figure. Step a "
+                "ReduceLROnPlateau in a callback's on_validate_end, from trainer.evaluation."
+            )
+        if untouched.sharded_modules(model) and checkpoints.outside(model, optimizer):
+            raise ValueError(
+                "Trainer: the optimizer has parameters that the sharded model has not. Put all of "
+                "them in the model, and make the optimizer after fully_shard."
+            )
         self._callbacks = list(callbacks)
         for each in self._callbacks:
             if isinstance(each, Logger) or not isinstance(each, Callback):
@@ -68,17 +83,22 @@ class Trainer(Updater):
                 )
         self._local = run._session.local or not (dist.is_available() and dist.is_initialized())
         self._rank, size = (0, 1) if self._local else (dist.get_rank(), dist.get_world_size())
-        super().__init__(loss, optimizer, scheduler, max_grad_norm, size)
+        is_ddp = isinstance(getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel)
+        wrappers = [model] if is_ddp else untouched.sharded_modules(model)
+        averaged = [each for wrapper in wrappers for each in wrapper.parameters()]
+        super().__init__(loss, optimizer, scheduler, max_grad_norm, size, averaged)
+        if size > 1:
+            for held in dict.fromkeys([*model.parameters(), *self._own()]):
+                if held not in self._averaged and untouched.can_travel(held):
+                    held.detach().copy_(untouched.of_rank_zero(held))
         self.run, self.model = run, model
         self.device = device_of(model) or torch.device("cpu")
         self.global_step = run.global_step
         self.evaluation: Evaluation | None = None
         self._best: dict[str, float] = {}
-        self._wrapped = model
-        ddp = nn.parallel.DistributedDataParallel
-        if size > 1 and not untouched.sharded_modules(model):
-            is_wrapped = isinstance(getattr(model, "_orig_mod", model), ddp)
-            self._wrapped = model if is_wrapped else ddp(model)
+        self._has_resumed = False
+        _trainers[run] = number = _trainers.get(run, 0) + 1
+        self._folder = "checkpoints" if number == 1 else f"checkpoints-{number}"
         for each in self._callbacks:
             each.setup(self)
             run._ending.undo.insert(0, lambda each=each: self._guarded(each, "finalize"))  # type: ignore[misc]
@@ -129,17 +149,19 @@ class Trainer(Updater):
             positive("Trainer.fit", name, count)
         goal = _goal(val_set, runners, scores, minimize, maximize)
         place = self._rank, self._world_size
-        feeding = Feeding(dataset, batch_size, accumulate, collate_fn, num_workers, seed, place)
+        collator = Collator(collate_fn, pad_token_of(self.model))
+        feeding = Feeding(dataset, batch_size, accumulate, collator, num_workers, seed, place)
         size = None if isinstance(val_set, DataLoader) else feeding.micro_batch_size
         options = {"scores": scores, "batch_size": size, "collate_fn": collate_fn}
 
         self._resume()
+        if not self.model.training:  # Otherwise parts that the user froze in eval mode stay so.
+            self.model.train()
         lines = _Lines(self._progress(), self, steps)
         self._hook("on_fit_start")
         try:
             batches = feeding.after(self.global_step)
             while self.global_step < steps:
-                self.model.train()
                 self._hook("on_train_start")
                 validates = False
                 while self.global_step < steps and not validates:
@@ -167,7 +189,7 @@ class Trainer(Updater):
         self._hook("on_validate_start")
         watcher = _Watcher(self)
         options = {"local": self._local, **options}
-        self.evaluation = evaluate(self._wrapped, dataset, runners, _watcher=watcher, **options)
+        self.evaluation = evaluate(self.model, dataset, runners, _watcher=watcher, **options)
         if self.evaluation.losses:
             loss = next(iter(self.evaluation.losses.values()))
             for logger in self._progress():
@@ -185,10 +207,12 @@ class Trainer(Updater):
         self._hook("on_train_batch_start", batch, index)
         self.optimizer.zero_grad()
         executable = self.get_executable(True, False, 1)
-        (result,) = execute([executable], [(self._wrapped, micro_batches, None)], (), len(batch))
+        (result,) = execute([executable], [(self.model, micro_batches, None)], (), len(batch))
         self.global_step += 1
-        self._hook("on_train_batch_end", {"loss": result.losses[0]}, batch, index)
-        self.run.step(to=self.global_step)
+        try:
+            self._hook("on_train_batch_end", {"loss": result.losses[0]}, batch, index)
+        finally:
+            self.run.step(to=self.global_step)
         lines.add(result.losses[0], result.weight, batch_size)
 
     def _hook(self, hook: str, *arguments: Any) -> None:
@@ -224,11 +248,13 @@ class Trainer(Updater):
         return True
 
     def _save(self, names: list[str], is_last: bool) -> None:
-        state = checkpoints.weights(self._wrapped, self.optimizer)
+        state = checkpoints.weights(self.model, self.optimizer)
         state["random"] = checkpoints.random_states(self.device, self._world_size)
         if self._rank:
             return
         state |= {"step": self.global_step, "best": self._best, "run": None}
+        newest = self.evaluation
+        state["evaluation"] = newest and {"losses": newest.losses, "scores": newest.scores}
         state["scheduler"] = None if self.scheduler is None else self.scheduler.state_dict()
         try:
             state["run"] = self.run.state_dict()
@@ -236,21 +262,27 @@ class Trainer(Updater):
         except (RuntimeError, TimeoutError) as error:
             self._warn("state", f"A resume from this checkpoint may lack rows or totals: {error}")
         for name in names:
-            path = self.model_dir / "checkpoints" / f"{name}.pt"
+            path = self.model_dir / self._folder / f"{name}.pt"
             try:
-                checkpoints.write(path, state)
+                if foreign := checkpoints.write(path, state):
+                    self._warn("foreign", f"{path} {checkpoints.needs(foreign)}.")
             except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter.
                 if is_last:
                     raise
                 self._warn(f"save {name}", f"Cannot save {path}, so it stays older: {error}")
 
     def _resume(self) -> None:
-        if self.global_step:  # An earlier `fit` has left the weights where they belong.
+        self.global_step = max(self.global_step, self.run.global_step)
+        if self._has_resumed:
             return
-        path = Path() if self._rank else self.model_dir / "checkpoints" / "last.pt"
-        if (state := checkpoints.read(path, self._rank, self._world_size)) is None:
+        path = Path() if self._rank else self.model_dir / self._folder / "last.pt"
+        state = checkpoints.read(path, self._rank, self._world_size)
+        self._has_resumed = True
+        if state is None or state["step"] < self.global_step:
             return
-        checkpoints.set_weights(self._wrapped, self.optimizer, state)
+        if state["evaluation"] is not None:
+            self.evaluation = Evaluation(**state["evaluation"])
+        checkpoints.set_weights(self.model, self.optimizer, state)
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         if self._rank < len(state["random"]):

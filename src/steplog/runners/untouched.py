@@ -27,6 +27,40 @@ def random_state() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+class OwnRandom:
+    """Inside it, the generators of Python, NumPy and torch's CPU follow a sequence of their own."""
+
+    def __init__(self, seed: int) -> None:
+        self._aside: tuple[Any, Any, Any] = (
+            random.Random(seed).getstate(),
+            np.random.RandomState(seed % 2**32).get_state(),
+            torch.Generator().manual_seed(seed).get_state(),
+        )
+
+    def __enter__(self) -> None:
+        python, numpy, of_torch = self._aside
+        self._aside = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(of_torch)
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
+
+
+def can_travel(tensor: torch.Tensor) -> bool:
+    """Say whether the process group can carry the tensor as it is."""
+    is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided
+    return is_plain and (tensor.is_cuda or dist.get_backend() != "nccl")
+
+
+def of_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy of rank 0's tensor."""
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.broadcast(copy, 0)
+    return copy
+
+
 def sharded_modules(model: Any) -> list[Any]:
     """Return the FSDP2 modules, whose forward passes all ranks must make together."""
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
@@ -50,14 +84,12 @@ def evaluating(model: Any, *, with_all_ranks: bool) -> Iterator[Any]:
     try:
         model.eval()
         outer = getattr(model, "_orig_mod", model)
-        if isinstance(outer, nn.parallel.DistributedDataParallel):
-            if with_all_ranks and outer.broadcast_buffers:
-                # As DDP itself would: since its last forward pass, each rank's have drifted.
-                for _, _, buffer, _ in buffers:
-                    dist.broadcast(buffer, group=outer.process_group, group_src=0)
-            yield outer.module
-        else:
-            yield model
+        is_ddp = isinstance(outer, nn.parallel.DistributedDataParallel)
+        if with_all_ranks and (not is_ddp or outer.broadcast_buffers):
+            for module, name, buffer, _ in buffers:  # Each rank's batch statistics have drifted.
+                if name not in module._non_persistent_buffers_set and can_travel(buffer):
+                    module._buffers[name] = of_rank_zero(buffer)
+        yield outer.module if is_ddp else model
     finally:
         for module in sharded_modules(model):
             module.reshard()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from steplog.recording.scalars import log_averaged, log_last, log_max, log_summed
-from steplog.runners.basic import widened
+from steplog.runners import gradients
 from steplog.runners.collation import to_device
+from steplog.runners.common import widened
 from steplog.runners.executors import GraphExecutor, NextExecute
 from steplog.runners.models import device_of
 from steplog.runners.parts import Context, GenericModelPart, value
@@ -49,13 +50,16 @@ class Objective(GenericModelPart):
             loss = widened(loss.reshape(()))
             log_averaged("train/loss", loss, weight=weight)
             log_summed("train/samples", batch.size, reset=False)
+            counts = bool(weight != 0)
             if isinstance(weight, torch.Tensor):
                 weight = weight.detach().to(loss).reshape(())
             else:
                 weight = loss.new_full((), weight)
+            if not counts:
+                gradients.backward_of_nothing(loss)
+                return weight.new_zeros(2), is_last
             torch.autograd.backward(loss * weight)
-        # A mean over nothing is NaN, and counts for nothing.
-        return torch.stack([torch.where(weight > 0, loss.detach() * weight, 0), weight]), is_last
+        return torch.stack([loss.detach() * weight, weight]), is_last
 
 
 class Updater(GraphExecutor):
@@ -83,7 +87,10 @@ class Updater(GraphExecutor):
         scheduler: Any,
         max_grad_norm: float | None,
         world_size: int,
+        averaged: Collection[torch.Tensor],
     ) -> None:
+        """`averaged` are the parameters whose gradients a wrapper averages over the ranks."""
+        self._averaged = set(averaged)
         self._objective = Objective(loss)
         super().__init__([self._objective])
         self.optimizer, self.scheduler = optimizer, scheduler
@@ -93,15 +100,23 @@ class Updater(GraphExecutor):
     def fetches(self) -> dict[str, Any]:
         return {"backward": self._objective.backward}
 
+    def _own(self) -> list[torch.Tensor]:
+        """Return the optimizer's parameters that no wrapper keeps equal on the ranks."""
+        groups = self.optimizer.param_groups
+        return [each for group in groups for each in group["params"] if each not in self._averaged]
+
     def _update(self, sums: torch.Tensor) -> None:
         """Turn this rank's `sums` into all ranks', and take the optimizer's step."""
         if self._world_size > 1:
             dist.all_reduce(sums)
+            gradients.average(
+                [each for each in self._own() if each.requires_grad], self._world_size
+            )
         groups = self.optimizer.param_groups
         trained = [each for group in groups for each in group["params"] if each.grad is not None]
         if not trained:
             raise ValueError("Trainer: the loss reaches none of the optimizer's parameters.")
-        # DDP and FSDP2 have divided the weighted sum by the number of ranks.
+        # Averaging has divided the weighted sum by the number of ranks.
         scale = torch.where(sums[1] > 0, self._world_size / sums[1], 0)
         torch._foreach_mul_([each.grad for each in trained], scale)
         if self._max_grad_norm is not None:
