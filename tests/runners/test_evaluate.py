@@ -145,6 +145,8 @@ def test_a_forward_with_keyword_arguments_gets_the_other_tensors():
     examples = [{"x": 1.0, "extra": 2.0, "y": 3.0}]
     found = evaluate(lambda x, **more: x + more["extra"], examples, RegressionRunner("y"))
     assert found.losses["y/mse"] == 0
+    wrapper = type("Wrapper", (nn.Module,), {"forward": lambda it, **all: sum(all.values())})
+    assert evaluate(wrapper(), examples, RegressionRunner("y")).losses["y/mse"] == 0
 
 
 def test_a_modules_forward_method_is_run_in_eval_mode_too(data):

@@ -72,13 +72,13 @@ def target_key(data: Any, data_id: str | int | None) -> str | int | None:
 
 
 @lru_cache(maxsize=64)
-def _parameters(forward: Any) -> tuple[frozenset[str], bool]:
+def _parameters(forward: Any, is_method: bool) -> tuple[frozenset[str], bool]:
     try:
-        found = inspect.signature(forward).parameters.values()
+        found = list(inspect.signature(forward).parameters.values())
     except ValueError:  # as for a TorchScript method
         return frozenset(), False
     named = [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return frozenset(named), any(p.kind is p.VAR_KEYWORD for p in found)
+    return frozenset(named[is_method:]), any(p.kind is p.VAR_KEYWORD for p in found)
 
 
 def parameters_of(model: Any) -> tuple[frozenset[str], bool]:
@@ -86,8 +86,8 @@ def parameters_of(model: Any) -> tuple[frozenset[str], bool]:
     inner = bare(model)
     forward = getattr(inner, "forward", inner)
     if hasattr(forward, "__func__"):  # A cache of anything else could keep a model alive.
-        return _parameters(forward.__func__)
-    return _parameters.__wrapped__(forward)
+        return _parameters(forward.__func__, True)
+    return _parameters.__wrapped__(forward, False)
 
 
 def arguments(
@@ -106,7 +106,7 @@ def arguments(
         known = [key for key in keys if key in names]
         # A Hugging Face model's **kwargs are options of its own, not columns of the dataset.
         if takes_any and not (known and hasattr(bare(model), "config")):
-            known = [*known, *tensors] if known or not names - {"self"} else known
+            known = [*known, *tensors] if known or not names else known
         if inputs and not names.issuperset(keys):
             args = [batch[key] for key in keys]
         elif known:
