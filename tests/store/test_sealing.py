@@ -80,12 +80,13 @@ STARTS = st.sampled_from([None, (None, None), (3, 3), (4, 2)])
 )
 def test_sealing_changes_nothing_that_a_reader_sees(job, tmp_path_factory, attempts, group_points):
     seen = []
-    for worth, file_bytes in ((math.inf, math.inf), (1, 300)):
+    # Unsealed; sealed from memory; and sealed from the journals, as after a stall of the disk.
+    for worth, file_bytes, backlog in ((math.inf, math.inf, 4), (1, 300, 100), (1, 300, 0)):
         path, warnings = tmp_path_factory.mktemp("run"), []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "fsync", lambda descriptor: None)
             patch.setattr(sealing, "WORTH_BYTES", worth)
-            patch.setattr(sealing, "BACKLOG", 100)
+            patch.setattr(sealing, "BACKLOG", backlog)
             patch.setattr(disk, "FILE_BYTES", file_bytes)
             patch.setattr(segment_writing, "GROUP_POINTS", group_points)
             for start, rows in attempts:
@@ -97,10 +98,12 @@ def test_sealing_changes_nothing_that_a_reader_sees(job, tmp_path_factory, attem
                 warnings.append(len(one.close().warnings))
         assert (".jsonl" if worth == 1 else ".parquet") not in kinds(path)
         seen.append((everything(path), warnings))
-    assert seen[0] == seen[1]
+    assert seen[0] == seen[1] == seen[2]
 
 
-def test_extremes_images_and_histograms_survive_sealing(eager, tmp_path):
+@pytest.mark.parametrize("backlog", [4, 0])
+def test_extremes_images_and_histograms_survive_sealing(eager, tmp_path, monkeypatch, backlog):
+    monkeypatch.setattr(sealing, "BACKLOG", backlog)
     pixels = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
     with sl.Run(tmp_path, log_every=2, loggers=[]) as run:
         for value in (1.0, 3.0, 5.0, 5.0):

@@ -1,4 +1,4 @@
-"""The rows of a journal again as packed columns, so that sealing never parses JSON.
+"""The rows of a journal again as packed columns, so that sealing need not parse JSON.
 
 Columns hold what the journal's lines hold, no more: sealing must not change what a reader sees.
 They refer to nothing by position, so two sets are joined by joining each field.
@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 
+import msgspec
 import numpy as np
 
 from steplog.store.rows import Rows
-from steplog.store.schema import StoredObject, row_flags
+from steplog.store.schema import RowRecord, StoredObject, row_flags
 
 ROW = np.dtype([("step", "i8"), ("time", "f8"), ("size", "i4"), ("flags", "u1"), ("lacks", "?")])
 EXTREMES = np.dtype([("low", "f8"), ("high", "f8"), ("high_rank", "i4")])
@@ -40,6 +41,33 @@ class Columns:
         self.kinds += other.kinds
         self.extremes += other.extremes
         self.objects += other.objects
+
+
+def from_journal(lines: bytes, names: Sequence[str]) -> Columns:
+    """Make a journal's columns anew, the slow way. `names` are its packer's."""
+    id_of = {name: number for number, name in enumerate(names)}
+    columns, heads, ids, numbers, extremes = Columns(), [], [], [], []
+    for row in map(msgspec.json.Decoder(RowRecord).decode, lines.splitlines()):
+        flags = row_flags(row.source, row.closing, row.provisional)
+        heads.append((row.step, row.time, len(row.values), flags, bool(row.missing)))
+        if row.missing:
+            columns.missing.append(row.missing)
+        for name, value in row.values.items():
+            ids.append(id_of[name])
+            if isinstance(value, StoredObject):
+                numbers.append(math.nan)
+                columns.kinds.append(OBJECT)
+                columns.objects.append(value)
+                continue
+            numbers.append(float(value))
+            if found := row.extremes and row.extremes.get(name):
+                extremes.append((float(found[0]), float(found[1]), found[2]))
+            columns.kinds.append(WITH_EXTREMES if found else PLAIN)
+    columns.rows += np.array(heads, ROW).tobytes()
+    columns.ids += np.array(ids, np.int32).tobytes()
+    columns.numbers += np.array(numbers, np.float64).tobytes()
+    columns.extremes += np.array(extremes, EXTREMES).tobytes()
+    return columns
 
 
 class Packer:

@@ -56,6 +56,10 @@ class AttemptFiles:
     def end_journal(self) -> None:
         self._streams[ROWS].next_file()
 
+    def read_journal(self, number: int) -> bytes:
+        """Another thread may call this, for an ended journal."""
+        return (self._path / stream_name(ROWS, number)).read_bytes()
+
     def replace_journal(
         self, number: int, segment: memoryview, cancelled: Callable[[], bool]
     ) -> None:

@@ -18,12 +18,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from steplog.store.columns import Columns
+from steplog.store.columns import Columns, from_journal
 from steplog.store.disk import AttemptFiles
 
 WORTH_BYTES = 2**18  # A smaller journal is not worth importing pyarrow for.
 AGE_SECONDS = 3600.0  # A slow run's journal is ended at this age.
-BACKLOG = 4  # Journals whose columns may wait; later ones stay unsealed.
+BACKLOG = 4  # Journals whose columns may wait; later ones are read back from the disk.
 
 _importing = threading.RLock()
 
@@ -31,7 +31,7 @@ _importing = threading.RLock()
 class _Finished(NamedTuple):
     files: AttemptFiles
     number: int
-    columns: Columns
+    columns: Columns | None
 
 
 class Sealer:
@@ -78,8 +78,10 @@ class Sealer:
 
     def _queue(self, files: AttemptFiles) -> None:
         with self._lock:
-            if len(self._waiting) < BACKLOG:
-                self._waiting.append(_Finished(files, self._number, self._columns))
+            has_room = sum(each.columns is not None for each in self._waiting) < BACKLOG
+            self._waiting.append(
+                _Finished(files, self._number, self._columns if has_room else None)
+            )
         self._columns, self._size = Columns(), 0
 
     def _start(self) -> None:
@@ -101,6 +103,8 @@ class Sealer:
                 finished = self._waiting[0]
             try:
                 self._seal(finished)
+            except FileNotFoundError:  # Somebody has removed it. The later ones must not wait.
+                pass
             except OSError:  # The journals' writer reports the disk. Try again after the next one.
                 blocked = True
                 continue
@@ -110,13 +114,16 @@ class Sealer:
                     f"Cannot seal a journal into Parquet ({error!r}). Nothing is lost, but the "
                     "run takes more space and is slower to read.",
                 )
-            self._waiting.popleft()
+            with self._lock:
+                self._waiting.popleft()
 
     def _seal(self, finished: _Finished) -> None:
         files, number, columns = finished
         import_pyarrow()
         from steplog.store.segment_writing import encode_segment
 
+        if columns is None:
+            columns = from_journal(files.read_journal(number), self._names[:])
         with self._encoding:
             if self._cancelled.is_set():
                 return
