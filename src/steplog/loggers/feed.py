@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from steplog.loggers.base import Logger
+from steplog.loggers.progress import ProgressLogger
 
 MAX_POINTS = 3_000_000
 #: Seconds before each further try: 51 in all.
@@ -184,6 +185,15 @@ class Feed:
                     return
 
     def _deliver(self, batch: _Batch) -> None:
+        if type(self.logger) is ProgressLogger:
+            # Every run pays for it, and it needs neither copies of the rows nor retries.
+            self._call(".log_metrics", "_show", batch.rows, batch.steps)
+        else:
+            self._deliver_each(batch)
+        with self._changed:
+            self._room += batch.points
+
+    def _deliver_each(self, batch: _Batch) -> None:
         for step, row, at in zip(batch.steps, batch.rows, batch.times, strict=True):
             since = self._failing_since
             if since is not None and time.monotonic() - since > _CLOSING_PATIENCE:
@@ -193,8 +203,6 @@ class Feed:
             elif self._closed is not None and since is None:
                 self._failing_since = time.monotonic()
         self._call(".flush", "_after_batch")
-        with self._changed:
-            self._room += batch.points
 
     def _call(self, where: str, method: str, *arguments: Any) -> bool:
         """Call the logger until it succeeds or is given up, and return which."""

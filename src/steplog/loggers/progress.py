@@ -46,6 +46,10 @@ class ProgressLogger(Logger):
         else:
             display.take(metrics, step)
 
+    def _show(self, rows: list[dict[str, Any]], steps: list[int]) -> None:
+        for row, step in zip(rows, steps, strict=True):
+            self.log_metrics(row, step)
+
     def setup(self, trainer: Any) -> None:
         self._lap()
 
