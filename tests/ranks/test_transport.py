@@ -144,7 +144,8 @@ def test_no_interleaving_of_store_calls_loses_or_repeats_a_message(store, seed):
 
 
 def test_a_spoke_advances_though_the_hub_polls_between_all_its_calls(store):
-    hub, received = Link(store).hub("run", 2), []
+    # On one connection: a TCPStore does not acknowledge writes, so another could overtake them.
+    hub, received = Link(Watched(store)).hub("run", 2), []
     eager = Watched(store, before=lambda name: received.extend(hub.poll()))
     spoke = Link(eager).spoke("run", 1, 2)
     spoke.send(b"once")
