@@ -19,7 +19,7 @@ from rich.color import ColorSystem
 from rich.console import Console
 from rich.style import Style
 
-from steplog.store.schema import spell
+from steplog.store.schema import spelled
 from steplog.store.summary import printable
 
 GAP = 2
@@ -93,12 +93,4 @@ def ago(moment: float) -> str:
 
 def as_json(data: Any, indent: int | None = None) -> str:
     """Strict and ASCII, with non-finite numbers spelled as in the store."""
-    return json.dumps(_spelled(data), indent=indent, allow_nan=False)
-
-
-def _spelled(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _spelled(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_spelled(value) for value in data]
-    return spell(float(data)) if isinstance(data, float) else data
+    return json.dumps(spelled(data), indent=indent, allow_nan=False)

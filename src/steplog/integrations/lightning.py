@@ -22,7 +22,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from steplog import store
 from steplog.integrations.adapter import Adapter
-from steplog.recording.groups import group
+from steplog.recording.groups import discarding, group
 from steplog.recording.run import Run
 
 _KEY = "steplog"
@@ -81,11 +81,8 @@ class LightningCallback(Callback):
     def _run_loop(self, loop: Any, name: str | None) -> Any:
         trainer, run = loop.trainer, type(loop).run
         if trainer.sanity_checking or self not in trainer.callbacks:
-            trial = group("trial", local=True).__enter__()
-            try:
+            with discarding("trial"):
                 return run(loop)
-            finally:
-                trial.__exit__(Exception, None, None)  # Left as by an exception, it stores nothing.
         if name is None:
             return run(loop)
         with group(name):

@@ -22,6 +22,7 @@ from steplog.loggers.renaming import HISTOGRAM, as_path
 from steplog.loggers.service import ServiceLogger
 from steplog.loggers.values import as_float
 from steplog.store import Histogram, Image, Value
+from steplog.store.schema import encodable, leaves
 
 _BATCH = 1000
 _DELAY = 2.0
@@ -211,7 +212,7 @@ class MLflowLogger(ServiceLogger):
         """A parameter can never change, so a later value becomes the tag `config.KEY`."""
         data, entities = self._client.get_run(self._id).data, self._library.entities
         texts: dict[str, str] = {}
-        for key, value in _leaves(config):
+        for key, value in leaves(config):
             while as_path(key) in texts:  # As in {"a": {"b": 1}, "a.b": 2}.
                 key += "_"
             texts[as_path(key)] = _text(value)
@@ -247,15 +248,7 @@ def as_file(name: str, value: str | Image, step: int) -> tuple[str, bytes]:
     return f"{as_path(name)}/{step:09}-{hashlib.sha256(data).hexdigest()[:8]}.{suffix}", data
 
 
-def _leaves(config: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{above}{key}.")
-        else:
-            yield f"{above}{key}", value
-
-
 def _text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
-    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    text = encodable(text).replace("\0", "\\x00")
     return text if len(text) <= _MAX_PARAMETER else text[: _MAX_PARAMETER - 3] + "..."

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import weakref
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -160,6 +162,16 @@ class Group:
         if self._entry is None:
             raise RuntimeError("group(...).compute() needs the group to be entered: use `with`.")
         return self._entry.compute()
+
+
+@contextlib.contextmanager
+def discarding(name: str) -> Iterator[None]:
+    """Divert this thread's `log_*` calls into a local group that stores nothing."""
+    entered = Group(name, local=True, divert=True).__enter__()
+    try:
+        yield
+    finally:
+        entered.__exit__(Exception, None, None)
 
 
 def group(name: str, *, local: bool = False, divert: bool = True) -> Group:

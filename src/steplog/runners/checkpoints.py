@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from steplog.runners import randomness
 from steplog.runners.models import bare
 from steplog.runners.untouched import sharded_modules
 
@@ -114,23 +114,8 @@ def set_weights(model: Any, optimizer: torch.optim.Optimizer, state: dict[str, A
 
 
 def random_states(device: torch.device, world_size: int) -> list[Any]:
-    """Return every rank's generators: Python's, NumPy's, torch's and its GPU's."""
-    kind, keys, *rest = np.random.get_state()
-    own = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
-    states = [own] * world_size
+    """Return every rank's generators."""
+    states = [own := randomness.get_state(device)] * world_size
     if world_size > 1:
         dist.all_gather_object(states, own)
     return states
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"], device)

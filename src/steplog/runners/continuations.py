@@ -20,6 +20,7 @@ from steplog.runners.models import (
     is_causal_lm,
     is_encoder_decoder,
     parameters_of,
+    positions,
 )
 
 #: What Hugging Face models call their key-value cache, newest name first.
@@ -142,7 +143,7 @@ class _Causal(_Cached):
 
     def _call(self, ids: torch.Tensor, **options: Any) -> Any:
         if "position_ids" in self._takes:
-            options["position_ids"] = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+            options["position_ids"] = positions(self._mask)[:, -ids.shape[1] :]
             options["attention_mask"] = self._mask
         return self._model(input_ids=ids, **options)
 

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from steplog import ranks
 from steplog.recording import scope, writes
-from steplog.recording.groups import group
+from steplog.recording.groups import discarding, group
 from steplog.recording.scalars import log_last
-from steplog.runners import untouched
+from steplog.runners import randomness, untouched
 from steplog.runners.batches import Turns
 from steplog.runners.checks import positive
 from steplog.runners.collation import Batch, Collator, to_device
@@ -57,16 +57,15 @@ def check_runners(
     runners: BaseRunner | Sequence[BaseRunner], scores: Mapping[str, Any] | None
 ) -> tuple[list[BaseRunner], list[tuple[str, BaseRunner, Any]]]:
     """Return the runners as a list, and each score's full name, runner and function."""
-    listed = list(runners) if isinstance(runners, list | tuple) else [runners]
+    listed: list[Any] = list(runners) if isinstance(runners, list | tuple) else [runners]
     if not listed or not all(isinstance(runner, BaseRunner) for runner in listed):
         raise TypeError(
             f"evaluate: expected runners such as [ClassificationRunner()], got {runners!r:.80}."
         )
-    checked = [runner for runner in listed if isinstance(runner, BaseRunner)]
-    names = [runner.output_series for runner in checked]
+    names = [runner.output_series for runner in listed]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f'evaluate: two runners make "{repeated[0]}". Give each series a name.')
-    return checked, _assign(scores or {}, checked)
+    return listed, _assign(scores or {}, listed)
 
 
 def _assign(
@@ -129,8 +128,7 @@ def evaluate(
     """
     runners, assigned = check_runners(runners, scores)
     positive("evaluate", "max_rounds", max_rounds)
-    models = list(model) if isinstance(model, list | tuple) else [model]
-    models = list(map(unbound, models))
+    models = list(map(unbound, model if isinstance(model, list | tuple) else [model]))
     if not models:
         raise ValueError("evaluate: the ensemble is empty. Pass a model, or a list of models.")
     together = not local and dist.is_available() and dist.is_initialized()
@@ -162,7 +160,7 @@ def evaluate(
         return Done(batch.size, list(map(detached, results)), batch.references)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(untouched.random_state())
+        stack.enter_context(randomness.restored())
         stack.enter_context(torch.no_grad())
         stack.callback(shown.end)
         called = [
@@ -179,9 +177,8 @@ def evaluate(
                     _watcher.after(dict(zip(series, done.results, strict=True)), batch.data, index)
             else:
                 if lockstep:  # What the model logs of a stand-in must not count.
-                    with contextlib.suppress(_Discard), group("stand-in", local=True):
+                    with discarding("stand-in"):
                         run(batch, called)
-                        raise _Discard
                 gathering.add(None)
             shown.update(turns.seen)
         batches = gathering.finish()
@@ -198,10 +195,6 @@ def evaluate(
         if recorded and rank == 0:
             _store(evaluation)
     return evaluation
-
-
-class _Discard(Exception):
-    """Leaves a group so that it stores nothing."""
 
 
 def _reduce(

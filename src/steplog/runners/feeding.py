@@ -19,7 +19,7 @@ from steplog import ranks
 from steplog.runners.batches import length_of
 from steplog.runners.checks import positive
 from steplog.runners.collation import Batch, Collator
-from steplog.runners.untouched import OwnRandom
+from steplog.runners.randomness import OwnRandom
 
 
 class Feeding:

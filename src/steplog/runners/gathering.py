@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from steplog import meters
 from steplog.runners.batches import UNEQUAL
 from steplog.runners.results import ExecutionResult
+from steplog.store.schema import spelled
 
 #: Turns after which a streamed evaluation writes its outputs.
 _TURNS_A_WRITE = 16
@@ -27,15 +27,6 @@ class Done(NamedTuple):
     size: int
     results: list[ExecutionResult]
     references: dict[Any, Any]
-
-
-def _strict(data: Any) -> Any:
-    """Spell non-finite numbers as the run store does."""
-    if isinstance(data, float) and not math.isfinite(data):
-        return "NaN" if math.isnan(data) else "Infinity" if data > 0 else "-Infinity"
-    if isinstance(data, dict):
-        return {key: _strict(item) for key, item in data.items()}
-    return list(map(_strict, data)) if isinstance(data, list | tuple) else data
 
 
 class Gathering:
@@ -100,7 +91,7 @@ class Gathering:
                     f'evaluate: "{name}" has {len(outputs)} outputs for a batch of {done.size}. A '
                     "file needs one for each example."
                 )
-            for line, item in zip(lines, _strict(meters.plain(outputs)), strict=False):
+            for line, item in zip(lines, spelled(meters.plain(outputs)), strict=False):
                 line[name] = item
         with self._partial.open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(lines))

@@ -30,6 +30,17 @@ def bare(model: Any) -> Any:
             return model
 
 
+def ddp_of(model: Any) -> Any:
+    """Return the DDP wrapper, which may be under torch.compile, or None."""
+    outer = getattr(model, "_orig_mod", model)
+    return outer if isinstance(outer, nn.parallel.DistributedDataParallel) else None
+
+
+def positions(mask: torch.Tensor) -> torch.Tensor:
+    """Return each token's place among those that are no padding."""
+    return (mask.long().cumsum(1) - 1).clamp(min=0)
+
+
 def device_of(model: Any) -> torch.device | None:
     if not isinstance(model, nn.Module):
         return None
@@ -105,8 +116,8 @@ def arguments(
         tensors = [key for key in keys if isinstance(batch[key], torch.Tensor)]
         known = [key for key in keys if key in names]
         # A Hugging Face model's **kwargs are options of its own, not columns of the dataset.
-        if takes_any and not (known and hasattr(bare(model), "config")):
-            known = [*known, *tensors] if known or not names else known
+        if takes_any and (not names or (known and not hasattr(bare(model), "config"))):
+            known += tensors
         if inputs and not names.issuperset(keys):
             args = [batch[key] for key in keys]
         elif known:
@@ -130,7 +141,7 @@ def arguments(
         given: Any = named.get("attention_mask")
         is_placed = given is not None and "position_ids" in names and is_causal_lm(model)
         if is_placed and given.ndim == 2 and not given[:, 0].all():  # padded on the left
-            named.setdefault("position_ids", (given.long().cumsum(1) - 1).clamp(min=0))
+            named.setdefault("position_ids", positions(given))
         if is_encoder_decoder(model) and "decoder_input_ids" not in named:
             key = target_key(batch, None)
             if key is not None and isinstance(batch[key], torch.Tensor):

@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader
 
 from steplog.loggers import Callback, Logger, ProgressLogger
 from steplog.recording.run import Run
-from steplog.runners import checkpoints, untouched
+from steplog.runners import checkpoints, randomness, untouched
 from steplog.runners.checks import positive
 from steplog.runners.collation import Collator
 from steplog.runners.evaluation import Evaluation, check_runners, evaluate
 from steplog.runners.executors import BaseRunner
 from steplog.runners.feeding import Feeding
-from steplog.runners.models import device_of, pad_token_of
+from steplog.runners.models import ddp_of, device_of, pad_token_of
 from steplog.runners.rounds import execute
 from steplog.runners.updates import Updater
 
@@ -83,8 +83,7 @@ class Trainer(Updater):
                 )
         self._local = run._session.local or not (dist.is_available() and dist.is_initialized())
         self._rank, size = (0, 1) if self._local else (dist.get_rank(), dist.get_world_size())
-        is_ddp = isinstance(getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel)
-        wrappers = [model] if is_ddp else untouched.sharded_modules(model)
+        wrappers = untouched.sharded_modules(model) if ddp_of(model) is None else [model]
         averaged = [each for wrapper in wrappers for each in wrapper.parameters()]
         super().__init__(loss, optimizer, scheduler, max_grad_norm, size, averaged)
         if size > 1:
@@ -286,7 +285,7 @@ class Trainer(Updater):
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         if self._rank < len(state["random"]):
-            checkpoints.set_random_state(state["random"][self._rank], self.device)
+            randomness.set_state(state["random"][self._rank], self.device)
         self.global_step, self._best = state["step"], state["best"]
         if state["run"] is None:
             self.run.rewind(self.global_step)

@@ -1,51 +1,17 @@
-"""Leaving models and random state as they were found."""
+"""Evaluating a wrapped model, and leaving it as it was found."""
 
 from __future__ import annotations
 
 import contextlib
-import random
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
-
-@contextlib.contextmanager
-def random_state() -> Iterator[None]:
-    """Put back the generators of Python, NumPy and torch."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-class OwnRandom:
-    """Inside it, the generators of Python, NumPy and torch's CPU follow a sequence of their own."""
-
-    def __init__(self, seed: int) -> None:
-        self._aside: tuple[Any, Any, Any] = (
-            random.Random(seed).getstate(),
-            np.random.RandomState(seed % 2**32).get_state(),
-            torch.Generator().manual_seed(seed).get_state(),
-        )
-
-    def __enter__(self) -> None:
-        python, numpy, of_torch = self._aside
-        self._aside = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(of_torch)
-
-    def __exit__(self, *_: object) -> None:
-        self.__enter__()
+from steplog.runners.models import ddp_of
 
 
 def can_travel(tensor: torch.Tensor) -> bool:
@@ -83,13 +49,12 @@ def evaluating(model: Any, *, with_all_ranks: bool) -> Iterator[Any]:
     ]
     try:
         model.eval()
-        outer = getattr(model, "_orig_mod", model)
-        is_ddp = isinstance(outer, nn.parallel.DistributedDataParallel)
-        if with_all_ranks and (not is_ddp or outer.broadcast_buffers):
+        ddp = ddp_of(model)
+        if with_all_ranks and (ddp is None or ddp.broadcast_buffers):
             for module, name, buffer, _ in buffers:  # Each rank's batch statistics have drifted.
                 if name not in module._non_persistent_buffers_set and can_travel(buffer):
                     module._buffers[name] = of_rank_zero(buffer)
-        yield outer.module if is_ddp else model
+        yield model if ddp is None else ddp.module
     finally:
         for module in sharded_modules(model):
             module.reshard()

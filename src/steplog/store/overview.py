@@ -9,7 +9,7 @@ from typing import Any
 
 from steplog.store.hiding import Horizon
 from steplog.store.reader import RunReader
-from steplog.store.schema import LogRecord
+from steplog.store.schema import LogRecord, leaves
 
 _PROBES = 8  # Series asked for steps newer than the manifest's.
 
@@ -47,15 +47,9 @@ def overview(run: RunReader) -> Overview:
     )
 
 
-def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     """Nested mappings as dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            flat |= flattened(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
+    return dict(leaves(config))
 
 
 def differing(configs: Iterable[Mapping[str, Any]]) -> list[str]:

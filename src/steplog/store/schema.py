@@ -6,7 +6,7 @@ optional field needs no new version.
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -81,6 +81,24 @@ def spell(number: float) -> Number:
     if math.isfinite(number):
         return number
     return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def spelled(data: Any) -> Any:
+    """Dicts and lists with `spell` applied to each float in them."""
+    if isinstance(data, dict):
+        return {key: spelled(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [spelled(value) for value in data]
+    return spell(float(data)) if isinstance(data, float) else data
+
+
+def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested config's values under dotted keys, of which two may be equal."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def encodable(text: str) -> str:
@@ -250,8 +268,8 @@ def unpack_config(manifest: Manifest) -> dict[str, Any]:
             return {key: unpack(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [unpack(item, (*path, i)) for i, item in enumerate(value)]
-        spelled = path in paths and value in ("NaN", "Infinity", "-Infinity")
-        return float(value) if spelled else value
+        is_spelled = path in paths and value in ("NaN", "Infinity", "-Infinity")
+        return float(value) if is_spelled else value
 
     paths = set(map(tuple, manifest.config_nonfinite))
     config: dict[str, Any] = unpack(manifest.config, ())

@@ -91,12 +91,13 @@ from itertools import chain, repeat
 from typing import Any
 
 from steplog.store.reader import Views, _points
+from steplog.store.schema import spelled
 from steplog.store.series import Points
 from steplog.viewer import lines, logs, media
 from steplog.viewer.catalog import Catalog
 from steplog.viewer.entries import Entry, explain
 from steplog.viewer.params import Params, Refusal
-from steplog.viewer.reading import Reader, chosen, spelled
+from steplog.viewer.reading import Reader, chosen
 
 MOST_BUCKETS = 1_000_000  # In one answer: lines times points.
 

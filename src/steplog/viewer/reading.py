@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from steplog.store.crashes import Crashes
 from steplog.store.files import Folder
 from steplog.store.hiding import Horizon
 from steplog.store.reader import RunReader, Views, _again_if_moved, _visible_names
-from steplog.store.schema import ROWS, spell, stream_in
+from steplog.store.schema import ROWS, leaves, spelled, stream_in
 from steplog.viewer import lines
 from steplog.viewer.track import Track
 
@@ -93,7 +92,7 @@ class Reader(RunReader):
                 "updated": max(m.heartbeat for m in manifests) or None,
                 "attempts": self.attempts,
                 "world_size": training.manifest.world_size,
-                "config": dict(_flat(spelled(self.config))),
+                "config": dict(leaves(spelled(self.config))),
                 "error": self.error,
             }
 
@@ -161,25 +160,6 @@ class Reader(RunReader):
 def chosen(views: Views, attempt: int | None) -> Views:
     """All that is visible, or all of one attempt."""
     return views if attempt is None else [(a, Horizon()) for a, _ in views if a.number == attempt]
-
-
-def spelled(value: Any) -> Any:
-    """With non-finite numbers as text."""
-    if isinstance(value, dict):
-        return {key: spelled(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(spelled, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return spell(value)
-    return value
-
-
-def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _last_step(attempt: Attempt) -> int | None:
