@@ -94,3 +94,50 @@ def test_forked_ranks_close_their_run_at_exit(tmp_path, stepping):
     assert stored(tmp_path / "run") == {"n": {1: 3}}
     reader = sl.open_run(tmp_path / "run")
     assert (reader.attempts, reader.status) == ([1], "finished")
+
+
+def test_a_run_opened_before_its_process_became_a_rank_says_so(tmp_path):
+    def main(rank):
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        with sl.Run(tmp_path / str(rank), loggers=[]) as run:
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+            run.step()
+            run.flush()
+            dist.barrier()
+
+    for each in ranks(2, main, init=False):
+        assert each.stderr.count("Open it after init_process_group") == 1
+
+
+def test_a_run_takes_in_the_ranks_that_lightning_starts_after_it_opened(tmp_path):
+    source = """
+        import lightning, torch, steplog as sl
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(()))
+
+            def training_step(self, batch):
+                sl.log_averaged("loss", batch.sum())
+                run.step()
+                return self.weight * 1
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        sl.log("once")
+        run = sl.Run("run", loggers=[], timeout=60)
+        run.write({"before": 1})
+        data = torch.utils.data.DataLoader(torch.tensor([[0.0], [10.0]]))
+        quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet).fit(Model(), data)
+    """
+    done = script(source, cwd=tmp_path, env={"STEPLOG_DIR": tmp_path / "default"})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines().count("once") == 1
+    assert len(sl.list_runs(tmp_path / "default")) == 1
+    assert stored(tmp_path / "run") == {"before": {0: 1}, "loss": {1: 5, 2: 5}}
+    reader = sl.open_run(tmp_path / "run")
+    assert (reader.attempts, reader.status, reader.logs("WARNING")) == ([1], "finished", [])
+    assert reader.series("loss").high.tolist() == [10, 10]

@@ -52,7 +52,7 @@ class Groups:
         store: Callable[[Merged, int], None],
     ) -> None:
         """`store` takes a group's row and the lowest rank that left the group."""
-        self._world = range(world_size)
+        self.world = range(world_size)
         self._warn = warn
         self._out = out
         self._store = store
@@ -122,7 +122,7 @@ class Groups:
         return batch if ends is None else batch.widened(ends, state.windows.catalog.by_key)
 
     def _absent(self, group: GroupId, state: _Open, closed: Collection[int]) -> tuple[int, ...]:
-        entering = self._world if group.owner < 0 else [group.owner]
+        entering = self.world if group.owner < 0 else [group.owner]
         return tuple(rank for rank in entering if rank not in state.left and rank not in closed)
 
     def awaited(self, closed: Collection[int]) -> set[int]:

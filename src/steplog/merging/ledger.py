@@ -69,6 +69,14 @@ class Ledger:
         size = len(self._world)
         return Timeline(self._catalog, size, self._log_every, self._out, self._groups.fold)
 
+    def grow(self, world_size: int) -> None:
+        """Count on more ranks from here on, which begin as this one did."""
+        added = [0] * (world_size - len(self._world))
+        self._world = self._groups.world = range(world_size)
+        self._eras += added
+        for timeline in self._timelines.values():
+            timeline.passed += added
+
     @property
     def timeline(self) -> Timeline:
         """The timeline that is being committed."""

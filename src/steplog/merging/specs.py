@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from enum import IntEnum
 
 import msgspec
@@ -54,8 +55,6 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
 
     def key(self) -> int:
         """Return a number, exact in a float64, that every rank derives alike without talking."""
-        import hashlib  # here, since it loads OpenSSL
-
         identity = (self.name, self.describe(), self.replicas, self.nested)
         digest = hashlib.blake2b(msgspec.msgpack.encode(identity), digest_size=7).digest()
         return int.from_bytes(digest) >> 3

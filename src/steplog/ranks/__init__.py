@@ -1,6 +1,12 @@
 """Who this process is, how bytes travel between ranks, and exact sharding."""
 
-from steplog.ranks.identity import get_rank, get_world_size, identity_may_change, ranks_of
+from steplog.ranks.identity import (
+    get_rank,
+    get_world_size,
+    identity_may_change,
+    ranks_of,
+    ranks_started_here,
+)
 from steplog.ranks.link import Link, find_link
 from steplog.ranks.sampler import ShardSampler
 from steplog.ranks.startup import get_device, initialize_distributed_training
@@ -19,4 +25,5 @@ __all__ = [
     "identity_may_change",
     "initialize_distributed_training",
     "ranks_of",
+    "ranks_started_here",
 ]

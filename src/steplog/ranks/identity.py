@@ -4,10 +4,13 @@ Nothing here imports torch or jax: a process that has not loaded one has no grou
 cached, since the answer changes when a process group is made.
 """
 
+import contextlib
 import operator
+import os
 import sys
 from typing import Any
 
+from steplog._base.process import is_multiprocessing_child
 from steplog.ranks.jax_service import jax_world
 from steplog.ranks.launchers import find_placement
 
@@ -41,15 +44,25 @@ def get_world_size() -> int:
 
 def identity_may_change() -> bool:
     """Whether this looks like an `mp.spawn` child that has yet to learn its rank."""
-    multiprocessing = sys.modules.get("multiprocessing")
     return (
-        multiprocessing is not None
-        and multiprocessing.parent_process() is not None
+        is_multiprocessing_child()
         and "torch.distributed" in sys.modules
         and world_group() is None
         and jax_world() is None
         and find_placement() is None
     )
+
+
+def ranks_started_here() -> int:
+    """The world size, if this process has become rank 0 by running its script again; else 0.
+
+    Lightning does that in `fit`, so the other ranks open whatever runs this one has open.
+    """
+    with contextlib.suppress(ValueError):
+        placement = find_placement() if "NODE_RANK" in os.environ else None
+        if placement is not None and placement[:2] == ("lightning", 0):
+            return placement.world_size
+    return 0
 
 
 def ranks_of(process_group: Any) -> tuple[int, ...]:

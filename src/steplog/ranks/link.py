@@ -1,15 +1,17 @@
 """One private connection to the process group's key-value store, or else to JAX's.
 
 A Link keeps the group's store alive (rank 0 may host it) but not the group, so it works on after
-`destroy_process_group`. Only the worker thread uses the connection. No operation waits for a key.
+`destroy_process_group`. All runs of a group share one: torch looks up the host's name for each new
+connection, which takes seconds when a name server drops the question. Only the worker thread uses
+the connection. No operation waits for a key.
 """
 
-import os
-import threading
+import socket
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from steplog._base.process import at_fork
 from steplog.ranks import wire
 from steplog.ranks.hub import StoreHub
 from steplog.ranks.identity import world_group
@@ -67,8 +69,6 @@ def _connect(store: Any) -> Any:
     while hasattr(inner, "underlying_store"):
         inner = inner.underlying_store
     if hasattr(inner, "port"):
-        import socket
-
         # `clone` would redial a dead server, noisily, for the group's whole timeout.
         socket.create_connection((inner.host, inner.port), _CONNECT_SECONDS).close()
     return store.clone()
@@ -105,26 +105,25 @@ class JaxLink(Link):
         self._keys = ServiceKeys(client)
 
 
-_lock = threading.Lock()
-_links: "weakref.WeakKeyDictionary[Any, weakref.ref[Link]]" = weakref.WeakKeyDictionary()
+_links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
 _jax_link: "weakref.ref[JaxLink] | None" = None  # JAX's client cannot be a weak key.
-_pid = os.getpid()
+_inherited: list[Link] = []
+
+
+def _start_afresh() -> None:
+    # A forked child must not talk on its parent's socket, nor end the parent's server.
+    _inherited.extend(_links.values())
+    _links.clear()
+
+
+at_fork(after_in_child=_start_afresh)
 
 
 def find_link() -> Link | None:
     """The default process group's link, else JAX's, or None while there is neither. No I/O."""
-    global _lock, _links, _pid
-    group = world_group()
-    if _pid != os.getpid():  # A forked child must not talk on its parent's socket.
-        _lock, _links, _pid = threading.Lock(), weakref.WeakKeyDictionary(), os.getpid()
-    with _lock:
-        if group is None:
-            return _find_jax_link()
-        link = _links[group]() if group in _links else None
-        if link is None:
-            link = Link(group.get_group_store())
-            _links[group] = weakref.ref(link)
-        return link
+    if (group := world_group()) is None:
+        return _find_jax_link()
+    return _links.get(group) or _links.setdefault(group, Link(group.get_group_store()))
 
 
 def _find_jax_link() -> Link | None:

@@ -12,7 +12,7 @@ from steplog.merging.folder import SLOTS, Declare
 from steplog.merging.specs import Spec
 from steplog.meters import BaseMeter
 from steplog.recording.names import Claims, check_name
-from steplog.recording.stream import Stream
+from steplog.recording.stream import END, Stream
 
 
 @dataclass(slots=True)
@@ -44,24 +44,23 @@ class Book:
         self._source = f'the group "{path}"' if path else "a log_* call"
         self._stream = stream
         self._codes: dict[tuple[str, bytes, bool], float] = {}
+        self._last_code = float(number * SLOTS)
 
     def clock(self) -> int:
         """Return the nanoseconds that have counted for this book."""
         stopped_at = self.stopped_at
         return (time.perf_counter_ns() if stopped_at is None else stopped_at) - self.zero
 
-    def stop_clock(self) -> bool:
-        """Stop the clock if it is this thread's and runs; say whether it did."""
-        if self.owner != threading.get_ident() or self.stopped_at is not None:
-            return False
+    def runs_here(self) -> bool:
+        """Say whether the clock runs, and is this thread's to stop."""
+        return self.owner == threading.get_ident() and self.stopped_at is None
+
+    def stop_clock(self) -> None:
         self.stopped_at = time.perf_counter_ns()
-        return True
 
     def start_clock(self) -> None:
-        self.zero, self.stopped_at = time.perf_counter_ns() - self.clock(), None
-
-    def reset_clock(self) -> None:
-        self.zero += self.clock()
+        if (stopped_at := self.stopped_at) is not None:
+            self.zero, self.stopped_at = self.zero + time.perf_counter_ns() - stopped_at, None
 
     def _own(self, spec: Spec) -> Spec:
         # A group's meters end with the group, whatever `reset` says.
@@ -75,10 +74,10 @@ class Book:
     def declare(self, spec: Spec) -> float:
         """Return the code that a meter's entries start with. Hold the session's lock."""
         identity = (spec.name, spec.replicas, spec.nested)
-        code = self._codes.get(identity)
-        if code is None:
+        if identity not in self._codes:
             spec = self._own(spec)
             self.claims.claim(self.prefix + spec.name, self._source, spec.describe())
-            self._stream.push(Declare(self.number, spec))
-            code = self._codes[identity] = float(self.number * SLOTS + len(self._codes) + 1)
-        return code
+            entries, entry = self._stream.entries, self._stream.entry(Declare(self.number, spec))
+            code = self._last_code + 1
+            self._codes[identity], self._last_code, entries[END] = code, code, entry
+        return self._codes[identity]

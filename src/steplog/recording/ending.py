@@ -6,7 +6,6 @@ every wait is short, so that closing takes under 5 s.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from steplog.merging.messages import Closed
 from steplog.recording import process, signals
 from steplog.recording.leader import Leader
 from steplog.recording.session import Session
+from steplog.recording.sink import Sink
 
 #: Seconds that `close` waits for the loggers.
 _LOGGER_PATIENCE = 30.0
@@ -38,26 +38,47 @@ class Ending:
         self.undo: list[Callable[[], None]] = []
         self._session, self._folder, self._finalize = session, folder, finalize
         self._closing = threading.RLock()
+        self._is_closing = self._is_finalized = False
+        #: What cut closing short.
+        self._stopped: BaseException | None = None
         if (earlier := _by_folder.get(folder)) is not None:
             earlier.close(None)
         _by_folder[folder] = self
         process.close_at_exit(self, self.close)
 
     def close(self, error: BaseException | None) -> None:
-        session = self._session
-        if session.inherited:
+        """Safe to repeat. After Ctrl-C or a timeout in here, the rest is done without waiting."""
+        if self._session.inherited:
             return
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(signals.stand_still)  # Last, with the lock released.
-            cleanup.enter_context(self._closing)
-            if session.closed:
-                return
-            began = time.monotonic()
-            process.closed(self)
-            cleanup.callback(signals.forget, self)
-            _by_folder.pop(self._folder, None)
-            cleanup.push(lambda _, stopped, __: self._finish(stopped, began))
-            session.close(error)
+        try:
+            with self._closing:
+                if self._is_closing:  # A signal handler has interrupted it, or it is over.
+                    return
+                began = time.monotonic()
+                try:
+                    self._is_closing = True
+                    self._close(error, began)
+                except BaseException as stopped:
+                    self._stopped = self._stopped or stopped
+                    try:
+                        self._close(error, began)
+                    except BaseException:
+                        self._is_closing = False  # It is tried once more at exit.
+                        raise
+                    raise
+        finally:
+            signals.stand_still()
+
+    def _close(self, error: BaseException | None, began: float) -> None:
+        """Each part may be repeated."""
+        self._session.close(error, wait=self._stopped is None)
+        while self.undo:
+            self.undo.pop()()
+        self._close_sink(began)
+        signals.forget(self)
+        if _by_folder.get(self._folder) is self:
+            del _by_folder[self._folder]
+        process.closed(self)
 
     def note_signal(self) -> None:
         """Save the finished steps, since the user's handler, which runs next, may never return."""
@@ -65,10 +86,7 @@ class Ending:
         session.signalled, session.handled_at = True, session.step
         if session.engine is None:
             return
-        if sink is not None:
-            sink.writer.note_interrupt()
-            if sink.mirror is not None:
-                sink.mirror.hurry()
+        session.to_sink(_note_interrupt)
         if session.closed:  # The signal has interrupted `close`, whose work goes on meanwhile.
             session.engine.done.wait(_SIGNAL_PATIENCE / 2)
             if sink is not None:
@@ -95,14 +113,12 @@ class Ending:
             session.engine.giving_up = True
         self.close(KeyboardInterrupt())
 
-    def _finish(self, stopped: BaseException | None, began: float) -> None:
-        """Close the store and the loggers. `stopped` is what cut the wait for other ranks short."""
-        session = self._session
-        leader = session.engine
-        while self.undo:
-            self.undo.pop()()
-        if not isinstance(leader, Leader) or leader.sink is None:
+    def _close_sink(self, began: float) -> None:
+        """Close the store and the loggers."""
+        session, leader, stopped = self._session, self._session.engine, self._stopped
+        if not isinstance(leader, Leader) or leader.sink is None or self._is_finalized:
             return
+        leader.call_sink()
         own = session.outcome
         if own.status == "finished" and (
             session.signalled or isinstance(stopped, KeyboardInterrupt)
@@ -116,4 +132,11 @@ class Ending:
         session.notices.keep = None  # A closed store would answer each warning with another.
         mirror_until = began + _HURRIED_MIRROR if hurry else None
         busy = leader.sink.close(outcome.status, trace, disk, loggers, mirror_until)
+        self._is_finalized = True
         self._finalize(busy)
+
+
+def _note_interrupt(sink: Sink) -> None:
+    sink.writer.note_interrupt()
+    if sink.mirror is not None:
+        sink.mirror.hurry()

@@ -6,6 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 
+from steplog._base import threads
 from steplog.merging.folder import Folder
 from steplog.merging.messages import Message
 from steplog.ranks import Link, find_link
@@ -44,7 +45,7 @@ class Engine(ABC):
         self.world_size = world_size
         self.link: Link | None = None
         #: Set when the session has ended on this rank, and the worker has let go of it.
-        self.done = threading.Event()
+        self.done = threads.Flag()
         self.closing = False
         #: Stop waiting for other ranks and for devices.
         self.giving_up = False
@@ -55,7 +56,7 @@ class Engine(ABC):
         self._folder = Folder(rank, log_every, notices.say, world_size)
         self.extensions = Extensions(notices.say)
         self._folder.observer = self.extensions.observe
-        #: Held around any use of the folder, and never during I/O.
+        #: Held around any use of the folder, by steplog's own threads, and never during I/O.
         self._folding = threading.RLock()
 
     @property
@@ -94,7 +95,7 @@ class Engine(ABC):
         if stream.abandoned:
             stream.discard()
         elif len(stream.entries) > 3 * MAX_ENTRIES:
-            self._coalesce()
+            threads.uninterrupted("coalesce", self._coalesce)
         elif _STARVED[0] < time.monotonic() - stream.busy_since < _STARVED[1]:
             # A loop of pure Python gives up the GIL only every 5 ms, and a round needs it often.
             time.sleep(_TURN)

@@ -17,6 +17,7 @@ from steplog.recording.books import Book
 from steplog.recording.names import Claims, check_name, named
 from steplog.recording.scope import Frame, thread
 from steplog.recording.session import Session
+from steplog.recording.stream import END
 from steplog.recording.tracing import outside_graph
 from steplog.recording.waiting import Waiter
 
@@ -45,7 +46,7 @@ def _close(session: Session, error: BaseException | None, *, exiting: bool = Fal
     process.closed(session)
     if exiting:  # Nobody is left to read a result.
         for entry in list(session.entries):
-            if isinstance(entry, _Entry) and entry.left:
+            if isinstance(entry, _Entry) and not entry.is_open:
                 session.entries.discard(entry)
     session.close(error)
 
@@ -54,54 +55,61 @@ class _Entry:
     """One time in a group. Rank 0 keeps the result for as long as this object may ask for it."""
 
     def __init__(self, name: str, local: bool, divert: bool) -> None:
+        """Changes nothing that `leave` would have to undo."""
         frames = scope.frames()
         outer = frames[-1] if frames else None
         self._session = session = outer.session if outer else _session_without_run(local)
         local = local or bool(outer and outer.local)
         prefix = outer.book.prefix if outer else ""
         path = prefix + check_name(name, prefix)
-        owner = session.bind().rank if local else -1
-        with session.lock:
-            session.group_counts[path, local] += 1
-            self._id = GroupId(path, session.group_counts[path, local], owner)
-            session.entries.add(self)
+        self._id = GroupId(path, 0, session.bind().rank if local else -1)
         claims = outer.book.claims if outer else Claims()
         self._book = Book(next(session.book_numbers), path, session.stream, claims)
-        session.stream.push(Open(self._book.number, self._id))
-
         fed = scope.current() if divert else None
-        self._stopped = [book for book in fed.books if book.stop_clock()] if fed else []
+        self._stopped = [book for book in fed.books if book.runs_here()] if fed else []
         self._frame = Frame(session, self._book, divert, local)
         self._frames = thread.frames
-        scope.count_block(1)
+        self.is_open = False
+        self._failed = True  # until it has been left in good order
+        self._request: tuple[str, Waiter] | None = None
+
+    def enter(self) -> None:
+        session, key = self._session, (self._id.path, self._frame.local)
+        counts, entries = session.group_counts, session.stream.entries
+        with session.lock:
+            session.entries.add(self)
+            self._id = self._id._replace(entry=counts[key] + 1)
+            entry = session.stream.entry(Open(self._book.number, self._id))
+            counts[key], self.is_open, entries[END] = self._id.entry, True, entry
+        for book in self._stopped:
+            book.stop_clock()
+        scope.enter_block(self._book)
         self._frames.append(self._frame)
         scope.forget()
         scope.current()  # Autograd's threads use the main thread's scope, and cannot look it up.
-        self.left = False
-        self._failed = False
-        self._request: tuple[str, Waiter] | None = None
 
     def leave(self, failed: bool) -> None:
-        session = self._session
+        """Safe to repeat, and wherever Ctrl-C has stopped `enter` or an earlier `leave`."""
+        session, stream = self._session, self._session.stream
         with session.lock:
-            if self.left:
+            if not self.is_open:
                 return
-            self.left, self._failed = True, failed
-        if self._frame in self._frames:
-            self._frames.remove(self._frame)
-        scope.retire(self._book)
-        scope.count_block(-1)
-        for book in self._stopped:
-            book.start_clock()
-        if session.closed:
-            return
-        session.bind()
-        session.ship()
-        session.stream.push(
-            Left(self._id, session.step, time.time(), self._book.clock() / 1e9, failed)
-        )
-        self._release = weakref.finalize(self, session.stream.push, Release(self._id))
-        self._release.atexit = False
+            self._failed = failed
+            if self._frame in self._frames:
+                self._frames.remove(self._frame)
+            scope.retire(self._book)
+            scope.leave_block(self._book)
+            for book in self._stopped:
+                book.start_clock()
+            if session.closed:
+                self.is_open = False
+                return
+            session.bind()
+            session.ship()
+            self._release = weakref.finalize(self, stream.push, Release(self._id))
+            self._release.atexit = False
+            left = Left(self._id, session.step, time.time(), self._book.clock() / 1e9, failed)
+            self.is_open, stream.entries[END] = False, stream.entry(left)
 
     def settle(self, failed: bool) -> None:
         self.leave(failed)
@@ -110,7 +118,7 @@ class _Entry:
 
     def compute(self) -> dict[str, Any]:
         call = f'group("{self._id.path}").compute()'
-        if not self.left:
+        if self.is_open:
             raise RuntimeError(f"{call} was called inside the group. Call it after the with block.")
         if self._failed:
             raise RuntimeError(f"{call} has no result: the group was left by an exception.")
@@ -139,12 +147,17 @@ class Group:
     @outside_graph
     def __enter__(self) -> Self:
         try:
-            if self._entry is not None and not self._entry.left:
+            if self._entry is not None and self._entry.is_open:
                 raise ValueError("this group object is already entered. Call group() again.")
             self._entry = _Entry(*self._arguments)
         except (TypeError, ValueError) as error:
             raise named(error, "group", self._arguments[0]) from None
-        return self
+        try:
+            self._entry.enter()
+            return self
+        except BaseException:
+            self._leave(failed=True)
+            raise
 
     @outside_graph
     def __exit__(
@@ -153,8 +166,15 @@ class Group:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        try:
+            self._leave(failed=kind is not None)
+        except BaseException:  # Ctrl-C must not leave this thread in the group.
+            self._leave(failed=kind is not None)
+            raise
+
+    def _leave(self, failed: bool) -> None:
         if self._entry is not None:
-            self._entry.leave(failed=kind is not None)
+            self._entry.leave(failed)
 
     @outside_graph
     def compute(self) -> dict[str, Any]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from steplog.merging.ledger import Ledger
@@ -21,6 +24,8 @@ from steplog.recording.waiting import FOLDER_TOKEN
 _STATE_PATIENCE = 5.0
 #: Seconds that rank 0, which may host the store, stays for the others to read its last answers.
 _LINGER = 5.0
+#: Calls on the sink that may wait for the worker. Beyond them the caller makes them itself.
+_MAX_CALLS = 100_000
 
 
 class _Held(NamedTuple):
@@ -47,6 +52,7 @@ class Leader(Engine):
         self._held: list[_Held] = []
         self._finished_at: float | None = None
         self._awaited: tuple[int, ...] = ()
+        self._for_sink: deque[Callable[[Sink], object]] = deque()
 
     @property
     def urgent(self) -> bool:
@@ -62,13 +68,37 @@ class Leader(Engine):
             self._hub.send(others, wire.encode(Answer(CALL + topic)))
         self.extensions.call("called", topic=topic)
 
+    def to_sink(self, call: Callable[[Sink], object]) -> None:
+        """Make a call on the sink, for a thread that must not take the store's lock.
+
+        A signal handler that found its thread holding that lock could not wait for the worker.
+        """
+        if self.sink is not None:
+            self._for_sink.append(call)
+            if self.done.is_set() or len(self._for_sink) > _MAX_CALLS:
+                self.call_sink()
+
+    def call_sink(self) -> None:
+        """Make the calls that are waiting now."""
+        with contextlib.suppress(IndexError):  # Another thread is at it too.
+            for _ in range(len(self._for_sink)):
+                assert self.sink is not None
+                self._for_sink.popleft()(self.sink)
+
+    def grow(self, world_size: int, channel: str) -> None:
+        """From the worker: go on as rank 0 of ranks that this lone process has started."""
+        self.world_size, self._channel = world_size, channel
+        self.ledger.grow(world_size)
+
     def _tick(self, now: float) -> bool:
         more = False
+        self.call_sink()
         # In a large world a round costs milliseconds, however little has come.
         due = self.urgent or now - self._merged_at >= min(self.world_size / 4096, 0.15)
         if self._finished_at is None and due:
             self._merged_at = now
             more = self._fold()
+            self.call_sink()  # What was logged before a flush stands before its barrier.
             for message in self._take():
                 self.ledger.receive(0, message, now)
             self._listen(now)

@@ -6,6 +6,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from steplog._base import console
+
 _MAX_CAUSES = 1000
 
 
@@ -24,10 +26,10 @@ class Notices:
         mine = object()
         if self._causes.setdefault(cause, mine) is not mine:
             return
+        who = f"steplog (rank {self.rank})" if self.rank else "steplog"
         # A broken handler or console must not stop training or the worker.
         with contextlib.suppress(Exception):
-            who = f"steplog (rank {self.rank})" if self.rank else "steplog"
-            logging.getLogger("steplog").warning("%s: %s", who, message)
+            console.say(lambda: logging.getLogger("steplog").warning("%s: %s", who, message))
         if self.keep is not None:
             self.keep(message)
 

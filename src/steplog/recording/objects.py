@@ -20,7 +20,7 @@ from steplog.recording.books import Live
 from steplog.recording.names import named
 from steplog.recording.recorder import Call, active, declare, evaluated, skips
 from steplog.recording.scope import Scope
-from steplog.recording.stream import Later
+from steplog.recording.stream import END, Later
 from steplog.recording.tracing import in_graph
 
 _DISTRIBUTION = Call("log_distribution", Kind.DISTRIBUTION)
@@ -215,7 +215,6 @@ def _feed(
     kwargs: dict[str, Any],
 ) -> None:
     session = scope.session
-    session.has_objects = True
     needs: list[Pending] = []
     kwargs = values.snapshot(kwargs, needs)
     codes = _codes(scope, name, fresh, reset, priority, kwargs)
@@ -233,8 +232,8 @@ def _feed(
             if not live.handed_over:
                 live.meter.log(**kwargs)
             if live is not old:
-                book.live[code] = live
-                session.stream.push(Use(int(code), meter=live.meter))
+                entry = session.stream.entry(Use(int(code), meter=live.meter))
+                book.live[code], session.stream.entries[END] = live, entry
             if live.handed_over:
                 _queue(scope, name, code, needs, partial(_log_later, kwargs))
 

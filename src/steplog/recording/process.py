@@ -10,6 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
+from steplog._base.process import at_fork, is_multiprocessing_child
 from steplog.recording import scope
 from steplog.recording.notices import general
 from steplog.recording.worker import Worker
@@ -41,10 +42,9 @@ def close_at_exit(owner: object, close: Callable[[BaseException | None], None]) 
         return
     if _hooked_pid is None:
         atexit.register(_exit)
-        os.register_at_fork(after_in_child=_start_afresh)
+        at_fork(after_in_child=_start_afresh)
     _hooked_pid = os.getpid()
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+    if is_multiprocessing_child():
         from multiprocessing.util import Finalize
 
         Finalize(None, _exit, exitpriority=100)  # A forked child ends without running atexit.

@@ -52,18 +52,25 @@ def replicated(process_group: Any) -> AbstractContextManager[None]:
 
 @contextmanager
 def _block(members: tuple[int, ...]) -> Iterator[None]:
-    outer, before = thread.replicas, scopes.current()
-    scopes.count_block(1)
-    thread.replicas = _within(outer, members)
-    if before is not None:
-        scopes.use(before.replicated(thread.replicas))
-    inside = thread.scope
-    try:
-        yield
-    finally:
+    outer, before, block = thread.replicas, scopes.current(), object()
+    inside = None
+
+    def leave() -> None:
         thread.replicas = outer
         if before is not None and thread.scope is inside:
             scopes.use(before)
         else:
             scopes.forget()
-        scopes.count_block(-1)
+        scopes.leave_block(block)
+
+    try:
+        scopes.enter_block(block)
+        thread.replicas = _within(outer, members)
+        if before is not None:
+            scopes.use(before.replicated(thread.replicas))
+        inside = thread.scope
+        yield
+        leave()
+    except BaseException:  # also Ctrl-C in `leave`, which is safe to repeat
+        leave()
+        raise

@@ -20,10 +20,12 @@ from steplog.merging.messages import Answer, Topic
 from steplog.recording import engine, extensions, process, scope, signals, values, writes
 from steplog.recording.config import as_config
 from steplog.recording.ending import Ending
+from steplog.recording.late_ranks import LateRanks
 from steplog.recording.leader import Leader
 from steplog.recording.notices import general
 from steplog.recording.session import Session
 from steplog.recording.sink import Sink
+from steplog.recording.stream import END
 from steplog.recording.texts import Texts
 from steplog.recording.tracing import outside_graph
 from steplog.recording.waiting import FOLDER_TOKEN
@@ -101,7 +103,6 @@ class Run:
             log_every=_whole("Run", "log_every", log_every, 1),
             timeout=float(min(timeout, _MAX_TIMEOUT)),
         )
-        self._extend = self._session.stream.entries.extend
         if health and extensions.health is not None:
             self._session.extension_factories.append(extensions.health)
         self._name, self._append = name, append
@@ -118,9 +119,14 @@ class Run:
         self._session.extension_factories.append(
             functools.partial(Texts, folder=self._dir, chosen=self._chosen)
         )
-        self._make_current()
-        self._session.start(self._on_bound)
-        signals.watch(self._ending)
+        self._session.extension_factories.append(LateRanks)
+        try:
+            self._make_current()
+            self._session.start(self._on_bound)
+            signals.watch(self._ending)
+        except BaseException as error:  # Nobody gets the run, so nobody else could close it.
+            self._ending.close(error)
+            raise
 
     def _make_current(self) -> None:
         scope.open_run(self._session)
@@ -229,28 +235,24 @@ class Run:
     def step(self, to: int | None = None) -> None:
         """End a step. `to` jumps forward to that number, and does nothing if it is the current."""
         session = self._session
-        step = session.step + 1
-        if to is not None and (step := self._jump(to)) == session.step:
+        if to is not None and (to := self._jump(to)) == session.step:
             return
         if session.attention or process.generation:
             if not self._usable("run.step()"):
                 return
             if not session.stepped or signals.stale:
                 signals.watch(self._ending)  # A handler may have been set meanwhile.
-            session.before_step(step)
+            session.before_step(to or session.step + 1)
         if devices.unshipped:
             session.ship()
         book, stream = session.book, session.stream
         book.owner = threading.get_ident()
-        mark = (-float(step), time.time(), book.clock())
-        # First: if Ctrl-C comes in between, a step number is skipped, and not used twice.
-        session.step = step
-        if session.has_objects:
-            with session.lock:
-                self._extend(mark)
-                session.serial += 1
-        else:
-            self._extend(mark)
+        with session.lock:
+            now, clock = time.time(), book.clock()
+            step = to or session.step + 1
+            if step > session.step:  # Another thread may have jumped there meanwhile.
+                mark = (-step, now, clock)
+                session.step, session.serial, stream.entries[END] = step, session.serial + 1, mark
         # After the mark: a step that returns must stand before the `Closed` of a termination.
         if stream.busy_since or stream.abandoned or len(stream.entries) > 3 * engine.MAX_ENTRIES:
             (session.engine or session.bind()).make_room()
@@ -282,8 +284,7 @@ class Run:
         """Add or replace top-level keys of the stored config. Rank 0's calls count."""
         if self._usable("run.update_config()"):
             self._config = self._config | as_config(mapping, "run.update_config()")
-            if (sink := self._session.sink) is not None:
-                sink.writer.set_config(self._config)
+            self._session.to_sink(lambda sink: sink.writer.set_config(self._config))
 
     def _ask(self, call: str, topic: Topic) -> Answer:
         session = self._session

@@ -162,7 +162,7 @@ thread = _Thread()
 #: Reading `thread` takes a quarter of the time of logging a float.
 common: Any = None
 _plain: Scope | None = None
-_blocks = 0
+_blocks: set[object] = set()
 #: The main thread's scope again, for autograd's threads.
 main: Any = _Nowhere
 main_id = threading.main_thread().ident
@@ -205,16 +205,27 @@ def current() -> Scope | None:
         use(scope)
         if not scope.in_group and not scope.replicas.mask:
             _plain = scope
-            count_block(0)
+            _share()
     return scope
 
 
-def count_block(change: int) -> None:
-    """Note that some thread enters (1) or has left (-1) a group or a `replicated` block."""
-    global _blocks, common
+def enter_block(block: object) -> None:
+    """Note that some thread enters a group or a `replicated` block."""
     with _lock:
-        _blocks += change
-        common = _plain if not _blocks and len(_runs) == 1 else None
+        _blocks.add(block)
+        _share()
+
+
+def leave_block(block: object) -> None:
+    """Safe to repeat."""
+    with _lock:
+        _blocks.discard(block)
+        _share()
+
+
+def _share() -> None:
+    global common
+    common = _plain if not _blocks and len(_runs) == 1 else None
 
 
 def use(scope: Any) -> None:
@@ -254,14 +265,14 @@ def open_run(session: Session) -> None:
         thread.frames.append(frame)
         _runs.append(frame)
         _invalidate()
-        count_block(0)
+        _share()
 
 
 def close(session: Session) -> None:
     with _lock:
         _runs[:] = [frame for frame in _runs if frame.session is not session]
         _invalidate()
-        count_block(0)
+        _share()
 
 
 def reset_after_fork() -> None:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from steplog import devices, ranks
+from steplog._base import threads
 from steplog.merging.ledger import Ledger
 from steplog.merging.messages import Answer, Ask, Closed, GroupId, Restart, Text, Topic
 from steplog.merging.outputs import PATIENCE, name_ranks
@@ -28,7 +29,7 @@ from steplog.recording.leader import Leader
 from steplog.recording.names import Claims
 from steplog.recording.notices import Notices
 from steplog.recording.sink import Sink
-from steplog.recording.stream import Stream
+from steplog.recording.stream import END, Stream
 from steplog.recording.waiting import Waiter, Waiters
 from steplog.recording.wire import as_text
 from steplog.recording.worker import Lookout
@@ -65,8 +66,7 @@ class Session:
         #: Called once the rank is known.
         self.extension_factories: list[Factory] = []
         self.step = 0
-        #: Whether `log_meter` keeps meter objects; if so, `serial` changes when their step ends.
-        self.has_objects = False
+        #: Changes when a step ends, and with it the meter objects that `log_meter` keeps.
         self.serial = 0
         self.stepped = False
         self.has_jumped = False
@@ -86,6 +86,10 @@ class Session:
         #: The last finished step when a signal handler began that has not returned.
         self.handled_at: int | None = None
         self._on_bound: OnBound | None = None
+        self._opening = threading.Lock()
+        self._ready: list[Callable[[], None]] = []
+        self._final_request: Waiter | None = None
+        self._has_told = False
         self._lookout: Lookout | None = None
         self._closed = False
         self._generation = process.generation
@@ -113,7 +117,10 @@ class Session:
     def bind(self) -> Engine:
         """Settle the rank if that is still open, and hold on to the process group's store."""
         with self.lock:
-            engine = self.engine or self._start_engine()
+            while (engine := self.engine) is None:
+                threads.uninterrupted("open", self._start_engine)
+            while self._ready:
+                self._ready.pop()()
             if engine.link is None and engine.world_size > 1 and not engine.done.is_set():
                 engine.link = ranks.find_link()
             return engine
@@ -126,35 +133,44 @@ class Session:
                 return lookout.seen
         return (0, 1, None) if self.local else (ranks.get_rank(), ranks.get_world_size(), None)
 
-    def _start_engine(self) -> Engine:
-        rank, size, link = self._identity()
-        channel = process.next_channel("run" if self.is_run else "groups") if size > 1 else ""
-        self.notices.rank = rank
-        sink, ready = self._on_bound(rank, size) if self._on_bound else (None, lambda: None)
-        self._on_bound = None
-        engine = (Follower if rank else Leader)(
-            rank, size, channel, self.log_every, self.stream, self.waiters, self.notices
-        )
-        engine.link = link if size > 1 else None
-        if isinstance(engine, Leader):
-            engine.lead(Ledger(size, self.log_every, self.timeout, self.notices.say), sink)
-        self.engine = engine
-        if self.is_run:
-            self.notices.keep = lambda message: self.add_text("WARNING", "steplog", message)
-        for make in self.extension_factories:
-            engine.extensions.add(make(self))
-        process.worker.add(engine)
-        ready()
-        return engine
+    def _start_engine(self) -> None:
+        with self._opening:
+            if self.engine is not None:
+                return
+            rank, size, link = self._identity()
+            channel = process.next_channel("run" if self.is_run else "groups") if size > 1 else ""
+            self.notices.rank = rank
+            sink, ready = self._on_bound(rank, size) if self._on_bound else (None, lambda: None)
+            self._on_bound = None
+            self._ready.append(ready)
+            engine = (Follower if rank else Leader)(
+                rank, size, channel, self.log_every, self.stream, self.waiters, self.notices
+            )
+            engine.link = link if size > 1 else None
+            if isinstance(engine, Leader):
+                engine.lead(Ledger(size, self.log_every, self.timeout, self.notices.say), sink)
+            self.engine = engine
+            if self.is_run:
+                self.notices.keep = lambda message: self.add_text("WARNING", "steplog", message)
+            for make in self.extension_factories:
+                engine.extensions.add(make(self))
+            process.worker.add(engine)
 
     @property
     def sink(self) -> Sink | None:
         return self.engine.sink if isinstance(self.engine, Leader) else None
 
+    def to_sink(self, call: Callable[[Sink], object]) -> None:
+        """On rank 0, have the worker make a call on the sink. Any thread may ask."""
+        if isinstance(self.engine, Leader):
+            self.engine.to_sink(call)
+
     def add_text(self, level: str, logger: str, message: str) -> None:
-        text = Text(time.time(), self.step, level, logger, as_text(message))
+        self.store_text(Text(time.time(), self.step, level, logger, as_text(message)))
+
+    def store_text(self, text: Text) -> None:
         if self.sink is not None:
-            self.sink.add_text(0, text)
+            self.to_sink(lambda sink: sink.add_text(0, text))
         elif not self.stream.abandoned:
             self.stream.push(text)
 
@@ -181,14 +197,14 @@ class Session:
     def restart(self, step: int, meters: str | None) -> None:
         self.ship()
         with self.lock:
-            rank = self.engine.rank if self.engine else 0
-            self.stream.push(Restart(step, None if rank else meters))
-            self.serial += self.stepped
-            self.step, self.stepped, self.attention = step, False, True
+            book, rank = self.book, self.engine.rank if self.engine else 0
+            self.attention = True
             self._restarts += 1
             self.skipped.clear()
-            self.book.timers.clear()
-            self.book.reset_clock()
+            book.timers.clear()
+            entry = self.stream.entry(Restart(step, None if rank else meters))
+            new = step, False, self.serial + self.stepped, book.zero + book.clock(), entry
+            self.step, self.stepped, self.serial, book.zero, self.stream.entries[END] = new
 
     def ship(self) -> None:
         """Start the devices' copies. A device in trouble will tell the training code itself."""
@@ -202,9 +218,13 @@ class Session:
         """Send a request, without waiting for its answer."""
         self.bind()
         token = f"{topic} {tuple(group) if group else (self._restarts, self.step, self._abandoned)}"
-        waiter = self.waiters.expect(token)
         self.ship()
-        self.stream.push(Ask(token, topic, group))
+        waiters, entry = self.waiters, self.stream.entry(Ask(token, topic, group))
+        # A signal handler may ask what the call that it has interrupted is waiting for.
+        waiter = waiters.by_token.get(token) or Waiter()
+        waiters.by_token[token], self.stream.entries[END] = waiter, entry
+        if waiters.failure is not None:
+            waiters.fail(waiters.failure)
         process.worker.wake()
         return token, waiter
 
@@ -233,7 +253,7 @@ class Session:
     def _wait(
         self,
         call: str,
-        done: threading.Event,
+        done: threads.Flag,
         timeout: float,
         awaited: Callable[[], tuple[int, ...]],
         cure: str,
@@ -265,9 +285,37 @@ class Session:
             "fewer steps than the others, have it call run.step(to=...)."
         )
 
-    def close(self, error: BaseException | None) -> None:
-        """End this rank's part. After an `error`, take a few seconds at most and do not raise."""
+    def close(self, error: BaseException | None, *, wait: bool = True) -> None:
+        """End this rank's part. After an `error`, take a few seconds at most and do not raise.
+
+        Safe to repeat, wherever Ctrl-C has stopped an earlier call.
+        """
         engine = self.bind()
+        self._stop_logging(engine, error)
+        self._tell_rank_0(engine)
+        final = self._final_request
+
+        def awaited() -> tuple[int, ...]:
+            return (final and final.awaited) or engine.awaited()
+
+        try:
+            if self.hurried:
+                engine.done.wait(_FAILING_PATIENCE)
+            elif wait:
+                call, cure = ("run.close()", "Run") if self.is_run else ("Exiting", "group")
+                self._wait(call, engine.done, self.timeout, awaited, cure)
+        finally:
+            engine.giving_up = True
+            process.worker.wake()
+            engine.done.wait(1.0 if self.hurried else PATIENCE)
+            process.worker.join(0.2 if self.hurried else 2.0)
+            self.final = final.answer if final else None
+            engine.let_go()
+            engine.extensions.call("closed")
+
+    def _stop_logging(self, engine: Engine, error: BaseException | None) -> None:
+        if self._closed:
+            return
         self.outcome = _outcome(error, self.step)
         failed = self.hurried = self.outcome.status != "finished"
         if self.signalled and (not failed or isinstance(error, SystemExit)):
@@ -280,31 +328,17 @@ class Session:
             entry.settle(failed)
         engine.extensions.call("closing")
         self._closed = self.attention = True
-        scope.close(self)
-        self.ship()
-        # Asked before closing, so that rank 0 cannot have gone by the time the request arrives.
-        final = self.request("final")[1] if engine.rank and not failed else None
-        self.stream.push(self.outcome)
+
+    def _tell_rank_0(self, engine: Engine) -> None:
+        if not self._has_told:
+            scope.close(self)
+            self.ship()
+            # Asked first, so that rank 0 cannot have gone by the time the request arrives.
+            if engine.rank and not self.hurried and self._final_request is None:
+                self._final_request = self.request("final")[1]
+            self._has_told, self.stream.entries[END] = True, self.stream.entry(self.outcome)
         engine.closing = True
         process.worker.wake()
-
-        def awaited() -> tuple[int, ...]:
-            return (final and final.awaited) or engine.awaited()
-
-        try:
-            if failed:
-                engine.done.wait(_FAILING_PATIENCE)
-            else:
-                call, cure = ("run.close()", "Run") if self.is_run else ("Exiting", "group")
-                self._wait(call, engine.done, self.timeout, awaited, cure)
-        finally:
-            engine.giving_up = True
-            process.worker.wake()
-            engine.done.wait(1.0 if failed else PATIENCE)
-            process.worker.join(0.2 if failed else 2.0)
-            self.final = final.answer if final else None
-            engine.let_go()
-            engine.extensions.call("closed")
 
 
 def _outcome(error: BaseException | None, step: int) -> Closed:

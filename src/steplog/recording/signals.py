@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import signal
 import threading
 import time
@@ -19,8 +18,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
+from steplog._base.process import at_fork
 from steplog.recording.notices import general
-from steplog.recording.sigterm import Watch
+from steplog.recording.sigterm import Watch, has_default_action
 
 
 class Watched(Protocol):
@@ -39,7 +39,7 @@ _seen: tuple[object, ...] = ()
 _runs: list[Watched] = []
 _watch: Watch | None = None
 _lock = threading.RLock()
-_fork_hooked = not hasattr(os, "register_at_fork")
+_fork_hooked = False
 _forking = threading.local()
 
 
@@ -76,9 +76,7 @@ def watch(run: Watched) -> None:
             _runs.append(run)
         if not _fork_hooked:
             _fork_hooked = True
-            os.register_at_fork(
-                before=_hold_back, after_in_parent=_let_through, after_in_child=_start_afresh
-            )
+            at_fork(before=_hold_back, after_in_parent=_let_through, after_in_child=_start_afresh)
         for number in (signal.SIGTERM, signal.SIGINT) if _on_main_thread() else ():
             handler = signal.getsignal(number)
             ours = isinstance(handler, _Wrapper) or handler is signal.default_int_handler
@@ -88,9 +86,10 @@ def watch(run: Watched) -> None:
         if _watch is not None and not _watch.in_place():
             _watch.stop()
             _watch = None
-        if _watch is None:
+        if _watch is None and has_default_action():
             try:
-                _watch = Watch.start(_close_all)
+                _watch = Watch(_close_all)
+                _watch.start()
             except (OSError, RuntimeError) as error:
                 general.say("sigterm", f"SIGTERM may lose the last steps, unwatched: {error}")
         _seen, stale = _handlers(), False
@@ -162,7 +161,7 @@ def stand_still() -> None:
 
 
 def _hold_back() -> None:
-    # A child that is terminated at birth would write to the parent's pipe, and so end the parent.
+    # A child that is terminated at birth would write to the parent's socket, and so end the parent.
     if _on_main_thread() and _watch is not None:
         _watch.expect_on_any_thread(True)
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -2,11 +2,12 @@
 
 A Python handler would not run while the main thread is in native code, and other libraries would
 take it for the user's and call it from theirs. So `faulthandler` catches the signal in C, unseen by
-`signal.getsignal`, and writes to a pipe. A later `signal.signal` simply replaces it. Two parties
-watch the pipe:
+`signal.getsignal`, and writes to a socket. A later `signal.signal` simply replaces it. Two parties
+watch the socket's other end:
 
 - a thread, which closes the runs and then lets the signal take its default course;
 - a shell, which kills the process a little later, in case native code never lets go of the GIL.
+  It is this process's own child, and is reaped when the watch ends.
 """
 
 from __future__ import annotations
@@ -16,22 +17,19 @@ import ctypes
 import faulthandler
 import functools
 import os
-import select
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
 
 _CLOSE_SECONDS = 3.7
 _KILL_SECONDS = 4
-#: Descriptor 3 is the pipe. Descriptor 4 reaches its end when this process has ended or stopped
-#: watching. The shell leaves its parent at once, so that nobody's `wait` finds it.
-_WATCHDOG = """trap '' TERM INT HUP
-(
-  { read -r line <&3 && sleep "$1" && kill -KILL "$2"; } &
-  read -r line <&4
-  kill -KILL $!
-) &"""
+_UNSET = object()
+#: `read` and `echo` fail once this process has ended. SIGALRM to the shell's group calls it off.
+_WATCHDOG = """trap '' TERM INT HUP; trap exit ALRM
+read -r line && sleep "$1" && echo && kill -KILL "$2"
+"""
 
 
 @functools.cache
@@ -46,27 +44,29 @@ def _action() -> ctypes.Array[ctypes.c_void_p]:
     return action
 
 
-class Watch:
-    """Stands where SIGTERM's default action was."""
+def has_default_action() -> bool:
+    """Say whether SIGTERM would end this process: it has no handler, not even a native one."""
+    # Process 1 ignores a SIGTERM that has no handler.
+    return os.name == "posix" and os.getpid() != 1 and _action()[0] is None
 
-    @classmethod
-    def start(cls, close: Callable[[float], None]) -> Watch | None:
-        """Return None if SIGTERM has a handler, in Python or in native code, or is ignored."""
-        # Process 1 ignores a SIGTERM that has no handler.
-        if os.name != "posix" or os.getpid() == 1 or _action()[0] is not None:
-            return None
-        return cls(close)
+
+class Watch:
+    """Stands where SIGTERM's default action was. `stop` undoes as much as `start` has done."""
 
     def __init__(self, close: Callable[[float], None]) -> None:
         self._pid = os.getpid()
-        self._signalled, self._signal = os.pipe()
-        self._ended, self._alive = os.pipe()
-        os.set_blocking(self._signal, False)  # A long stack must not stall the handler.
-        with contextlib.suppress(OSError):  # With no shell, the launcher's SIGKILL has to do.
-            self._start_watchdog()
+        self._signal, self._signalled = socket.socketpair()
+        self._signal.setblocking(False)  # A long stack must not stall the handler.
+        self._signalled.setblocking(True)
+        self._watchdog: int | None = None
+        self._handler: object = _UNSET
         self._thread = threading.Thread(
             target=self._wait, args=(close,), name="steplog-sigterm", daemon=True
         )
+
+    def start(self) -> None:
+        with contextlib.suppress(OSError):  # With no shell, the launcher's SIGKILL has to do.
+            self._watchdog = self._start_watchdog()
         self._thread.start()
         faulthandler.unregister(signal.SIGTERM)  # It would not install its handler a second time.
         self._register(signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []))
@@ -76,64 +76,69 @@ class Watch:
         # Walking the stack of a thread that runs or ends meanwhile can crash. But with only its own
         # stack to show, a thread without Python would write nothing. The main thread gets the
         # signal unless it blocks it.
-        faulthandler.register(signal.SIGTERM, self._signal, all_threads=any_thread)
+        faulthandler.register(signal.SIGTERM, self._signal.fileno(), all_threads=any_thread)
 
     def expect_on_any_thread(self, expected: bool) -> None:
         """Say whether the main thread is blocking the signal."""
         if self.in_place():
             self._register(expected)
 
-    def _start_watchdog(self) -> None:
-        import fcntl
+    def _start_watchdog(self) -> int:
+        return os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", _WATCHDOG, "steplog-watchdog", str(_KILL_SECONDS), str(self._pid)],
+            {"PATH": os.environ.get("PATH", os.defpath)},
+            file_actions=[
+                *[(os.POSIX_SPAWN_DUP2, self._signalled.fileno(), fd) for fd in (0, 1)],
+                (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+                *[(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable()],
+            ],
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=[signal.SIGALRM],
+        )
 
-        # Out of the way first, since one of the pipes may itself be descriptor 3 or 4.
-        copies = [
-            fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (self._signalled, self._ended)
-        ]
-        try:
-            shell = os.posix_spawn(
-                "/bin/sh",
-                ["sh", "-c", _WATCHDOG, "steplog-watchdog", str(_KILL_SECONDS), str(self._pid)],
-                {"PATH": os.environ.get("PATH", os.defpath)},
-                file_actions=[
-                    *[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)],
-                    *[(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable()],
-                    *[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(copies, 3)],
-                ],
-            )
-        finally:
-            for fd in copies:
-                os.close(fd)
-        os.waitpid(shell, 0)
+    def _end_watchdog(self) -> None:
+        shell, self._watchdog = self._watchdog, None
+        # The program may have reaped it, and then its number may be another's.
+        with contextlib.suppress(OSError):
+            if shell is not None and not os.waitpid(shell, os.WNOHANG)[0]:
+                os.killpg(shell, signal.SIGALRM)
+                os.killpg(shell, signal.SIGCONT)
+                os.waitpid(shell, 0)
 
     def in_place(self) -> bool:
         return bool(_action()[0] == self._handler)
 
     def _wait(self, close: Callable[[float], None]) -> None:
-        # Nothing is read, so the shell sees its line too. It takes one line of several.
-        poll = select.poll()
-        for fd in (self._signalled, self._ended):
-            poll.register(fd, select.POLLIN)
-        if not dict(poll.poll()).get(self._signalled, 0) & select.POLLIN:
+        # Nothing is taken, so the shell sees its line too. It takes one line of several.
+        if not self._signalled.recv(1, socket.MSG_PEEK):
             return
         try:
             close(_CLOSE_SECONDS)
+            self._end_watchdog()
         finally:
             _libc().signal(signal.SIGTERM, None)
             os.kill(self._pid, signal.SIGTERM)
             time.sleep(_KILL_SECONDS)
 
     def stop(self) -> None:
-        """Put the default action back, unless a handler has been set since. Also after a fork."""
-        replaced = None if self.in_place() else _action()
+        """Put the default action back, unless a handler has been set since. Also after a fork.
+
+        Safe to repeat.
+        """
+        replaced = None if self.in_place() or self._handler is _UNSET else _action()
         faulthandler.unregister(signal.SIGTERM)
         if replaced is not None:
             _libc().sigaction(signal.SIGTERM, replaced, None)
-        os.close(self._signal)
         if self._pid == os.getpid():
-            self._thread.join()  # If the signal has just come, this is where the process ends.
-        for fd in (self._alive, self._signalled, self._ended):
-            os.close(fd)
+            with contextlib.suppress(OSError):
+                self._signal.shutdown(socket.SHUT_WR)
+            if self._thread.is_alive():
+                self._thread.join()  # If the signal has just come, the process ends here.
+            self._end_watchdog()
+        self._signal.close()
+        self._signalled.close()
 
 
 def _inheritable() -> list[int]:

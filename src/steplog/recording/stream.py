@@ -2,11 +2,16 @@
 
 No lock is taken: `list.extend` of a tuple, slicing, and deleting a prefix are each atomic, and
 only one thread drains at a time. A signal handler or a finalizer may therefore append too.
+
+Some entries go with a change on the training thread's side, such as its step number, and Ctrl-C
+must not part the two. CPython runs signal handlers only at calls and loops, so those places do both
+in one assignment on one line: `self.step, entries[END] = step, entry`.
 """
 
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,6 +24,8 @@ from steplog.merging.outputs import Warn
 
 Number: TypeAlias = int | float
 NUMBERS = frozenset({int, float})
+#: Assigning to this slice of a list extends it, without a call.
+END = slice(sys.maxsize, None)
 
 
 class Awaited:
@@ -97,6 +104,12 @@ class Stream:
         ticket = next(self._tickets)
         self._events[ticket] = event
         self.entries.extend((0.0, ticket, 0.0))
+
+    def entry(self, event: Event) -> tuple[float, int, float]:
+        """Return the entry that stands for an event, for the caller to put at the `END`."""
+        ticket = next(self._tickets)
+        self._events[ticket] = event
+        return 0.0, ticket, 0.0
 
     def discard(self) -> None:
         """Drop what is here. From now on, whoever ends a step should do so again."""

@@ -165,13 +165,8 @@ class Texts(Extension):
             self._crash_writer.join(_DISK_PATIENCE)
 
     def _store(self, line: Line, step: int) -> None:
-        text = _text(line, step)
-        if (sink := self.session.sink) is not None:
-            sink.add_text(0, text)
-            return
-        if not self.session.stream.abandoned:
-            self.session.stream.push(text)
-        if line.level >= logging.ERROR:
+        self.session.store_text(text := _text(line, step))
+        if self._engine.rank and line.level >= logging.ERROR:
             self._errors.append(text)
             process.worker.wake()
 

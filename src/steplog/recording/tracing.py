@@ -6,9 +6,10 @@ eager call nothing, where asking `torch.compiler.is_compiling()` would add a thi
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from steplog._base.process import loaded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,11 +49,11 @@ def outside_graph(function: F) -> F:
 def shield() -> None:
     """Stop Dynamo from compiling these functions on their own, when their caller runs eagerly."""
     global _shielded
-    if _shielded == len(functions) or "torch" not in sys.modules:
+    if _shielded == len(functions) or (torch := loaded("torch")) is None:
         return
     _shielded = len(functions)
     try:
-        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        frames = torch._C._dynamo.eval_frame
         skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         for function in functions.values():
             frames.set_code_exec_strategy(function.__code__, skip_all)

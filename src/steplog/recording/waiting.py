@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-
+from steplog._base.threads import Flag
 from steplog.merging.messages import Answer
 
 #: Of the one answer that rank 0 sends unasked: the folder that it chose.
@@ -14,7 +13,7 @@ class Waiter:
     """Filled in by the worker. `answer` stays None if rank 0 cannot be reached."""
 
     def __init__(self) -> None:
-        self.done = threading.Event()
+        self.done = Flag()
         self.answer: Answer | None = None
         #: Whom rank 0 has said it is waiting for.
         self.awaited: tuple[int, ...] = ()
@@ -24,35 +23,35 @@ class Waiters:
     """The unanswered requests of one rank, by token."""
 
     def __init__(self) -> None:
-        self._waiters: dict[str, Waiter] = {}
+        self.by_token: dict[str, Waiter] = {}
         #: Why no answer will come any more, once that is so.
         self.failure: str | None = None
         self.folder: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._waiters)
+        return bool(self.by_token)
 
     def expect(self, token: str) -> Waiter:
-        waiter = self._waiters.setdefault(token, Waiter())
+        waiter = self.by_token.setdefault(token, Waiter())
         if self.failure is not None:
             self.fail(self.failure)
         return waiter
 
     def abandon(self, token: str) -> None:
-        self._waiters.pop(token, None)
+        self.by_token.pop(token, None)
 
     def deliver(self, answer: Answer) -> None:
         if answer.token == FOLDER_TOKEN:
             self.folder = answer.values
         if answer.awaited:
-            if (waiter := self._waiters.get(answer.token)) is not None:
+            if (waiter := self.by_token.get(answer.token)) is not None:
                 waiter.awaited = answer.awaited
-        elif (waiter := self._waiters.pop(answer.token, None)) is not None:
+        elif (waiter := self.by_token.pop(answer.token, None)) is not None:
             waiter.answer = answer
             waiter.done.set()
 
     def fail(self, why: str) -> None:
         self.failure = self.failure or why
-        for token in list(self._waiters):
-            if (waiter := self._waiters.pop(token, None)) is not None:
+        for token in list(self.by_token):
+            if (waiter := self.by_token.pop(token, None)) is not None:
                 waiter.done.set()

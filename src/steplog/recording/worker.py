@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import threading
 import time
 
 from steplog import ranks
+from steplog._base.threads import Bell, Flag
 from steplog.recording import signals
 from steplog.recording.engine import Engine
 
@@ -25,7 +25,7 @@ class Lookout:
     urgent = False
 
     def __init__(self) -> None:
-        self.done = threading.Event()
+        self.done = Flag()
         #: The rank, the world size and the link of the first process group.
         self.seen: tuple[int, int, ranks.Link] | None = None
 
@@ -40,24 +40,23 @@ class Lookout:
 
 
 class Worker:
+    """Callers take no lock, so one that a signal handler has interrupted holds up nothing."""
+
     def __init__(self) -> None:
         self._engines: list[Engine | Lookout] = []
-        self._lock = threading.Lock()
-        # Not an Event, whose `set` would deadlock in a signal handler that interrupts it.
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        #: Held by the thread that serves. One that is started meanwhile ends at once.
+        self._serving = threading.Lock()
+        self._bell = Bell()
         self._thread: threading.Thread | None = None
 
     def add(self, engine: Engine | Lookout) -> None:
-        with self._lock:
-            self._engines = [*self._engines, engine]
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="steplog", daemon=True)
-                self._thread.start()
+        self._engines.append(engine)
+        if not self._serving.locked():
+            threading.Thread(target=self._run, name="steplog", daemon=True).start()
         self.wake()
 
     def wake(self) -> None:
-        if self._wake.empty():
-            self._wake.put(None)
+        self._bell.ring()
 
     def join(self, timeout: float) -> None:
         """Wait for the thread if it has no more to do.
@@ -65,32 +64,36 @@ class Worker:
         A daemon thread that is inside a store call when the interpreter ends would abort it.
         """
         thread = self._thread
-        if thread is not None and all(engine.done.is_set() for engine in self._engines):
+        if thread is not None and all(engine.done.is_set() for engine in list(self._engines)):
             self.wake()
             thread.join(timeout)
 
     def _run(self) -> None:
+        while self._engines and self._serving.acquire(blocking=False):
+            self._thread = threading.current_thread()
+            try:
+                self._serve()
+            finally:
+                self._serving.release()
+
+    def _serve(self) -> None:
         pause = TICK
-        while True:
+        while self._engines:
             start = time.monotonic()
-            if (state := self._round()) is None:
-                return
-            more, urgent = state
-            if more:
+            if self._round() or not self._engines:
                 continue
             # While a call waits, poll quickly at first, and then ever more slowly.
+            urgent = any(engine.urgent for engine in self._engines)
             pause = min(pause * 1.5, TICK) if urgent else TICK
-            with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=max(start + pause - time.monotonic(), pause / 2))
+            if self._bell.wait(max(start + pause - time.monotonic(), pause / 2)):
                 pause = _FASTEST
 
-    def _round(self) -> tuple[bool, bool] | None:
-        """Tick every engine; say whether work is left and whether a call waits, or None to end."""
+    def _round(self) -> bool:
+        """Tick every engine; say whether work is left."""
         signals.look_for_changes()
-        more = [engine.tick() for engine in self._engines]
-        with self._lock:
-            self._engines = [engine for engine in self._engines if not engine.done.is_set()]
-            if not self._engines:
-                self._thread = None
-                return None
-            return any(more), any(engine.urgent for engine in self._engines)
+        more = False
+        for engine in list(self._engines):
+            more |= engine.tick()
+            if engine.done.is_set():
+                self._engines.remove(engine)
+        return more

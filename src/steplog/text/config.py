@@ -8,11 +8,11 @@ import datetime
 import importlib
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from steplog._base.process import at_fork, is_multiprocessing_child
 from steplog.text import lines, router, uncaught
 from steplog.text.handlers import Handler, is_torch
 from steplog.text.outputs import File
@@ -260,10 +260,8 @@ def _hook_process() -> None:
     if not _hooked:
         _hooked = True
         atexit.register(router.report_repeats, everything=True)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_start_afresh)
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        at_fork(after_in_child=_start_afresh)
+    if is_multiprocessing_child():
         from multiprocessing.util import Finalize
 
         # A forked child ends without running atexit.

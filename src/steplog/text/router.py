@@ -15,6 +15,7 @@ from datetime import tzinfo
 from typing import Protocol
 
 from steplog import ranks
+from steplog._base import console
 from steplog.text import lines, outputs
 from steplog.text.lines import Line
 from steplog.text.repeats import Repeats
@@ -107,7 +108,8 @@ class Router:
     def show(self, line: Line) -> None:
         """Print a line, and append it to the file."""
         self.write(line)
-        self._print(line, "stderr" if line.level >= logging.ERROR else "stdout")
+        stream = "stderr" if line.level >= logging.ERROR else "stdout"
+        console.say(lambda: self._print(line, stream))
 
     def write(self, line: Line) -> None:
         """Append a line to the file."""

@@ -1,0 +1,30 @@
+"""Facts about this process that other threads, or the platform, can make untrue."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def loaded(name: str) -> Any:
+    """Return a module that is wholly imported, or None: another thread may be half-way there."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a library's class without importing the library."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_multiprocessing_child() -> bool:
+    module = loaded("multiprocessing")
+    return module is not None and module.parent_process() is not None
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there are forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
