@@ -62,4 +62,5 @@ def test_dataloader_workers_leave_the_run_alone_and_warn_once_each(tmp_path, wor
         assert outcome.stderr.count("forked") == 4  # Two epochs of two workers.
     assert stored(tmp_path) == {"samples": dict.fromkeys(range(1, 13), 2 * world_size)}
     reader = sl.open_run(tmp_path)
-    assert (reader.status, reader.table().num_rows) == ("finished", 12)
+    assert (reader.status, len(reader.series("samples", attempt=1))) == ("finished", 12)
+    assert reader.attempts == [1]
