@@ -4,7 +4,10 @@ import contextlib
 
 import pytest
 import torch
-from single import start, stored
+from single import python, start, stored
+from torch._dynamo.utils import counters
+from torch._inductor.utils import get_first_incompatible_cudagraph_node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import steplog as sl
 
@@ -89,6 +92,7 @@ def test_reduce_overhead_never_gives_a_stale_value(tmp_path, device):
         return y + 1
 
     torch.compiler.reset()
+    counters.clear()
     options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
     compiled = torch.compile(function, fullgraph=True, **options)
     run = start(tmp_path)
@@ -99,6 +103,67 @@ def test_reduce_overhead_never_gives_a_stale_value(tmp_path, device):
             compiled(torch.full((4,), float(step), device=device))
             run.step()
     assert stored(run) == {"n": {step: 8 * step for step in range(1, 9)}}
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def test_inductor_keeps_a_logging_call_out_of_cuda_graphs():
+    unsafe = []
+
+    def backend(graph, inputs):
+        unsafe.append(
+            get_first_incompatible_cudagraph_node(make_fx(graph, tracing_mode="fake")(*inputs))
+        )
+        return graph
+
+    torch.compiler.reset()
+    with sl.group("val"):
+        torch.compile(lambda x: sl.log_summed("n", x.sum()), backend=backend)(torch.ones(2))
+    assert [node.target for node in unsafe] == [torch.ops.steplog.call.default]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("work", ["log", "fit"])
+def test_a_cuda_error_ends_in_a_stored_traceback_and_not_in_an_abort(tmp_path, work):
+    script = f"""
+        import torch
+        import steplog as sl
+        from steplog.runners import Trainer
+
+        def loss(model, x):
+            sl.log_distribution("spread", x)
+            sl.log_gathered("all", x)
+            sl.log_averaged("mean", x.mean())
+            index = torch.full((1,), 99 if run.global_step == 5 else 0, device="cuda")
+            return model(x)[index].sum()
+
+        model = torch.nn.Linear(1, 1).cuda()
+        with sl.Run("run", loggers=[], timeout=5) as run:
+            if {work == "fit"}:
+                trainer = Trainer(run, model, torch.optim.SGD(model.parameters(), 0.1), loss)
+                trainer.fit(torch.ones(8, 1), steps=9, batch_size=4)
+            for _ in range(9):
+                loss(model, torch.ones(4, 1, device="cuda"))
+                run.step()
+            torch.cuda.synchronize()
+    """
+    assert "terminate called" not in python(script, tmp_path, code=1).stderr
+    assert sl.open_run(tmp_path / "run").status == "failed"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_script_on_the_second_gpu_leaves_the_first_without_a_context(tmp_path):
+    script = """
+        import torch
+        import steplog as sl
+
+        with sl.Run("run", loggers=[]) as run:
+            with sl.timed("block", "cuda:1"):
+                sl.log_summed("n", torch.ones((), device="cuda:1"))
+            run.step()
+        assert not torch._C._cuda_hasPrimaryContext(0)
+    """
+    python(script, tmp_path)
 
 
 @pytest.mark.gpu

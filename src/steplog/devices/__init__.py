@@ -48,14 +48,23 @@ def _backend(value: object) -> Any:
         return _backends[type(value)]
     except KeyError:
         pass
+    tensor, array = _array_type("torch", "Tensor"), _array_type("jax", "Array")
     backend: ModuleType | None = None
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    # These imports wait for a thread that is still importing the framework.
+    if isinstance(value, tensor or ()):
         from steplog.devices import tensors as backend
-    elif isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
+    elif isinstance(value, array or ()):
         from steplog.devices import jax_arrays as backend
-    if len(_backends) < _MAX_TYPES:
+    is_certain = backend is not None or (tensor is not None and array is not None)
+    if is_certain and len(_backends) < _MAX_TYPES:
         _backends[type(value)] = backend
     return backend
+
+
+def _array_type(framework: str, name: str) -> Any:
+    """Return the class: () if the framework is not loaded, None if it is only half imported."""
+    module = sys.modules.get(framework)
+    return () if module is None else getattr(module, name, None)
 
 
 def is_array(value: object) -> bool:
@@ -109,9 +118,9 @@ def start_timer(device: Any) -> Callable[[], float | Pending]:
 
     For a CUDA device they are the time on its current stream, otherwise on the host.
     """
-    if device is not None and device != "cpu" and "torch" not in sys.modules:
-        raise TypeError(f"device must be a torch device or None, got {device!r}.")
-    if device is not None and "torch" in sys.modules:
+    if device is not None and device != "cpu":
+        if sys.modules.get("torch") is None:
+            raise TypeError(f"device must be a torch device or None, got {device!r}.")
         from steplog.devices import cuda_timer
 
         if (stop := cuda_timer.start(device)) is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from steplog.devices import tensors
+from steplog.devices import slabs, tensors
 from steplog.devices.pending import Derived, Pending
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -55,7 +55,7 @@ def start(device: Any) -> Callable[[], Pending] | None:
 
     def stop() -> Pending:
         end.record(stream)
-        with torch.cuda.stream(stream):
+        with slabs.on_stream(stream):
             fence = tensors.fence(device)
         return Derived(lambda _: _elapsed(begin, end), [fence])
 

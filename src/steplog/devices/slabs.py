@@ -4,8 +4,8 @@ A scalar is copied, on its own stream, into the next free place of a device buff
 no allocation. Shipping copies the buffer to pinned memory and then, on the same stream, the number
 of places filled. The worker reads that number from plain memory, so it never polls CUDA.
 
-No number is shipped twice, so once the last has landed nothing is in flight, and the memory may be
-used again. A slab that is dropped sooner is left to torch's allocators, which wait for the stream.
+No number is shipped twice, so once the last has landed nothing is in flight, and the pinned memory
+may be used again. The device buffer may be at once, since its stream keeps the order.
 
 CPU tensors take the same path, with the buffer serving as the host's copy.
 """
@@ -15,11 +15,12 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from steplog.devices import pinned
 from steplog.devices.pending import Pending, lock, unshipped
 
 CAPACITY = 512
@@ -27,59 +28,78 @@ _MAX_SPARE = 16
 _MAX_LANES = 256
 
 
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """Make a CUDA stream this thread's current one."""
+    # Alone, `torch.cuda.stream` ends by setting the thread's former device, which makes a context
+    # there: on GPU 0, for a thread that never chose one. `torch.cuda.device` makes none.
+    with torch.cuda.device(stream.device_index), torch.cuda.stream(stream):
+        yield
+
+
 class _Memory:
-    """A slab's tensors, which are costly to make and so are used again."""
+    """A slab's tensors on the device, which are costly to make and so are used again."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, on_host: bool) -> None:
         # An inference tensor could not be written to once that mode has ended.
         with torch.inference_mode(False):
             self.buffer = torch.empty(CAPACITY, dtype=dtype, device=device)
             self.places = self.buffer.unbind()
-            self.on_host = on_host
-            if self.on_host:
-                self.host = self.buffer
-                return
-            self.counts = torch.arange(CAPACITY + 1, dtype=torch.int32, device=device).unbind()
-            pinned = device.type == "cuda"
-            self.host = torch.empty(CAPACITY, dtype=dtype, device="cpu", pin_memory=pinned)
-            self.landed = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=pinned)
-            self.landed_view = self.landed.numpy()
+            if not on_host:
+                self.counts = torch.arange(CAPACITY + 1, dtype=torch.int32, device=device).unbind()
+
+
+class _Landing:
+    """The pinned memory that a slab is shipped to: its values, and then their number."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        size = CAPACITY * dtype.itemsize
+        self.block = pinned.take(size + torch.int32.itemsize)
+        self.values = self.block.view(dtype, CAPACITY)
+        self.count = self.block.view(torch.int32, 1, size)[0]
+        self.landed = self.count.numpy()
+        self.landed[...] = self.shipped = 0
+
+    def is_complete(self) -> bool:
+        return int(self.landed) == self.shipped
 
 
 class _Slab:
-    """One filling of a buffer. Its memory is freed for reuse when no value refers to it."""
+    """One filling of a buffer. Its memory is given back when no value refers to it."""
 
-    __slots__ = ("lane", "memory", "pid", "shipped", "used", "values")
+    __slots__ = ("landing", "lane", "memory", "used", "values")
 
-    def __init__(self, lane: Lane, memory: _Memory) -> None:
+    def __init__(self, lane: Lane, memory: _Memory, landing: _Landing | None) -> None:
         self.lane = lane
         self.memory = memory
-        self.pid = os.getpid()
-        self.shipped = 0
+        self.landing = landing
         self.used = 0
         self.values: list[Any] = []
 
     def landed(self) -> int:
-        return self.used if self.memory.on_host else int(self.memory.landed_view)
+        return self.used if self.landing is None else int(self.landing.landed)
+
+    def host(self) -> torch.Tensor:
+        return self.memory.buffer if self.landing is None else self.landing.values
 
     def ship(self) -> None:
         # Read first: a finalizer that logs between the two copies must not be counted as sent.
-        memory, used = self.memory, self.used
-        if used > self.shipped:
+        memory, landing, used = self.memory, self.landing, self.used
+        if landing is not None and used > landing.shipped:
             with self.lane.on_stream():
                 if torch.cuda.is_current_stream_capturing():
                     return
                 # Places that went before are copied again, unchanged: cheaper than slicing.
-                memory.host.copy_(memory.buffer, non_blocking=True)
-                memory.landed.copy_(memory.counts[used], non_blocking=True)
-            self.shipped = used
+                landing.values.copy_(memory.buffer, non_blocking=True)
+                landing.count.copy_(memory.counts[used], non_blocking=True)
+            landing.shipped = used
         if self.used == used:
             unshipped.discard(self)
 
-    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        # Pinned memory need not be mapped in a forked child.
-        if self.pid == getpid() and self.landed() == self.used:
-            self.lane.spare.append(self.memory)
+    def __del__(self) -> None:
+        self.lane.spare.append(self.memory)
+        if self.landing is not None:
+            self.landing.block.give_back(self.landing.is_complete)
 
 
 class _Place(Pending):
@@ -97,7 +117,7 @@ class _Place(Pending):
         slab = self._slab
         if self._index >= len(slab.values):
             known = len(slab.values)
-            slab.values[known:] = slab.memory.host[known : slab.landed()].tolist()
+            slab.values[known:] = slab.host()[known : slab.landed()].tolist()
         return slab.values[self._index]
 
 
@@ -132,7 +152,7 @@ class Lane:
             and _raw_stream(stream.device_index) == stream.cuda_stream
         ):
             return contextlib.nullcontext()
-        return torch.cuda.stream(stream)
+        return on_stream(stream)
 
     def _take(self, count: int) -> _Slab:
         """Take out a slab with room, so that a signal handler that logs meanwhile gets another."""
@@ -144,9 +164,7 @@ class Lane:
         on_host = self._stream is None
         spare = self.spare
         memory = spare.pop() if spare else _Memory(self._device, self._dtype, on_host=on_host)
-        if not on_host:
-            memory.landed_view[...] = 0
-        return _Slab(self, memory)
+        return _Slab(self, memory, None if on_host else _Landing(self._dtype))
 
     def put(self, value: torch.Tensor) -> Pending:
         """Snapshot a detached tensor of no dimensions."""
@@ -184,14 +202,17 @@ _inherited: list[object] = []
 
 
 def _start_afresh() -> None:
-    # The parent's slabs are kept for good: freeing pinned memory calls CUDA, which a child cannot.
+    # The parent's slabs are kept for good: a child cannot call CUDA to free their buffers.
     _inherited.extend((*unshipped, *_lanes.values()))
     unshipped.clear()
     _lanes.clear()
     lock.release()
 
 
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh
+    )
 
 
 def lane_of(tensor: torch.Tensor) -> Lane:

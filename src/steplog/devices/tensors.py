@@ -14,7 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
-from steplog.devices import slabs
+from steplog.devices import pinned, slabs
 from steplog.devices.pending import (
     BUCKET_SHIFT,
     BUCKETS,
@@ -41,20 +41,39 @@ _jit_is_tracing = torch._C._is_tracing
 _in_transform = torch._C._are_functorch_transforms_active
 
 
-class _Copy(Pending):
-    """A host tensor that is complete once `fence`, enqueued after its copy, has arrived."""
+class _Here(Pending):
+    """A tensor that is on the host already."""
 
-    __slots__ = ("_fence", "_tensor")
+    __slots__ = ("_tensor",)
 
-    def __init__(self, tensor: torch.Tensor, fence: Pending | None = None) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
-        self._fence = fence
 
     def ready(self) -> bool:
-        return self._fence is None or self._fence.ready()
+        return True
 
     def result(self) -> torch.Tensor:
         return self._tensor
+
+
+class _Copy(Pending):
+    """A copy in pinned memory, complete once `fence`, enqueued after it, has arrived."""
+
+    __slots__ = ("_block", "_fence", "_host")
+
+    def __init__(self, block: pinned.Block, host: torch.Tensor, fence: Pending) -> None:
+        self._block = block
+        self._host = host
+        self._fence = fence
+
+    def ready(self) -> bool:
+        return self._fence.ready()
+
+    def result(self) -> torch.Tensor:
+        return self._host.clone()  # A meter may keep it, and the block is used again.
+
+    def __del__(self) -> None:
+        self._block.give_back(self._fence.ready)
 
 
 class _Fetched(Pending):
@@ -206,12 +225,13 @@ def capture_scalars(values: Sequence[torch.Tensor]) -> Pending:
 def _to_host(tensor: torch.Tensor, *, private: bool) -> Pending:
     """Copy a tensor to the host. `private`: nobody else has it, so it cannot change."""
     if tensor.is_cpu:
-        return _Copy(tensor if private else tensor.clone())
+        return _Here(tensor if private else tensor.clone())
     if not tensor.is_cuda:
         return _Fetched(tensor)
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    block = pinned.take(tensor.nbytes)
+    host = block.view(tensor.dtype, tensor.numel()).view(tensor.shape)
     host.copy_(tensor, non_blocking=True)
-    return _Copy(host, fence(tensor.device))
+    return _Copy(block, host, fence(tensor.device))
 
 
 def capture_array(value: torch.Tensor) -> Pending:

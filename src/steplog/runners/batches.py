@@ -82,9 +82,9 @@ class Turns:
             dataset, batch_size = loader.dataset, batch_size or loader.batch_size
             if collator.function is None and loader.collate_fn is not torch_data.default_collate:
                 collator = dataclasses.replace(collator, function=loader.collate_fn)
+            # Not `pin_memory`: `to_device` pins, in memory that a CUDA error cannot make fatal.
             self._loader = {
-                name: getattr(loader, name)
-                for name in ("num_workers", "worker_init_fn", "pin_memory")
+                name: getattr(loader, name) for name in ("num_workers", "worker_init_fn")
             }
         self._size = positive("evaluate", "batch_size", 32 if batch_size is None else batch_size)
         self._dataset = dataset

@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
+from steplog.devices import pinned
 from steplog.runners.models import IGNORED, TARGET_KEYS, target_key
 from steplog.runners.parts import Padding
 from steplog.runners.results import on_host
@@ -137,7 +138,9 @@ class Collator:
 def to_device(data: Any, device: torch.device | None) -> Any:
     """Return a batch with its tensors on `device`."""
     if isinstance(data, torch.Tensor):
-        return data if device is None else data.to(device, non_blocking=device.type == "cuda")
+        if device is None:
+            return data
+        return pinned.upload(data, device) if device.type == "cuda" else data.to(device)
     if data is None:
         return None
     if isinstance(data, Mapping):

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from steplog import ranks
 from steplog.runners.batches import length_of
 from steplog.runners.checks import positive
 from steplog.runners.collation import Batch, Collator
@@ -68,7 +67,6 @@ class Feeding:
                     batch_sampler=self._cut(self._shuffled(self._length, done), nullcontext()),
                     collate_fn=self._collate,
                     num_workers=self._workers,
-                    pin_memory=ranks.get_device().type == "cuda",
                     # Or it would draw from the global generator, and at other steps after a resume.
                     generator=torch.Generator().manual_seed(
                         hash((self._seed, done, self._cuts[0].start))

@@ -31,7 +31,8 @@ def _positive_column(outputs: Any, references: Any) -> Any:
 
 def _call(function: Any, outputs: Any, references: Any, counted: Counted) -> Any:
     torchmetrics = sys.modules.get("torchmetrics")
-    if torchmetrics and isinstance(function, torchmetrics.Metric | torchmetrics.MetricCollection):
+    kinds = tuple(getattr(torchmetrics, name, ()) for name in ("Metric", "MetricCollection"))
+    if isinstance(function, kinds):
         metric = function.clone().to("cpu")
         metric.reset()
         for each in metric.modules():  # It gets the whole set on each rank: nothing to merge.
