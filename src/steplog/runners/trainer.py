@@ -281,7 +281,7 @@ class Trainer(Updater):
             return
         if state["evaluation"] is not None:
             self.evaluation = Evaluation(**state["evaluation"])
-        checkpoints.set_weights(self.model, self.optimizer, state)
+        checkpoints.set_weights(self.model, self.optimizer, state, self._world_size)
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         if self._rank < len(state["random"]):
