@@ -1,12 +1,17 @@
 import os
+import shlex
+import subprocess
+import sys
 
 import launch
 import pytest
 
+import steplog as sl
 from steplog import ranks
 from steplog.ranks import launchers
 
 SRUN = {"SLURM_PROCID": "2", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0"}
+LIGHTNING = {"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "16", "MASTER_ADDR": "127.0.0.1"}
 
 
 @pytest.fixture
@@ -29,6 +34,13 @@ def environment(monkeypatch):
         (SRUN | {"RANK": "17", "WORLD_SIZE": "64"}, (17, 64)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}, (0, 1)),
         (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "4294967290"}, (0, 1)),
+        (LIGHTNING, (1, 16)),
+        (LIGHTNING | {"NODE_RANK": "1"}, (8 + 1, 16)),
+        (LIGHTNING | {"NODE_RANK": "2"}, (2 * 4 + 1, 16)),
+        (LIGHTNING | {"NODE_RANK": "1", "LOCAL_WORLD_SIZE": "4"}, (4 + 1, 16)),
+        (LIGHTNING | {"NODE_RANK": "16"}, (0, 1)),
+        (LIGHTNING | SRUN | {"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (1, 16)),
+        (LIGHTNING | SRUN | {"WORLD_SIZE": "8"}, (2, 8)),
     ],
 )
 def test_the_launcher_names_the_rank(environment, variables, expected):
@@ -159,3 +171,51 @@ def test_asking_who_we_are_does_not_import_torch():
     """
     result = launch.script(source, env={"RANK": 1, "WORLD_SIZE": 2})
     assert result.stdout == "[1, 3] None False\nFalse\n", result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs setsid")
+def test_only_the_commands_of_an_srun_shell_are_single_processes(tmp_path):
+    source = "import steplog as sl; print(sl.get_rank(), sl.get_world_size())"
+    ask = shlex.join([sys.executable, "-c", source])
+    commands = {
+        f"{ask} </dev/null": "0 4",  # srun --pty with a script that starts the ranks' program
+        f"set -m; {ask}": "0 1",  # Job control, as in an interactive shell.
+        f"{ask} </dev/null 2>&1 | cat": "0 1",
+        f"RANK=0 WORLD_SIZE=2 {ask}": "0 2",
+        f"SLURM_PROCID=1 {ask}": "1 4",
+        f"setsid -w {ask} </dev/null": "0 4",  # A further srun's task has no terminal.
+    }
+    lines = "".join(f"{command} >>answers\n" for command in commands)
+    shell = SRUN | {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "40000"}
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs):
+        subprocess.run(
+            ["setsid", "-wc", "bash", "-c", f"export SLURM_TASK_PID=$$\n{lines}"],
+            env=os.environ | shell,
+            cwd=tmp_path,
+            stdin=theirs,
+            stderr=theirs,
+            check=True,
+            timeout=120,
+        )
+    assert (tmp_path / "answers").read_text().splitlines() == list(commands.values())
+
+
+def test_the_children_of_lightning_know_their_rank_at_the_top_of_the_script(tmp_path):
+    source = """
+        import steplog as sl
+
+        sl.log("starting")
+        early = sl.get_rank()
+
+        from lightning.fabric import Fabric
+
+        fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric.launch()
+        assert early == fabric.global_rank == sl.get_rank()
+        fabric.barrier()
+    """
+    result = launch.script(source, env={"STEPLOG_DIR": tmp_path})
+    assert result.returncode == 0, result.stderr
+    assert (result.stdout + result.stderr).count("starting") == 1
+    assert len(sl.list_runs(tmp_path)) == 1

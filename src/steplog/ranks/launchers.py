@@ -16,14 +16,36 @@ class Placement(NamedTuple):
 
 def find_placement() -> Placement | None:
     """The innermost launcher's word: torchrun under srun is torchrun."""
-    env = os.environ
-    if env.get("RANK") and env.get("WORLD_SIZE"):
+    if os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
         return _placement("torchrun", "RANK", "WORLD_SIZE")
+    task, child = _cluster_task(), _lightning_child()
+    # A job's script may export Lightning's variables too. If the tasks are all the ranks, they
+    # have started none themselves.
+    return task if child is None or (task and task.world_size == child.world_size) else child
+
+
+def _lightning_child() -> Placement | None:
+    """Lightning's own launcher runs the script again for each local rank, and sets no RANK."""
+    names = "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"
+    if not all(map(os.environ.get, (*names, "MASTER_ADDR"))):
+        return None
+    local, node, size = (_integer(name, 0) for name in names)
+    # Its nodes are equal, but it does not tell their number. Take the fewest that fit, which is
+    # exact on the first node, on the last, and so on any of two.
+    per_node = _integer("LOCAL_WORLD_SIZE", 0) or next(
+        (count for count in range(size // (node + 1), local, -1) if size % count == 0), size
+    )
+    rank = node * per_node + local
+    return Placement("lightning", rank, size) if rank < size else None
+
+
+def _cluster_task() -> Placement | None:
+    env = os.environ
     # mpirun starts its daemons with srun, so its ranks inherit the daemons' SLURM variables.
     if env.get("OMPI_COMM_WORLD_RANK") and env.get("OMPI_COMM_WORLD_SIZE"):
         return _placement("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     size = "SLURM_STEP_NUM_TASKS" if env.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    if env.get("SLURM_PROCID") and env.get(size) and _started_by_srun():
+    if env.get("SLURM_PROCID") and env.get(size) and _started_by_srun() and not _in_srun_shell():
         placement = _placement("srun", "SLURM_PROCID", size)
         # A lone task often starts its own ranks, and they all inherit its variables.
         return placement if placement.world_size > 1 else None
@@ -33,6 +55,7 @@ def find_placement() -> Placement | None:
 def local_rank(placement: Placement) -> int:
     name = {
         "torchrun": "LOCAL_RANK",
+        "lightning": "LOCAL_RANK",
         "mpirun": "OMPI_COMM_WORLD_LOCAL_RANK",
         "srun": "SLURM_LOCALID",
     }[placement.launcher]
@@ -47,18 +70,8 @@ def local_world_size(placement: Placement) -> int | None:
             "SLURM_TASKS_PER_NODE", ""
         )
         return max(map(int, re.findall(r"(?:^|,)(\d+)", layout)), default=None)
-    name = "LOCAL_WORLD_SIZE" if placement.launcher == "torchrun" else "OMPI_COMM_WORLD_LOCAL_SIZE"
+    name = "OMPI_COMM_WORLD_LOCAL_SIZE" if placement.launcher == "mpirun" else "LOCAL_WORLD_SIZE"
     return _integer(name, 0) or None
-
-
-def gpus_are_bound_to_tasks(placement: Placement) -> bool:
-    """Whether SLURM shows each task only its own GPUs."""
-    env = os.environ
-    return placement.launcher == "srun" and (
-        bool(env.get("SLURM_GPUS_PER_TASK"))
-        or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
-        or env.get("SLURM_GPU_BIND", "none") != "none"
-    )
 
 
 def master_address(placement: Placement) -> tuple[str, int]:
@@ -99,6 +112,23 @@ def _started_by_srun() -> bool:
     if not step:
         return os.environ.get("ENVIRONMENT") != "BATCH"
     return not step.startswith("-") and _integer("SLURM_STEP_ID", 0) < _FIRST_PSEUDO_STEP
+
+
+def _in_srun_shell() -> bool:
+    """Whether this was typed into the shell of `srun --pty bash`, whose other tasks have ended."""
+    env = os.environ
+    if not env.get("SLURM_PTY_PORT") or env["SLURM_PROCID"] != "0":
+        return False
+    # `srun --pty python train.py` does start ranks. A shell gives each command a group of its own.
+    if env.get("SLURM_TASK_PID") == str(os.getpgrp()):
+        return False
+    # The tasks of a further srun inherit the variable, but not the terminal. Their output does not
+    # tell: `srun --unbuffered` makes it a terminal.
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return os.isatty(0)
+    return True
 
 
 def _placement(launcher: str, rank_name: str, size_name: str) -> Placement:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
+import socket
 import sys
 import weakref
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from steplog.ranks import launchers
@@ -18,8 +21,8 @@ if TYPE_CHECKING:
 def initialize_distributed_training() -> None:
     """Make the default process group, under torchrun, SLURM, Open MPI or as a single process.
 
-    Uses NCCL when each rank on this node has a GPU of its own, else gloo. Does nothing if a
-    process group exists. The group is destroyed at exit.
+    Uses NCCL when each rank has a GPU of its own, else gloo, with a warning if there are GPUs.
+    Does nothing if a process group exists. The group is destroyed at exit.
     """
     _require_torch("initialize_distributed_training")
     import torch
@@ -31,14 +34,11 @@ def initialize_distributed_training() -> None:
     device = get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    nccl = (
-        device.type == "cuda"
-        and dist.is_nccl_available()
-        and _has_own_gpu(placement, torch.cuda.device_count())
-    )
+    store = _meet(placement)
+    nccl = _agree_on_backend(store, placement, device) == "nccl"
     dist.init_process_group(
         "nccl" if nccl else "gloo",
-        store=_meet(placement),
+        store=store,
         rank=placement.rank,
         world_size=placement.world_size,
         device_id=device if nccl else None,
@@ -61,11 +61,43 @@ def get_device() -> torch.device:
     return torch.device("cuda", index % torch.cuda.device_count())
 
 
-def _has_own_gpu(placement: launchers.Placement, gpus: int) -> bool:
-    if placement.world_size == 1 or launchers.gpus_are_bound_to_tasks(placement):
-        return True
-    # If the launcher does not tell, assume so: all ranks must choose the same back end.
-    return gpus >= (launchers.local_world_size(placement) or 1)
+def _agree_on_backend(store: Any, placement: launchers.Placement, device: torch.device) -> str:
+    """Let rank 0 choose from the GPUs that the ranks really have.
+
+    No rank can tell alone: one that sees a single GPU may have it to itself, or share it with all.
+    """
+    import torch
+
+    gpu = ""
+    if device.type == "cuda":
+        gpu = f"GPU {torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
+    question, answer = f"steplog/gpu/{placement.rank}", f"steplog/backend/{placement.rank}"
+    store.set(question, gpu)
+    if placement.rank == 0:
+        everyone = range(placement.world_size)
+        gpus = [each.decode() for each in store.multi_get([f"steplog/gpu/{r}" for r in everyone])]
+        obstacle = _obstacle_to_nccl(gpus)
+        if obstacle and any(gpus) and len(gpus) > 1:
+            logging.getLogger("steplog").warning(
+                "steplog: the ranks use gloo, which is much slower on GPUs than NCCL: %s", obstacle
+            )
+        chosen = "gloo" if obstacle else "nccl"
+        store.multi_set([f"steplog/backend/{r}" for r in everyone], [chosen] * len(gpus))
+    backend: str = store.get(answer).decode()
+    for key in (question, answer):  # The store may outlive a restart on other machines.
+        store.delete_key(key)
+    return backend
+
+
+def _obstacle_to_nccl(gpus: list[str]) -> str | None:
+    import torch.distributed as dist
+
+    if "" in gpus:
+        return f"rank {gpus.index('')} sees no GPU. Check its driver and CUDA_VISIBLE_DEVICES."
+    if not dist.is_nccl_available():
+        return "this build of PyTorch has no NCCL."
+    ((gpu, count),) = Counter(gpus).most_common(1)
+    return f"{count} ranks share {gpu}. Start one rank for each GPU." if count > 1 else None
 
 
 def _meet(placement: launchers.Placement) -> Any:
