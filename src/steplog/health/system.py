@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +35,7 @@ class System:
 
 
 class Gpus:
-    """The GPU that torch uses on this rank; under JAX, the mean of the node's."""
+    """The GPU that torch uses on this rank; under JAX, the mean of this process's."""
 
     def __init__(self) -> None:
         self._nvml: Any = None
@@ -42,29 +43,30 @@ class Gpus:
 
     def _find(self) -> list[Any] | None:
         """Return None while no framework has begun to use a GPU. This never starts CUDA."""
-        cuda = sys.modules.get("torch.cuda")
-        in_torch = cuda is not None and getattr(cuda, "_initialized", False)
-        if not in_torch and "jax" not in sys.modules:
+        names = _gpus_of_torch() or _gpus_of_jax()
+        if not names:
             return None
         import pynvml
 
         self._nvml = pynvml
         try:
             pynvml.nvmlInit()
-            if not in_torch:
-                return [
-                    pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())
-                ]
-            # By UUID, as CUDA_VISIBLE_DEVICES renumbers them. This thread has no current device.
-            assert cuda is not None
-            used = max(range(cuda.device_count()), key=cuda.memory_reserved)
-            if not cuda.memory_reserved(used):
-                return None
-            return [
-                pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{cuda.get_device_properties(used).uuid}")
-            ]
+            return list(map(self._handle, names))
         except pynvml.NVMLError:  # no NVIDIA driver, or a partition of a GPU
             return []
+
+    def _handle(self, name: str) -> Any:
+        """Look up a name as CUDA_VISIBLE_DEVICES has them: an index, a UUID or a UUID's start."""
+        nvml = self._nvml
+        if name.isdecimal():
+            return nvml.nvmlDeviceGetHandleByIndex(int(name))
+        try:
+            return nvml.nvmlDeviceGetHandleByUUID(name)
+        except nvml.NVMLError:
+            for gpu in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
+                if nvml.nvmlDeviceGetUUID(gpu).startswith(name):
+                    return gpu
+            raise
 
     def read(self) -> dict[str, float]:
         if self._handles is None:
@@ -82,6 +84,26 @@ class Gpus:
             with contextlib.suppress(nvml.NVMLError):
                 values[name] = sum(map(read, self._handles)) / len(self._handles)
         return values
+
+
+def _gpus_of_torch() -> list[str]:
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not getattr(cuda, "_initialized", False):
+        return []
+    # By UUID, as CUDA_VISIBLE_DEVICES renumbers them. This thread has no current device.
+    used = max(range(cuda.device_count()), key=cuda.memory_reserved)
+    return [f"GPU-{cuda.get_device_properties(used).uuid}"] if cuda.memory_reserved(used) else []
+
+
+def _gpus_of_jax() -> list[str]:
+    # `jax.local_devices()` would start the back end, which takes most of each GPU's memory.
+    backend = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).get("cuda")
+    if backend is None:
+        return []
+    indices = [device.local_hardware_id for device in backend.local_devices()]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for index, name in enumerate(visible.split(",")) if index in indices]
+    return list(map(str, indices))
 
 
 def compiler() -> dict[str, float]:
