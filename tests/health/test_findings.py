@@ -66,9 +66,8 @@ def test_overflows_writes_and_groups_are_watched_too_and_a_flood_is_one_warning(
     assert found == {"perplexity": 1, "score": 1, "val/low": 1} | {
         f"layer{i}": 2 for i in range(50)
     }
-    assert [record.message[-41:] for record in caplog.records] == [
-        " 45 more like it are in the run's events."
-    ]
+    (message,) = caplog.messages
+    assert '"layer0" first became NaN at step 2 on rank 0. 49 more names followed' in message
 
 
 def test_a_stall_names_the_rank_that_is_behind_and_keeps_every_ranks_stack(tmp_path):

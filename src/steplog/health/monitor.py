@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from steplog.health import nonfinite, notes, stalls, stragglers, system
-from steplog.health.finding import Finding
+from steplog.health.finding import Finding, as_warning
 from steplog.merging.folder import Finished
 from steplog.recording.extensions import Extension
 from steplog.recording.leader import Leader
@@ -23,7 +23,6 @@ FIRST_SAMPLE, SAMPLE_EVERY = 2.0, 10.0
 _GATHER = 2.0
 #: Seconds between comparisons of timed sections, in a world of up to 256 ranks.
 PERIOD = 2.0
-_MAX_NAMES_SAID = 5
 
 
 class Monitor(Extension):
@@ -113,8 +112,7 @@ class Monitor(Extension):
             case notes.Timings():
                 self._stragglers.add(rank, note.sections)
             case notes.NonFinite():
-                for name, (step, value) in note.firsts.items():
-                    self._firsts.add(name, step, value, rank, now)
+                self._firsts.add(rank, note.firsts, now)
             case notes.Whereabouts() if self._stalls is not None:
                 self._stalls.add(rank, note)
 
@@ -167,8 +165,4 @@ class Monitor(Extension):
             return
         for finding in findings:
             leader.sink.writer.add_event(Event(time=time.time(), **vars(finding)))
-        # When a model diverges, hundreds of metrics can turn NaN in one step.
-        message = " ".join(finding.message for finding in findings[:_MAX_NAMES_SAID])
-        if len(findings) > _MAX_NAMES_SAID:
-            message += f" {len(findings) - _MAX_NAMES_SAID} more like it are in the run's events."
-        self.session.notices.tell(message)
+        self.session.notices.tell(as_warning(findings))

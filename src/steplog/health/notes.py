@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import msgspec
 
 
@@ -21,10 +23,21 @@ class Timings(_Note):
     sections: dict[str, tuple[float, float]]
 
 
-class NonFinite(_Note):
-    """By name, the step and the value of this rank's first NaN or infinity."""
+class First(NamedTuple):
+    """A rank's first NaN or infinity under one name."""
 
-    firsts: dict[str, tuple[int, float]]
+    step: int
+    value: float
+    #: How many names the rank had used before this one.
+    place: int
+    #: Whether it showed when a group was left, which the other ranks may have yet to do.
+    on_leaving: bool
+
+
+class NonFinite(_Note):
+    """By name, in the order logged."""
+
+    firsts: dict[str, First]
 
 
 class Whereabouts(_Note):

@@ -85,6 +85,8 @@ class Finished(NamedTuple):
     prefix: str
     #: The step that a group was left at, if that is what finished these cells.
     left_at: int | None
+    #: The keys that have had a NaN or an infinity, in the order in which those were logged.
+    nonfinite: Iterable[float] = ()
 
 
 @dataclass
@@ -100,6 +102,7 @@ class _Book:
     carry: Cells = field(default_factory=cells.NO_CELLS.copy)
     live: dict[int, meters.BaseMeter] = field(default_factory=dict)
     finished: Backlog = field(default_factory=Backlog)
+    nonfinite: dict[float, None] = field(default_factory=dict)
 
 
 class Folder:
@@ -274,6 +277,9 @@ class Folder:
         slots, values, weights = entries.T
         kinds = book.table[1][slots.astype(np.intp)]
         new = cells.from_entries(slots, kinds, ordinals, values, weights)
+        if not (finite := np.isfinite(new[cells.A])).all():
+            keys = book.table[0][new[cells.ID, ~finite].astype(np.intp)]
+            book.nonfinite |= dict.fromkeys(keys.tolist())
         if book.carry.size:
             new = np.concatenate([book.carry, new], axis=1)
         new[cells.RANK] = self.rank
@@ -290,7 +296,9 @@ class Folder:
         book.finished.add(Batch(cells.end_step(done)))
         if self.observer is not None and done.size:
             prefix = f"{book.group.path}/" if book.group else ""
-            self._outbox += self.observer(Finished(done, book.specs, prefix, left_at))
+            self._outbox += self.observer(
+                Finished(done, book.specs, prefix, left_at, book.nonfinite)
+            )
 
     def _end_unfinished(self, book: _Book, step: int | None = None) -> None:
         step = self.passed + 1 if step is None else step
