@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import html
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -22,7 +23,8 @@ from steplog.cli.listing import Entry, best_text, count_names, measure, survey
 from steplog.cli.output import STDOUT, check_output, opened
 from steplog.store.charts import COLORS, MAX_POINTS, chart
 from steplog.store.notebook import escaped, findings, setting, table
-from steplog.store.overview import differing
+from steplog.store.overview import differing, flattened
+from steplog.store.secrets import describe_masking, mask_config, mask_text
 from steplog.store.summary import printable
 
 _MOST_CHARTS = 60  # Unless the user chose them.
@@ -49,12 +51,30 @@ def write_report(
         )
     if not (entries := survey(runs)):
         raise ValueError(no_runs(paths))
+    _mask_configs(entries)
     title = title or (entries[0].run.name if len(entries) == 1 else f"{len(entries)} runs")
     page = _page(list(zip(entries, COLORS, strict=False)), patterns, title).encode()
     with opened(output, force) as file:
         file.write(page)
     if output != STDOUT:
         say(f"wrote {output} ({len(page) / 1e6:.1f} MB)")
+
+
+def _mask_configs(entries: list[Entry]) -> None:
+    """A report is made to be passed on, and a run may have been stored with its credentials."""
+    masked: dict[str, None] = {}
+    for entry in entries:
+        config, keys = mask_config(entry.run.config)
+        entry.config = flattened(config)
+        masked |= dict.fromkeys(keys)
+    if masked:
+        say(describe_masking(list(masked)))
+
+
+def _masked_html(markup: str) -> str:
+    """Mask the text between the tags: a traceback may quote a URL with its password."""
+    markup = markup.replace("<span>$</span>", "$")  # which would split one. Only notebooks need it.
+    return re.sub(r"(?<=>)[^<]+", lambda m: html.escape(mask_text(html.unescape(m[0]))), markup)
 
 
 def _page(runs: Colored, patterns: list[str], title: str) -> str:
@@ -145,7 +165,7 @@ def _charts(runs: Colored, patterns: list[str]) -> Iterator[str]:
 def _findings(runs: Colored) -> Iterator[str]:
     heading = "<h2>Events and errors</h2>"
     for entry, color in runs:
-        found = findings(entry.run)
+        found = _masked_html(findings(entry.run))
         if damage := len(entry.run.damage):
             found += f"<p>{damage:,} damaged part(s) of its files could not be read.</p>"
         if found:

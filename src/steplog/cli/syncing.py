@@ -34,8 +34,10 @@ def sync(
 ) -> None:
     """Send TensorBoard, W&B or MLflow what it lacks of a run."""
     from steplog.cli import syncing_targets as targets
+    from steplog.cli.errors import say
     from steplog.cli.finding import find_run, place
     from steplog.cli.screen import Screen
+    from steplog.store.secrets import describe_masking, mask_config
 
     if to is Service.tensorboard and (project or id):
         raise typer.BadParameter("TensorBoard has no --project or --id. Pass --dir.")
@@ -56,8 +58,11 @@ def sync(
             f"{folder} is not a folder that can be written. Pass --dir FOLDER for the files that a "
             "sync keeps, and the same folder each time."
         )
+    config, masked = mask_config(reader.config)
+    if masked and to is not Service.tensorboard:  # which is sent no config
+        say(describe_masking(masked))
     # The status is read before the points, so that a run never looks finished without its end.
-    stored = targets.Stored(reader, folder, reader.config, reader.name, reader.status)
+    stored = targets.Stored(reader, folder, config, reader.name, reader.status)
     if to is Service.tensorboard:
         sent, where = targets.to_tensorboard(stored)
     else:

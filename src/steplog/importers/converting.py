@@ -17,6 +17,7 @@ from steplog.importers.source import Imported, Progress, Source, SourceError
 from steplog.importers.writing import write_attempt
 from steplog.store import check_run_dir
 from steplog.store.schema import HistogramRecord, ImageRecord, TextRecord, attempts_in
+from steplog.store.secrets import describe_masking, mask_config
 
 
 def convert(
@@ -41,6 +42,9 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=".importing-", dir=above) as scratch:
         points = Points(source.path, Path(scratch))
         _read(source, points, progress or (lambda done, total: None), step, decimal)
+        points.config, masked = mask_config(points.config)
+        if masked:
+            points.notes.append(describe_masking(masked))
         restarts = find_restarts(points)
         stretches = list(zip([0, *restarts], [*restarts, len(points)], strict=True))
         note_repeats(points, stretches)

@@ -53,5 +53,7 @@ def _plain(node: Any, depth: int, budget: Iterator[int]) -> Any:
     kind = node.tag.removeprefix("tag:yaml.org,2002:")
     if kind in ("null", "bool", "int", "float"):
         with suppress(ValueError, LookupError):
-            return yaml.constructor.SafeConstructor().construct_object(node)
+            value = yaml.constructor.SafeConstructor().construct_object(node)
+            str(value)  # which refuses an integer that is too long for JSON, as hex can give
+            return value
     return kind.removeprefix("python/name:") if kind.startswith("python/name:") else node.value

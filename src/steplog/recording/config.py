@@ -1,4 +1,4 @@
-"""A run's configuration as JSON-like data."""
+"""A run's configuration as JSON-like data, within limits and without credentials."""
 
 from __future__ import annotations
 
@@ -7,19 +7,55 @@ import dataclasses
 import enum
 import os
 import sys
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from steplog import ranks
+from steplog.store.schema import encodable
+
+if TYPE_CHECKING:
+    from steplog.recording.session import Session
+
+MAX_VALUES = 500_000
+MAX_CHARACTERS = 16_000_000
+MAX_KEY = 4096
+MAX_DIGITS = 4000  # Python turns no integer of over 4,300 digits into text.
 _MAX_DEPTH = 32
 _MAX_ARRAY = 1000
+_TOO_LARGE = 10**MAX_DIGITS
+_USE_A_FILE = "Keep large data in a file, and put its path in the config."
+
+#: The masked keys that each run has named.
+_said: WeakKeyDictionary[Session, set[str]] = WeakKeyDictionary()
+
+
+def stored_config(
+    config: Any, call: str, session: Session, held: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return what a run stores: `config`, masked, over the top-level keys that it has `held`."""
+    from steplog.store import secrets  # here, since its patterns take a while to compile
+
+    masked, keys = secrets.mask_config(as_config(config, call))
+    whole = as_config(held | masked, call) if held else masked  # The limits are for the whole.
+    said = _said.setdefault(session, set())
+    if (new := [key for key in keys if key not in said]) and (
+        session.local or not ranks.get_rank()
+    ):
+        said.update(new)
+        session.notices.tell(secrets.describe_masking(new))
+    return whole
 
 
 def as_config(config: Any, call: str) -> dict[str, Any]:
     """Copy a mapping, dataclass, Namespace or OmegaConf. Other objects in it become their repr."""
-    converted = {} if config is None else _convert(config, ())
+    try:
+        converted = {} if config is None else _Copier().copy(config, ())
+    except _PastLimit as error:
+        raise ValueError(f"{call}: {error}") from None
     if not isinstance(converted, dict):
         raise TypeError(
             f"{call}: config must be a mapping, a dataclass instance, a Namespace or an OmegaConf "
@@ -28,48 +64,146 @@ def as_config(config: Any, call: str) -> dict[str, Any]:
     return converted
 
 
-def _loaded(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, ())
+class _PastLimit(Exception):
+    def __init__(self, problem: str, path: tuple[str, ...], cure: str) -> None:
+        from steplog.store.secrets import mask_text
+
+        where = f' under "{mask_text(".".join(path)):.80}"' if path else ""
+        super().__init__(f"{problem}, and this one passes that{where}. {cure}")
 
 
-def _convert(value: Any, parents: tuple[int, ...]) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, np.generic | np.ndarray) and value.size <= _MAX_ARRAY:
-        value = value.tolist()
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
-    if value is None:
-        return None
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if id(value) in parents or len(parents) >= _MAX_DEPTH:
-        return "..."
-    parents = (*parents, id(value))
-    if isinstance(value, _loaded("omegaconf", "Container")):
-        value = _resolved(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {
-            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
-        }
-    elif isinstance(value, (SimpleNamespace, _loaded("argparse", "Namespace"))):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        return {str(key): _convert(item, parents) for key, item in value.items()}
-    if isinstance(value, list | tuple | Set):
-        items = sorted(value, key=repr) if isinstance(value, Set) else value
-        return [_convert(item, parents) for item in items]
+class _Copier:
+    """Counts what it copies. A shared part is copied once, and counted wherever it stands."""
+
+    def __init__(self) -> None:
+        self._values = self._characters = self._cycles = 0
+        self._parents: set[int] = set()
+        #: By id and depth: the original, which keeps the id taken; its copy; and the two counts.
+        self._copied: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
+
+    def copy(self, value: Any, path: tuple[str, ...]) -> Any:
+        """`path` holds the keys that lead to `value`."""
+        if type(value) is float or type(value) is bool or value is None:
+            self._count(1, 0, path)
+            return value
+        if type(value) is str:
+            self._count(1, len(value), path)
+            return encodable(value)
+        if type(value) is int:
+            self._count(1, _digits(value, path), path)
+            return value
+        place = id(value), len(self._parents)
+        if id(value) in self._parents:
+            self._cycles += 1
+            return self.copy("...", path)
+        if place in self._copied:
+            _, copy, values, characters = self._copied[place]
+            self._count(values, characters, path)
+            return copy
+        values, characters, cycles = self._values, self._characters, self._cycles
+        copy = self._copy_object(value, path)
+        if cycles == self._cycles:  # Where a cycle is cut depends on the way in.
+            self._copied[place] = value, copy, self._values - values, self._characters - characters
+        return copy
+
+    def _copy_object(self, value: Any, path: tuple[str, ...]) -> Any:
+        try:
+            level = _one_level(value)
+        except Exception:  # such as a lazy mapping's
+            level = _as_text(repr, value)
+        if not isinstance(level, dict | list):
+            return self.copy(level, path)
+        if len(self._parents) >= _MAX_DEPTH:
+            return self.copy("...", path)
+        self._count(1, 0, path)
+        self._parents.add(id(value))
+        copy: Any
+        if isinstance(level, list):
+            copy = [self.copy(item, path) for item in level]
+        else:
+            copy = {}
+            for key, item in level.items():
+                name = self._key(key, path)
+                while name in copy or (name != key and name in level):  # as for 1 and "1"
+                    name += "_"
+                    self._count(0, len(name), path)
+                copy[name] = self.copy(item, (*path, name))
+        self._parents.remove(id(value))
+        return copy
+
+    def _key(self, key: Any, path: tuple[str, ...]) -> str:
+        if isinstance(key, int):
+            _digits(key, path)
+        name = _as_text(str, key)
+        if len(name) > MAX_KEY:
+            problem = f"a config's key may have {MAX_KEY:,} characters"
+            raise _PastLimit(problem, path, "Make the long text a value, under a short key.")
+        self._count(0, len(name), path)
+        return name
+
+    def _count(self, values: int, characters: int, path: tuple[str, ...]) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES:
+            problem = f"a config may hold {MAX_VALUES:,} values, a shared one counting each time"
+            raise _PastLimit(problem, path, _USE_A_FILE)
+        if self._characters > MAX_CHARACTERS:
+            raise _PastLimit(f"a config may hold {MAX_CHARACTERS:,} characters", path, _USE_A_FILE)
+
+
+def _digits(number: int, path: tuple[str, ...]) -> int:
+    """Return about how many digits an integer has, or raise if those are too many."""
+    if not -_TOO_LARGE < number < _TOO_LARGE:
+        problem = f"a config's integer may have {MAX_DIGITS:,} digits"
+        raise _PastLimit(problem, path, "Pass hex() of it.")
+    return number.bit_length() * 3 // 10
+
+
+def _as_text(convert: Callable[[Any], str], value: Any) -> str:
     try:
-        return repr(value)
+        return encodable(convert(value))
     except Exception:  # such as a half-built model's
         return object.__repr__(value)
 
 
+def _loaded(module: str, name: str) -> Any:
+    """A class, or no class if its module is absent or another thread is still importing it."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _one_level(value: Any) -> Any:
+    """Return a plain scalar, or a dict or list whose items have yet to be converted."""
+    if isinstance(value, enum.Enum):
+        return value.name and encodable(value.name)  # An empty Flag has none.
+    if isinstance(value, np.generic | np.ndarray) and value.size <= _MAX_ARRAY:
+        value = value.tolist()
+    if value is None:
+        return None
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if isinstance(value, str):
+        return encodable(str(value))
+    if isinstance(value, os.PathLike):
+        return encodable(os.fsdecode(value))
+    if isinstance(value, _loaded("omegaconf", "Container")):
+        return _resolved(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, (SimpleNamespace, _loaded("argparse", "Namespace"))):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple | Set):
+        return sorted(value, key=repr) if isinstance(value, Set) else list(value)
+    return _as_text(repr, value)
+
+
 def _resolved(config: Any) -> Any:
     """Return one level of an OmegaConf. What cannot be resolved, as if unused, stays as written."""
-    omegaconf = sys.modules["omegaconf"]
-    level = omegaconf.OmegaConf.to_container(config, resolve=False)
+    import omegaconf
+
+    level: Any = omegaconf.OmegaConf.to_container(config, resolve=False)
     if isinstance(level, dict | list):
         for key in level if isinstance(level, dict) else range(len(level)):
             with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):

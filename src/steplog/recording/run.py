@@ -18,7 +18,7 @@ from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
 from steplog.merging import checkpoint
 from steplog.merging.messages import Answer, Topic
 from steplog.recording import engine, extensions, process, scope, signals, values, writes
-from steplog.recording.config import as_config
+from steplog.recording.config import stored_config
 from steplog.recording.ending import Ending
 from steplog.recording.late_ranks import LateRanks
 from steplog.recording.leader import Leader
@@ -106,7 +106,7 @@ class Run:
         if health and extensions.health is not None:
             self._session.extension_factories.append(extensions.health)
         self._name, self._append = name, append
-        self._config = as_config(config, "Run")
+        self._config = stored_config(config, "Run", self._session)
         self._callbacks = _callbacks(loggers)
 
         self._chosen, self._folder_made = dir is None, False
@@ -283,7 +283,9 @@ class Run:
     def update_config(self, mapping: Any) -> None:
         """Add or replace top-level keys of the stored config. Rank 0's calls count."""
         if self._usable("run.update_config()"):
-            self._config = self._config | as_config(mapping, "run.update_config()")
+            self._config = stored_config(
+                mapping, "run.update_config()", self._session, self._config
+            )
             self._session.to_sink(lambda sink: sink.writer.set_config(self._config))
 
     def _ask(self, call: str, topic: Topic) -> Answer:

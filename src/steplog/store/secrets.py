@@ -1,0 +1,203 @@
+"""Masks the credentials in a config. docs/config.md states the rules.
+
+Masking cannot be undone, and people rebuild models from a config. So only strings are masked, and
+of a longer string only the credential. Every search takes time in proportion to the text.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+MASK = "***"
+_MOST_KEYS_SAID = 20
+
+#: The last word of any credential's name. This rules out nearly all names at little cost.
+_LAST_WORD = (
+    r"(?:key|token|secret|password|passwd|passphrase|credential|authorization|sig|signature)s?"
+)
+_MAY_NAME = re.compile(rf"{_LAST_WORD}\Z", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SERVICES = (
+    "anthropic|aws|azure|comet|databricks|discord|gh|github|gitlab|hf|hugging ?face|kaggle|"
+    "neptune|open ?ai|pypi|slack|telegram|vault|wandb"
+)
+#: These are matched against a name's words, in lower case and joined by spaces.
+_CREDENTIAL = re.compile(
+    r"(?:passwords?|passwd|passphrase|api ?keys?|\b(?:"
+    r"secrets?|credentials?|authorization|(?:amz|goog) signature|"
+    rf"(?:access|account|auth|encryption|license|private|secret|subscription|{_SERVICES}) ?key|"
+    r"(?:access|api|auth|bearer|bot|hub|mlflow|oauth|private|refresh|secret|security|session|"
+    rf"tracking|{_SERVICES}) ?token"
+    r"))\Z"
+)
+_HOLDS_CREDENTIALS = re.compile(r"(?:passwords|api ?keys)\Z")
+
+#: What stands where a credential could: a switch, a reference to one, or a special token.
+_PLACEHOLDER = re.compile(
+    r"\s*|\*+|\?\?\?|true|false|none|null|\$\{.*\}|\$(?-i:[A-Z_]+)|<.*>|\[[\w ]*\]|\{\w*\}",
+    re.IGNORECASE,
+)
+#: A random key may start with a slash too, but it has capitals and no dot.
+_PATH = re.compile(r"(?:~|\.\.?|[A-Z]:)[/\\].*|/[^A-Z]*|/[^.]*\..*|\S*\.(?:json|pem|key|txt|ya?ml)")
+_ORDINARY = re.compile(r".{,7}|[A-Z]?[a-z]{,12}|[\d.]{,15}")
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)[A-Za-z0-9]{16}")
+
+_SHAPES = re.compile(
+    r"""(?<![A-Za-z0-9])(?:
+        (?:hf|api_org)_[A-Za-z0-9]{30,}                     # Hugging Face
+      | sk-(?:(?:ant|proj|svcacct|admin|or)-[\w-]{32,}|[A-Za-z0-9]{20,})  # OpenAI, Anthropic
+      | gh[oprsu]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | glpat-[\w-]{20,}
+      | wandb_v1_\w{30,} | dapi[0-9a-f]{32} | pypi-AgE[\w-]{30,}
+      | xox[abprs]-\d[\w-]{10,} | (?<=hooks\.slack\.com/services/)[\w/]{20,}
+      | A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9]) | AIza[\w-]{35}  # AWS, Google
+      | (?<![_-])eyJ[\w-]{8,}+\.eyJ[\w-]++\.[\w-]*          # JSON Web Token
+      | (?<=Bearer\ )(?=[A-Za-z]*+[\d_])[\w.~+/=-]{12,}
+      | -----BEGIN\ [A-Z ]{,20}PRIVATE\ KEY-----(?s:.*?)(?:-----END\ [A-Z ]{,32}-----|\Z)
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+#: Neither a port before a query, nor the tag in `docker://image:tag@sha256:...`, is a password.
+_URL_PASSWORD = re.compile(r"""://[^/:\s"'\[]*+:(?!\d+[?#,;])([^/\s"]+)@(?!sha256:)""")
+
+#: In a text: `--name value`, `name=value`, `name='value'`, `"name": "value"`.
+_NAMING = re.compile(rf"""({_LAST_WORD})(?:\\?["'])?( ?[=:] ?| +)""", re.IGNORECASE)
+_NAME = re.compile(r"[\w.-]*\Z")
+_LONGEST_NAME = 64
+_VALUE = re.compile(
+    r"""b?'((?:[^'\\]|\\.)*+)'|b?"((?:[^"\\]|\\.)*+)"|\\"([^"\\]*+)\\"|"""
+    r"""(?:Bearer |Basic )?((?:\$\{[^\s}]{,200}\}|[^\s,;&)'"])++)"""
+)
+
+
+def mask_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return a masked copy of JSON-like data, and the dotted keys under which it differs."""
+    masker = _Masker()
+    return masker.data(config, ()), list(masker.keys)
+
+
+def mask_text(text: str) -> str:
+    """Return a text, such as a traceback, without the credentials in it."""
+    return _Masker().text(text)
+
+
+def describe_masking(keys: Sequence[str]) -> str:
+    """Say which keys were masked."""
+    listed = ", ".join(f'"{key:.200}"' for key in keys[:_MOST_KEYS_SAID])
+    if len(keys) > _MOST_KEYS_SAID:
+        listed += f" and {len(keys) - _MOST_KEYS_SAID:,} more"
+    return f"What looks like a credential is masked as {MASK} in the config, under {listed}."
+
+
+class _Masker:
+    def __init__(self) -> None:
+        self.keys: dict[str, None] = {}
+        found = {value for name, value in os.environ.items() if _is_secret_variable(name, value)}
+        self._from_environment = sorted(found, key=len, reverse=True)
+
+    def data(self, value: Any, path: tuple[str, ...], flag: str = "") -> Any:
+        """`flag` is the option that stands before `value` in a list of arguments."""
+        if isinstance(value, dict):
+            copy: dict[str, Any] = {}
+            for key, item in value.items():
+                if (shown := self.text(key)) != key:
+                    while shown in copy or shown in value:
+                        shown += "_"
+                    self.keys[".".join((*path, shown))] = None
+                copy[shown] = self.data(item, (*path, shown))
+            return copy
+        if isinstance(value, list):
+            pairs = zip(value, [None, *value], strict=False)
+            return [self.data(item, path, _as_flag(before, item)) for item, before in pairs]
+        if not isinstance(value, str):
+            return value
+        whole = _is_secret_at(path, value) or _is_secret(flag, value)
+        masked = MASK if whole else self.text(value)
+        if masked != value:
+            self.keys[".".join(path)] = None
+        return masked
+
+    def text(self, text: str) -> str:
+        if len(text) < 8:
+            return text
+        spans = [found.span() for found in _SHAPES.finditer(text)]
+        spans += [m.span(1) for m in _URL_PASSWORD.finditer(text) if not _is_placeholder(m[1])]
+        spans += _named_values(text)
+        for secret in self._from_environment:
+            if secret in text:
+                spans += [found.span() for found in re.finditer(re.escape(secret), text)]
+        parts, done = [], 0
+        for start, end in sorted(spans):
+            if start >= done:
+                parts += [text[done:start], MASK]
+            done = max(done, end)
+        return "".join([*parts, text[done:]])
+
+
+def _as_flag(before: Any, item: Any) -> str:
+    is_flag = isinstance(before, str) and before.startswith("--") and "=" not in before
+    return before if is_flag and not (isinstance(item, str) and item.startswith("--")) else ""
+
+
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(name[-_LONGEST_NAME:])).lower()
+
+
+def _is_placeholder(value: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(value))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Whether a setting of this name holds a credential, if it has this value."""
+    if not _MAY_NAME.search(name[-_LONGEST_NAME:]) or _is_placeholder(value):
+        return False
+    if _CREDENTIAL.search(_words(name)):
+        return not _PATH.fullmatch(value)
+    # Alone, "token" is a login as often as a piece of text, and "sig" signs an Azure URL.
+    is_ambiguous = name.rpartition(".")[2].lstrip("-").lower() in ("token", "sig")
+    return is_ambiguous and _is_unusual(value) and value.isascii() and " " not in value
+
+
+def _is_secret_at(path: tuple[str, ...], value: str) -> bool:
+    """The parent counts too, as in {"api": {"key": ...}} and {"api_keys": {"openai": ...}}."""
+    parent = path[-2][-_LONGEST_NAME:] if len(path) > 1 else ""
+    if _MAY_NAME.search(parent) and _HOLDS_CREDENTIALS.search(_words(parent)):
+        return _is_secret(parent, value)
+    if path[-1].lower() == "key" and (parent.lower() == "api" or _RANDOM.search(value)):
+        return _is_secret(f"{parent}.key", value)
+    return _is_secret(path[-1], value)
+
+
+def _is_unusual(value: str) -> bool:
+    return not (_ORDINARY.fullmatch(value) or _PATH.fullmatch(value) or _is_placeholder(value))
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    """Its value is masked wherever it stands, so one such as "postgres" must not count."""
+    if not _MAY_NAME.search(name) or not _is_unusual(value):
+        return False
+    by_looks = name.upper().endswith(("_TOKEN", "_KEY")) and _RANDOM.search(value)
+    return bool(by_looks) or _is_secret(name, value)
+
+
+def _named_values(text: str) -> Iterator[tuple[int, int]]:
+    """Find the values that a command line, a repr, JSON or a URL's query gives to credentials."""
+    position = 0
+    while naming := _NAMING.search(text, position):
+        position, end = naming.end(), naming.end(1)
+        name = _NAME.findall(text[max(0, end - _LONGEST_NAME) : end])[0]
+        words = _words(name)
+        if not (_CREDENTIAL.search(words) or words.rpartition(" ")[2] in ("token", "sig")):
+            continue
+        sign, is_quoted = naming[2], text.startswith(("'", '"', '\\"'), position)
+        if sign.isspace():
+            is_given = name.startswith("--") and not text.startswith("--", position)
+        else:  # In prose, a colon or a spaced "=" is followed by ordinary words.
+            is_given = sign == "=" or is_quoted or words.endswith(("authorization", "api key"))
+        if is_given and (found := _VALUE.match(text, position)):
+            group = found.lastindex or 0
+            position = found.end()
+            if _is_secret(name, found[group]):
+                yield found.span(group)
