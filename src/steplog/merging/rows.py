@@ -13,6 +13,10 @@ from steplog.merging.catalog import Catalog
 from steplog.merging.cells import Floats
 from steplog.merging.outputs import Binned, Merged
 
+#: Characters in a text that is a point of a series.
+MAX_TEXT = 1_000_000
+_MAX_NAME = 1024
+
 
 class Extra(NamedTuple):
     """What a meter object computed for a window."""
@@ -27,22 +31,63 @@ def _is_number(value: Any) -> bool:
 
 
 def _storable(extras: list[Extra], catalog: Catalog) -> Iterator[Extra]:
-    """Yield the values that can be points of a series; a dict of numbers gives one per item."""
+    """Yield the values that can be points of a series; a dict gives one per number in it."""
+    taken: set[tuple[int, int]] = set()
     for extra in extras:
-        value = extra.value
-        if _is_number(value) or isinstance(value, str | Binned):
+        value, name = extra.value, catalog.names[extra.meter]
+        if _is_number(value) or isinstance(value, Binned):
             yield extra._replace(value=int(value)) if isinstance(value, bool) else extra
-        elif isinstance(value, dict) and all(map(_is_number, value.values())):
-            for key, number in value.items():
-                if (index := catalog.part(extra.meter, str(key))) is not None:
-                    yield Extra(extra.window, index, float(number))
+        elif isinstance(value, str) and len(value) <= MAX_TEXT:
+            yield extra._replace(value=_encodable(value))
+        elif isinstance(value, dict):
+            yield from _items(extra, catalog, taken)
         else:
-            name = catalog.names[extra.meter]
             catalog.warn(
                 f"no series {name}",
-                f'"{name}" is returned by compute() but not stored: its meter computes a '
-                f"{type(value).__name__}, and a series holds numbers, dicts of numbers, or text.",
+                f'"{name}" is returned by compute() but not stored: its meter computes '
+                f"{_described(value)}, and a series holds numbers, dicts of numbers, or text of up "
+                f"to {MAX_TEXT:,} characters.",
             )
+
+
+def _items(extra: Extra, catalog: Catalog, taken: set[tuple[int, int]]) -> Iterator[Extra]:
+    """Yield the points of a dict. `taken` holds the window and the series of each so far."""
+    name = catalog.names[extra.meter]
+    for key, number in extra.value.items():
+        try:
+            part = _encodable(str(key))
+        except ValueError:  # an integer of thousands of digits
+            part = None
+        if part is None or len(name) + 1 + len(part) > _MAX_NAME:
+            problem = f"a name may have {_MAX_NAME:,} characters. Use a shorter key"
+        elif not _is_number(number):
+            problem = f"it is {_described(number)}, and only a dict's numbers become series"
+        elif (index := catalog.part(extra.meter, part)) is None:
+            continue
+        elif (extra.window, index) in taken:
+            problem = "another item has its name"
+        else:
+            taken.add((extra.window, index))
+            yield Extra(extra.window, index, float(number))
+            continue
+        catalog.warn(
+            f"no item {name} {problem}",
+            f'The item "{part or "...":.60}" of "{name}" is returned by compute() but not stored: '
+            f"{problem}.",
+        )
+
+
+def _encodable(text: str) -> str:
+    """Spell out lone surrogates, such as `os.listdir` gives, which UTF-8 cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, int):
+        return "an integer too large for a float64"
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        return "too long a text"
+    return "None or a masked value" if value is None else f"a {type(value).__name__}"
 
 
 def assemble(

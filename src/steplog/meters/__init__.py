@@ -5,6 +5,7 @@ from .blueprints import UnknownMeter, blueprint, build, merge_into
 from .codec import from_json, to_json
 from .data import ATOMS, plain
 from .distribution import DistributionMeter
+from .loaded import is_masked
 from .scalars import CachedLambda, DelayedScalar, cached_lambda, safe_round, scalar
 from .statistics import (
     AveragedExponentMeter,
@@ -43,6 +44,7 @@ __all__ = [
     "cached_lambda",
     "class_name",
     "from_json",
+    "is_masked",
     "merge_into",
     "plain",
     "safe_round",

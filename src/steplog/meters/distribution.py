@@ -6,14 +6,14 @@ is within 0.8% of each. Both zeros share bucket 0, as do magnitudes below 2**-13
 """
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .base import BaseMeter
-from .data import plain
+from .data import ATOMS, plain
+from .loaded import is_instance, is_masked
 from .scalars import safe_round, scalar
 
 _SHIFT = 17
@@ -42,7 +42,7 @@ class DistributionMeter(BaseMeter):
         self.nonfinite = 0
 
     def log(self, values: Any) -> None:
-        """Add every element of an array, a list or a scalar."""
+        """Add every element of an array, a list or a scalar. Masked elements are left out."""
         flat = _flatten(values)
         for start in range(0, flat.size, _CHUNK):
             with np.errstate(all="ignore"):
@@ -141,9 +141,16 @@ def _magnitude(buckets: NDArray[np.int64]) -> NDArray[np.float64]:
     return np.asarray((buckets << _SHIFT).astype(np.uint32).view(np.float32), np.float64)
 
 
+def _holds_masked(items: Any) -> bool:
+    return not ATOMS.issuperset(map(type, items)) and any(map(is_masked, items))
+
+
 def _flatten(values: Any) -> NDArray[Any]:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(values, torch.Tensor):
+    if is_masked(values):
+        values = values.compressed()
+    elif isinstance(values, list | tuple) and _holds_masked(values):
+        return np.concatenate([_flatten(item) for item in values])
+    elif is_instance(values, "torch", "Tensor"):
         values = values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()  # NumPy has no bfloat16 or float8

@@ -4,11 +4,13 @@ import copy
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from .data import ATOMS, plain
+from .loaded import is_instance
 
 
 def is_array(value: Any) -> bool:
@@ -54,21 +56,24 @@ def _restore(template: Any, value: Any, other: Callable[[Any, Any], Any]) -> Any
 
 
 def _array_like(template: Any, value: Any) -> Any:
+    if is_instance(template, "numpy.ma", "MaskedArray"):  # whose masked elements became None
+        items = np.array(value, object)
+        mask = np.equal(items, np.array(None))
+        return np.ma.array(_array_like(template.data, np.where(mask, 0, items).tolist()), mask=mask)
     data = np.asarray(value)
     if data.size == 0 and 0 in template.shape:
         data = data.reshape(tuple(template.shape))
     # An array that began as integers may hold fractions by now: casting would cut them off.
     integral = any(word in str(template.dtype) for word in ("int", "bool"))
     widened = integral and data.size > 0 and data.dtype.kind == "f" and _has_floats(value)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(template, torch.Tensor):
+    if is_instance(template, "torch", "Tensor"):
+        torch = import_module("torch")
         dtype = torch.float64 if widened else template.dtype
         return torch.tensor(value, dtype=dtype, device=template.device).reshape(data.shape)
     if not widened and template.dtype.kind not in "SU":
         data = np.asarray(value, dtype=template.dtype).reshape(data.shape)
-    jax = sys.modules.get("jax")
-    if jax is not None and isinstance(template, jax.Array):
-        return jax.numpy.asarray(data)
+    if is_instance(template, "jax", "Array"):
+        return import_module("jax.numpy").asarray(data)
     return data[()] if isinstance(template, np.generic) else data
 
 
@@ -85,8 +90,7 @@ _COLLECTIONS = {kind.__name__: kind for kind in (set, frozenset, Counter)}
 def describe(argument: Any) -> list[Any]:
     """A constructor argument as plain data from which `recreate` gets its type back."""
     data = plain(argument)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(argument, torch.Tensor):
+    if is_instance(argument, "torch", "Tensor"):
         return ["tensor", data, str(argument.dtype).removeprefix("torch.")]
     if is_array(argument) and not isinstance(argument, np.generic):
         dtype = argument.dtype
@@ -98,7 +102,8 @@ def describe(argument: Any) -> list[Any]:
 
 def recreate(description: list[Any]) -> Any:
     kind, data = description[0], plain(description[1])
-    if kind == "tensor" and (torch := sys.modules.get("torch")) is not None:
+    if kind == "tensor" and sys.modules.get("torch") is not None:
+        torch = import_module("torch")  # which waits, if another thread is still importing it
         return torch.tensor(data, dtype=vars(torch)[description[2]])
     if kind == "ndarray":
         return np.asarray(data, dtype=description[2])

@@ -2,9 +2,10 @@
 
 import math
 import numbers
-import sys
 from collections.abc import Callable
 from typing import Any, Generic, SupportsFloat, TypeAlias, TypeVar
+
+from .loaded import is_instance, is_masked
 
 T = TypeVar("T")
 
@@ -13,7 +14,10 @@ DelayedScalar: TypeAlias = SupportsFloat | Callable[[], SupportsFloat]
 
 
 def scalar(value: Any) -> int | float:
-    """Return a Python number or a one-element array as an `int` or `float`; integers stay exact."""
+    """Return a Python number or a one-element array as an `int` or `float`; integers stay exact.
+
+    A masked NumPy value is NaN.
+    """
     if type(value) is float or type(value) is int:
         return value
     if hasattr(value, "shape") and hasattr(value, "item"):
@@ -22,13 +26,12 @@ def scalar(value: Any) -> int | float:
                 f"expected a scalar, got {type(value).__name__} of shape {tuple(value.shape)}. "
                 "Reduce it first, with .mean() or .sum()."
             )
-        value = value.item()
+        value = math.nan if is_masked(value) else value.item()
     if isinstance(value, numbers.Rational) and value.denominator == 1:
         return int(value.numerator)
     if isinstance(value, numbers.Real):
         return float(value)
-    decimal = sys.modules.get("decimal")
-    if decimal is not None and isinstance(value, decimal.Decimal):
+    if is_instance(value, "decimal", "Decimal"):
         whole = value.is_finite() and value == value.to_integral_value()
         return int(value) if whole else float(value)
     raise TypeError(
@@ -42,7 +45,7 @@ def safe_round(number: Any, ndigits: int | None) -> Any:
     if hasattr(number, "item"):
         if math.prod(getattr(number, "shape", ())) != 1:
             return number
-        number = number.item()
+        number = math.nan if is_masked(number) else number.item()
     if ndigits is None:
         return number
     try:

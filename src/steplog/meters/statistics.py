@@ -9,11 +9,14 @@ from typing import Any
 
 from .base import BaseMeter
 from .data import MAX_DEPTH, plain, plain_within
+from .loaded import is_masked
 from .scalars import safe_round, scalar
 
 
 def _weight(weight: Any) -> float:
     number = scalar(weight)
+    if number != number and is_masked(weight):
+        return 0
     if number < 0:
         raise ValueError(f"a weight cannot be negative, got {number}. Pass 0 to ignore a value.")
     return number

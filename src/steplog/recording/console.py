@@ -18,7 +18,7 @@ from steplog.recording.run import Run
 from steplog.recording.session import Session
 from steplog.recording.texts import open_session
 from steplog.recording.tracing import outside_graph
-from steplog.text import outputs, router
+from steplog.text import lines, outputs, router
 
 
 class _DefaultRun(Run):
@@ -80,7 +80,7 @@ def log(string: Any) -> None:
         text = str(string)
         _print(text)
         if (session := _session("log()")) is not None:
-            session.add_text("INFO", "steplog", text)
+            session.add_text("INFO", "steplog", lines.fit(text))
 
 
 @outside_graph

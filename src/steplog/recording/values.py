@@ -27,18 +27,23 @@ def number(value: Any) -> Number | Pending:
         return devices.capture_scalar(value)
     if isinstance(value, np.ndarray) and value.size != 1:
         raise devices.not_scalar("an array", value.shape)
-    exact = meters.scalar(value)
+    try:
+        exact = meters.scalar(value)
+    except OverflowError:  # from a Fraction
+        raise ValueError("this number is too large for a float64. Log its logarithm.") from None
     if isinstance(exact, int) and not -_MAX_INTEGER < exact < _MAX_INTEGER:
         raise ValueError("this integer is too large for a float64. Log its logarithm.")
     return exact
 
 
 def weight(value: Any) -> Number | Pending:
-    """Capture a weight."""
+    """Capture a weight. A masked one is 0, which leaves its value out."""
     try:
         captured = number(value)
     except TypeError as error:
         raise TypeError(f"weight: {str(error).partition('. ')[0]}. Pass one number.") from None
+    if captured != captured and meters.is_masked(value):
+        return 0
     if not isinstance(captured, Pending) and (captured < 0 or captured == math.inf):
         raise ValueError(
             f"a weight must be finite and 0 or more, got {captured}. Pass 0 to ignore a value."

@@ -110,6 +110,8 @@ def _between(low: float, high: float, fraction: float) -> float:
 
 
 def _vector(what: str, data: ArrayLike) -> np.ndarray:
+    if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise ValueError(f"Histogram: some {what} are masked. Pass {what}.filled(...).")
     try:
         array = np.asarray(data, dtype=np.float64)
     except (TypeError, ValueError) as error:

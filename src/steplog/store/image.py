@@ -5,7 +5,10 @@ Pixels are copied at the call. PNG encoding, and reading a stored picture, wait 
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -24,6 +27,7 @@ class Image:
 
     `data` is a PIL image, the path of an image file, or an array or tensor of shape HW, HWC or
     CHW with 1 to 4 channels (HWC if both fit): integers from 0 to 255 or floats from 0 to 1.
+    Of several frames, such as an animated GIF has, it keeps one and warns.
     """
 
     __slots__ = ("_source", "caption", "height", "width")
@@ -76,9 +80,11 @@ def _pixels(data: Any) -> np.ndarray:
 
         with PIL.Image.open(data) as opened:
             return _from_pil(opened)
-    pil = sys.modules.get("PIL.Image")
-    if pil is not None and isinstance(data, pil.Image):
+    # The store's thread may be half-way through importing the module, which then lacks the class.
+    if isinstance(data, getattr(sys.modules.get("PIL.Image"), "Image", ())):
         return _from_pil(data)
+    if isinstance(data, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        data = data.filled(0)  # Black, as NaN is.
     if hasattr(data, "detach") and hasattr(data, "cpu"):
         data = data.detach().cpu()
         if data.is_floating_point():
@@ -86,7 +92,27 @@ def _pixels(data: Any) -> np.ndarray:
     return _as_bytes(_channels_last(np.asarray(data), type(data).__name__))
 
 
+def _has_more_frames(image: Any) -> bool:
+    if image.format == "GIF" and not image.tile:
+        # Asking a GIF that is loaded rewinds it, which would undo what was drawn on it.
+        return bool(image.tell() or "loop" in image.info or image.info.get("duration"))
+    with contextlib.suppress(Exception):  # A later frame that is damaged does not matter.
+        return bool(image.is_animated)
+    return False
+
+
+@functools.cache  # So it is said once for each format.
+def _warn_of_frames(format: str | None) -> None:
+    logging.getLogger("steplog").warning(
+        "steplog: Image got a %s of several frames, and keeps only one. To store them all, make "
+        "an Image of each PIL.ImageSequence frame's copy(). This is said once.",
+        format,
+    )
+
+
 def _from_pil(image: PIL.Image.Image) -> np.ndarray:
+    if _has_more_frames(image):
+        _warn_of_frames(image.format)
     if image.mode.startswith("I;16"):  # PIL's own conversion clips these to white.
         return np.array(np.asarray(image) >> 8, dtype=np.uint8)
     if image.mode not in ("1", "L", "LA", "RGB", "RGBA", "I", "F"):
