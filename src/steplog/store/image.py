@@ -74,16 +74,20 @@ class Image:
         return f"Image({self.width}x{self.height}{caption})"
 
 
+def _is_instance(data: object, module: str, name: str) -> bool:
+    # The store's thread may be half-way through importing the module, which then lacks the class.
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
 def _pixels(data: Any) -> np.ndarray:
     if isinstance(data, str | os.PathLike):
         import PIL.Image
 
         with PIL.Image.open(data) as opened:
             return _from_pil(opened)
-    # The store's thread may be half-way through importing the module, which then lacks the class.
-    if isinstance(data, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+    if _is_instance(data, "PIL.Image", "Image"):
         return _from_pil(data)
-    if isinstance(data, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+    if _is_instance(data, "numpy.ma", "MaskedArray"):
         data = data.filled(0)  # Black, as NaN is.
     if hasattr(data, "detach") and hasattr(data, "cpu"):
         data = data.detach().cpu()
