@@ -21,10 +21,13 @@ def database(tmp_path_factory):
 
 
 @pytest.fixture
-def client(database, tmp_path, monkeypatch):
+def client(request, database, tmp_path, monkeypatch):
     """A client with an experiment of this test's own, which is the default one."""
     from mlflow import MlflowClient
 
+    if getattr(request, "param", None) == "files":
+        monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        database = (tmp_path / "mlruns").as_uri()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", str(tmp_path))
     client = MlflowClient()
@@ -50,9 +53,10 @@ server.serve_forever()
 
 
 @pytest.fixture
-def server(client, database, monkeypatch):
-    """MLflow's own server on the same database. It is down while the file "down" exists."""
-    variables = {"_MLFLOW_SERVER_FILE_STORE": database, "_MLFLOW_SERVER_ARTIFACT_ROOT": "artifacts"}
+def server(client, monkeypatch):
+    """MLflow's own server on the same store. It is down while the file "down" exists."""
+    store = os.environ["MLFLOW_TRACKING_URI"]
+    variables = {"_MLFLOW_SERVER_FILE_STORE": store, "_MLFLOW_SERVER_ARTIFACT_ROOT": "artifacts"}
     command, env = [sys.executable, "-c", SERVER], os.environ | variables
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -214,6 +218,67 @@ def test_a_batch_whose_answer_was_lost_arrives_once(client, train, monkeypatch):
     assert not faults
     assert points(client, "loss") == [(1, 1), (2, 2)]
     assert only_run(client).info.status == "FINISHED"
+
+
+def histories(client):
+    """Each metric's points, by its key without the digest."""
+    return {key.split("--")[0]: points(client, key) for key in only_run(client).data.metrics}
+
+
+@pytest.mark.parametrize("client", ["files"], indirect=True)
+@pytest.mark.parametrize("served", [False, True])
+def test_a_file_store_gets_a_name_and_one_below_it_in_either_order(
+    client, served, request, train, sync, caplog
+):
+    if served:
+        request.getfixturevalue("server")
+    row = {"loss/aux": 7, "acc/top/5": 8, "acc": 9}
+    logger = sl.MLflowLogger(tags={"t": "a", "t/u": "b"})
+    train([1], logger, write=row, config={"p/q": 1, "p": 2})
+    assert caplog.text.count("MLflowLogger") == caplog.text.count("file store") == 1
+    train([2], sl.MLflowLogger(), start=1, write=dict(reversed(row.items())))
+    train([3], start=2, write=row | {"acc/top": 6})
+    assert "sent 5 points" in sync("mlflow")
+    assert "sent 0 points" in sync("mlflow")
+    assert histories(client) == {
+        "loss": [(1, 1), (2, 2), (3, 3)],
+        "loss_aux": [(1, 7), (2, 7), (3, 7)],
+        "acc/top/5": [(1, 8), (2, 8), (3, 8)],
+        "acc": [(1, 9), (2, 9), (3, 9)],
+        "acc_top": [(3, 6)],
+    }
+    remote = only_run(client)
+    assert sorted(remote.data.params.values()) == ["1", "2"]
+    assert {"a", "b"} < set(remote.data.tags.values())
+    assert remote.info.status == "FINISHED"
+
+
+def test_a_database_gets_a_name_and_one_below_it_as_they_are(client, train, caplog):
+    train([1], sl.MLflowLogger(), write={"loss/aux": 7})
+    assert only_run(client).data.metrics == {"loss": 1, "loss/aux": 7}
+    assert "MLflowLogger" not in caplog.text
+
+
+def test_the_run_that_the_environment_names_gets_the_first_folders_rows(client, train, monkeypatch):
+    train([1], sl.MLflowLogger())
+    earlier = only_run(client).info.run_id
+    handed, named = (client.create_run(client.mine).info.run_id for _ in range(2))
+    monkeypatch.setenv("MLFLOW_RUN_ID", handed)
+    train([2], sl.MLflowLogger(tags={"kind": "mine"}), start=1)
+    with sl.Run("another", loggers=[sl.MLflowLogger()], health=False) as run:
+        run.write({"loss": 3})
+    train([4], sl.MLflowLogger(run_id=named), start=2)
+    last = {run.info.run_id: run.data.metrics["loss"] for run in client.search_runs([client.mine])}
+    assert [last.pop(each) for each in (earlier, handed, named)] == [1, 2, 4]
+    assert list(last.values()) == [3]
+    assert client.get_run(handed).data.tags["kind"] == "mine"
+
+
+def test_a_run_id_from_another_store_warns_and_costs_no_row(client, train, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_RUN_ID", "f" * 32)
+    train([1], sl.MLflowLogger())
+    assert points(client, "loss") == [(1, 1)]
+    assert caplog.text.count("ignores MLFLOW_RUN_ID") == 1
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

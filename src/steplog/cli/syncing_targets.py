@@ -219,7 +219,7 @@ def _fill_mlflow(logger: MLflowLogger, points: Points) -> int:
                 sent[i] = True
     for key, columns in metrics.items():
         indices, numbers = map(np.asarray, columns)
-        history = client.get_metric_history(run_id, key)
+        history = client.get_metric_history(run_id, logger._keys.place(key))
         held = [point.step for point in history], _finite([point.value for point in history])
         lacking = absent(points.steps[indices], _finite(numbers), *held)
         for i, number in zip(indices[lacking], numbers[lacking], strict=True):

@@ -13,12 +13,12 @@ import hashlib
 import json
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from steplog.loggers.renaming import HISTOGRAM, as_path
+from steplog.loggers.renaming import HISTOGRAM, Keys, as_path
 from steplog.loggers.service import ServiceLogger
 from steplog.loggers.values import as_float
 from steplog.store import Histogram, Image, Value
@@ -31,6 +31,9 @@ _PARAMETER_BATCH = 10  # A request may hold 1 MB, and JSON spends up to 12 bytes
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "running": "RUNNING"}
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _PASSING = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+_NO_RUN = "0" * 32
+#: For each value of `MLFLOW_RUN_ID`, the folder that took it first in this process.
+_takers: dict[str, Path | None] = {}
 
 
 class MLflowLogger(ServiceLogger):
@@ -40,8 +43,9 @@ class MLflowLogger(ServiceLogger):
         experiment: The experiment's name; it is created if need be. None means
             `$MLFLOW_EXPERIMENT_NAME`, else MLflow's default.
         tracking_uri: None means MLflow's current one, as from `$MLFLOW_TRACKING_URI`.
-        run_id: An existing run to go on with. None means this folder's, or a new one.
-        tags: Tags for a new run.
+        run_id: An existing run to go on with. None means `$MLFLOW_RUN_ID`, else this folder's,
+            else a new one.
+        tags: Tags for a new run, or for that of `$MLFLOW_RUN_ID`.
     """
 
     _SERVICE = "mlflow"
@@ -67,6 +71,10 @@ class MLflowLogger(ServiceLogger):
         self._waiting: list[Any] = []
         self._timer: threading.Timer | None = None
         self._sent_config: dict[str, Any] | None = None
+        # Read now, since `mlflow.start_run` removes it.
+        self._handed_id = self._library.environment_variables.MLFLOW_RUN_ID.get()
+        self._keeps_files: bool | None = None
+        self._keys = Keys((), self._must_move)
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -86,7 +94,7 @@ class MLflowLogger(ServiceLogger):
             if len(self._waiting) >= _BATCH:
                 self._send()
             make, stamp = self._library.entities.Metric, int(when * 1000)
-            self._waiting += [make(key, number, stamp, step) for key, number in points]
+            self._waiting += [make(self._keys.place(key), x, stamp, step) for key, x in points]
             if self._timer is None:
                 self._timer = threading.Timer(_DELAY, self._send_late)
                 # Without a run nothing flushes at exit, so the interpreter has to wait for it.
@@ -157,8 +165,10 @@ class MLflowLogger(ServiceLogger):
 
     def _open(self) -> None:
         if not self._is_open:
-            self._client = self._connect()
-            self._id = self._id or self._given_id or self._earlier_run() or self._new_run()
+            self._client, self._keeps_files = self._connect(), None
+            self._id = self._id or self._given_id or self._handed_run() or self._earlier_run()
+            self._id = self._id or self._new_run()
+            self._keys = Keys(self._client.get_run(self._id).data.metrics, self._must_move)
             self._client.update_run(self._id, status="RUNNING")
             self._remember(id=self._id)
             self._is_open, self._sent_config = True, None
@@ -179,18 +189,61 @@ class MLflowLogger(ServiceLogger):
             )
         return self._library.MlflowClient(uri)
 
+    def _must_move(self, key: str, stand_in: str) -> bool:
+        """Say whether the store is one of files, in which `key` would clash with another.
+
+        Trying would not do: such a store keeps a part of the batch, and its error is an outage's,
+        which the client repeats for minutes. But it has its own words for a run that is missing.
+        """
+        if self._keeps_files is None:
+            try:
+                with self._outages():
+                    self._client.get_run(_NO_RUN)
+            except self._library.MlflowException as error:
+                self._keeps_files = error.message.endswith(f"Run '{_NO_RUN}' not found")
+        if self._keeps_files:
+            self._say(
+                "clash",
+                f'sends "{key}" as "{stand_in}", and others like it alike: MLflow\'s file store '
+                'cannot hold both "a" and "a/b". A database can.',
+            )
+        return bool(self._keeps_files)
+
+    def _active_run(self, run_id: str) -> Any:
+        """The run, or None if it was deleted or is in another store."""
+        try:
+            run = self._client.get_run(run_id)
+        except self._library.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _handed_run(self) -> str | None:
+        """The run of `MLFLOW_RUN_ID`, unless another folder of this process has taken it."""
+        run_id: str | None = self._handed_id
+        if not run_id:
+            return None
+        if (run := self._active_run(run_id)) is None:
+            self._say("handed", f"ignores MLFLOW_RUN_ID: this store has no active run {run_id}.")
+            return None
+        if _takers.setdefault(run_id, self._folder) != self._folder:
+            return None
+        for key, text in self._placed_tags(run.data.tags).items():
+            self._client.set_tag(run_id, key, text, synchronous=True)
+        return run_id
+
+    def _placed_tags(self, held: Iterable[str] = ()) -> dict[str, str]:
+        keys = Keys(held, self._must_move)
+        return {keys.place(key): text for key, text in self._tags.items()}
+
     def _earlier_run(self) -> str | None:
         """This folder's run, unless it was deleted, or is in another store or experiment."""
         for known in self._recall():
-            try:
-                info = self._client.get_run(known["id"]).info
-            except self._library.MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-                continue
-            experiment = self._client.get_experiment(info.experiment_id).name
-            if info.lifecycle_stage == "active" and self._experiment in (None, experiment):
-                return known["id"]
+            if (run := self._active_run(known["id"])) is not None:
+                experiment = self._client.get_experiment(run.info.experiment_id).name
+                if self._experiment in (None, experiment):
+                    return known["id"]
         return None
 
     def _new_run(self) -> str:
@@ -205,7 +258,8 @@ class MLflowLogger(ServiceLogger):
                     if error.error_code != "RESOURCE_ALREADY_EXISTS":
                         raise
             experiment_id = self._client.get_experiment_by_name(name).experiment_id
-        run = self._client.create_run(experiment_id, tags=self._tags, run_name=self._run_name())
+        tags = self._placed_tags()
+        run = self._client.create_run(experiment_id, tags=tags, run_name=self._run_name())
         return str(run.info.run_id)
 
     def _send_config(self, config: dict[str, Any]) -> None:
@@ -217,7 +271,8 @@ class MLflowLogger(ServiceLogger):
                 key += "_"
             texts[as_path(key)] = _text(value)
         parameters, tags = [], []
-        for key, text in texts.items():
+        keys = Keys(data.params, self._must_move)
+        for key, text in {keys.place(key): text for key, text in texts.items()}.items():
             if key not in data.params:
                 parameters.append(entities.Param(key, text))
             elif text != data.tags.get(f"config.{key}", data.params[key]):
