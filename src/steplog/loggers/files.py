@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from steplog.loggers.base import Logger
+from steplog.loggers.copying import Copyable
 from steplog.loggers.values import plain_row
 from steplog.store import Value
 
@@ -50,7 +51,7 @@ class _Delivery(threading.local):
     is_feed = False
 
 
-class FileLogger(Logger):
+class FileLogger(Copyable, Logger):
     """Writes to the place it is given, or else below the trainer's `model_dir`."""
 
     def __init__(self, argument: str, place: str | os.PathLike[str] | None, default: str) -> None:

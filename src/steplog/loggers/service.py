@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from steplog.loggers.base import Logger
+from steplog.loggers.copying import Copyable
 from steplog.loggers.values import plain_row
 from steplog.store import Value
 
@@ -35,7 +36,7 @@ def library(service: str, who: str) -> Any:
         ) from None
 
 
-class ServiceLogger(Logger):
+class ServiceLogger(Copyable, Logger):
     _SERVICE: ClassVar[str]
     _CURE = "`steplog sync` can send what it missed."
 
@@ -44,12 +45,17 @@ class ServiceLogger(Logger):
         for argument, value in texts.items():
             if value is not None and not isinstance(value, str):
                 raise TypeError(f"{who}: {argument} must be a str or None, got {value!r:.60}.")
-        self._library = library(self._SERVICE, who)
+        library(self._SERVICE, who)
         self._source: Any = None
         self._folder: Path | None = None
         #: When the row that a run is handing over was made. None in a direct call.
         self._row_time: float | None = None
         self._said: set[str] = set()
+
+    @property
+    def _library(self) -> Any:
+        """Not an attribute, since a module cannot be pickled."""
+        return library(self._SERVICE, type(self).__name__)
 
     def setup(self, trainer: Any) -> None:
         self._source = getattr(trainer, "run", trainer)
