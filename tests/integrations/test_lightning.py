@@ -98,8 +98,8 @@ def test_two_ranks_fail_resume_and_test_with_exact_numbers(tmp_path):
         "seen": {2: 8, 4: 16, 6: 24},
         "val/x": {3: 101.5, 6: 101.5},
         "val/seen": {3: 4, 6: 4},
-        "test/x": {6: 201.5},
-        "test/seen": {6: 4},
+        "test/x": {3: 201.5},  # the step of the weights
+        "test/seen": {3: 4},
         "lightning/x": {1: 2, 2: 6, 3: 10, 4: 2, 5: 6, 6: 10},  # rank 0's last micro-batch
         "lightning/val_x": {3: 101.5, 6: 101.5},
         "lightning/lr-SGD": {step: 0.5 ** (step - 1) for step in range(1, 7)},

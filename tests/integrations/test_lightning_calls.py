@@ -39,6 +39,8 @@ def play(rank, folder):
             if self.global_step + 1 == self.stop_at:
                 self.stop_at = None
                 self.stop()
+            if self.trainer.default_root_dir.endswith("tuning"):
+                self.log("x", x.mean())
             return self(x)
 
         def test_step(self, x):
@@ -77,8 +79,9 @@ def play(rank, folder):
     hooks.fit(Hooked(), data(0, 4), data(10, 12))
     hooks.predict(Model(), data(20, 22))
 
-    tuned, model = trainer("tuned", limit_val_batches=0), Model()
-    Tuner(tuned).lr_find(model, num_training=3, update_attr=False)
+    tuning = {"default_root_dir": "tuning", "log_every_n_steps": 1}
+    tuned, model = trainer("tuned", limit_val_batches=0, **tuning), Model()
+    Tuner(tuned).lr_find(model, num_training=6, update_attr=False)
     Tuner(tuned).scale_batch_size(model, max_trials=1, steps_per_trial=2)
     tuned.fit(model)
 
@@ -144,7 +147,8 @@ def test_the_hooks_around_an_evaluation_belong_to_it(folder):
 
 
 def test_the_tuners_trials_leave_nothing(folder):
-    assert stored(folder / "tuned") == TRAINED
+    logged = {"lightning/x": TRAINED["x"], "lightning/epoch": dict.fromkeys(TRAINED["x"], 0)}
+    assert stored(folder / "tuned") == TRAINED | logged
 
 
 def test_each_trainer_logs_to_its_own_run(folder):

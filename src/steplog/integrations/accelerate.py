@@ -11,6 +11,7 @@ import functools
 import json
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import MethodType
@@ -20,6 +21,7 @@ from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
 
 from steplog.integrations.adapter import Adapter
+from steplog.integrations.patching import clean_copies, wrap
 from steplog.recording.run import Run
 
 #: A file of its own: with `register_for_checkpointing`, checkpoints from before the tracker was
@@ -69,12 +71,19 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
         self._blocks, self._due = 0, False
         #: Whether a micro-batch of the coming step has begun.
         self._mid_step = False
-        accelerator.accumulate = self._ending_steps(accelerator.accumulate)
-        accelerator.prepare = self._preparing(accelerator.prepare)
-        accelerator.prepare_optimizer = self._preparing(accelerator.prepare_optimizer)
+        wrap(accelerator, "accumulate", self._ending_steps)
+        wrap(accelerator, "prepare", self._preparing)
+        wrap(accelerator, "prepare_optimizer", self._preparing)
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
+        clean_copies(accelerator, "trackers", lambda held: [t for t in held if t is not self])
+        for hooks in ("_save_model_state_pre_hook", "_load_model_state_pre_hook"):
+            clean_copies(accelerator, hooks, self._other_hooks)
         self._follow_optimizer()
+
+    def _other_hooks(self, hooks: dict[int, Any]) -> dict[int, Any]:
+        own = self._save, self._load
+        return OrderedDict((key, hook) for key, hook in hooks.items() if hook not in own)
 
     def store_init_configuration(self, values: dict[str, Any]) -> None:
         self._adapter.configure(values)
@@ -106,10 +115,11 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
         # Accelerate's wrapper, since the optimizer inside does not step under DeepSpeed or when the
         # gradient scaler has seen an overflow.
         optimizer = next(iter(self._accelerator._optimizers), None)
-        if optimizer is None or optimizer is self._optimizer:
-            return
-        self._optimizer, update = optimizer, optimizer.step
+        if optimizer is not None and optimizer is not self._optimizer:
+            self._optimizer = optimizer
+            wrap(optimizer, "step", self._updating)
 
+    def _updating(self, update: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(update)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
             result = update(*args, **kwargs)
@@ -118,7 +128,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
                 self._end_step()
             return result
 
-        optimizer.step = MethodType(step, optimizer)  # torch's schedulers expect a bound method.
+        return MethodType(step, self._optimizer)  # torch's schedulers expect a bound method.
 
     def _ending_steps(self, accumulate: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(accumulate)

@@ -4,6 +4,7 @@
 - A framework's own logs are finished values, so they are written, under a prefix that keeps them
   apart from the names of `log_*` calls.
 - Nothing that a framework logs or saves raises here: the user did not make that call.
+- A copy never writes to the original's run.
 """
 
 from __future__ import annotations
@@ -11,16 +12,23 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from steplog.merging import checkpoint
 from steplog.merging.catalog import Catalog
 from steplog.merging.windows import Moment, Windows
-from steplog.recording import scope
+from steplog.recording import groups, scope
 from steplog.recording.config import as_config
 from steplog.recording.notices import Notices
 from steplog.recording.run import Run
+
+_IMPORTED = time.time_ns()
+
+
+def _this_process() -> tuple[int, int]:
+    return os.getpid(), _IMPORTED  # Each start of a container may give the same pid.
 
 
 class Adapter:
@@ -48,10 +56,31 @@ class Adapter:
         self._earlier: Run | None = None
         self._prefix = prefix
         self._config = as_config(options.get("config"), call)
+        #: The step of the weights that are being evaluated. None in training.
+        self.weights_step: int | None = None
+        self._copied_in: tuple[int, int] | None = None
+        self._lost_loggers = False
 
     def __getstate__(self) -> dict[str, Any]:
-        # A run belongs to the process that opened it.
-        return self.__dict__ | {"run": None, "_earlier": None}
+        # A run belongs to the process that opened it, and so do the loggers that it has used.
+        state = self.__dict__ | {"options": self.options | {"config": self._config}}
+        if self.run is not None:
+            state |= {"run": None, "_earlier": None, "_copied_in": _this_process()}
+            state["_lost_loggers"] = bool(self.options.get("loggers"))
+            state["options"]["loggers"] = []
+        return state
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether this was copied from an adapter that had opened its run in this process."""
+        return self._copied_in == _this_process()
+
+    @property
+    def step(self) -> int:
+        """The step to which a finished value belongs."""
+        if self.weights_step is not None:
+            return self.weights_step
+        return self.run.global_step if self.run else 0
 
     @property
     def live(self) -> Run | None:
@@ -69,6 +98,8 @@ class Adapter:
                 self.dir = earlier._session.waiters.folder or earlier._dir
             run = self.run = Run(self.dir, **self.options)
             self._stepped = self._emptied = False
+            if self._lost_loggers:
+                self.warn("loggers", "Loggers that were in use are not pickled, so get no rows.")
         elif scope.frames()[0].session is not run._session:
             run._make_current()
         return run
@@ -85,23 +116,36 @@ class Adapter:
         """End the steps up to the framework's `step`. During accumulation there are none."""
         if (run := self.live) is not None and step > run.global_step:
             run.step(to=step)
-            self._stepped = True
+            self._stepped, self.weights_step = True, None
 
     def evaluate_at(self, step: int | None) -> None:
-        """Have evaluations stored at the `step` of the weights, unless this run trained them.
+        """Have evaluations stored at the `step` of the weights. None means the run's step.
 
-        The state is an empty one, since `rewind` would warn of totals that nobody has lost.
+        A run that has not trained also moves there. Its state is an empty one, since `rewind` would
+        warn of totals that nobody has lost.
         """
         run = self.open()
+        self.weights_step = step
         if not self._stepped and step is not None and step != run.global_step:
             empty = Windows(Catalog(self.warn), now=Moment(step), start=Moment(step))
             run.load_state_dict({"step": step, "meters": checkpoint.dump(empty)})
             self._emptied = True
 
-    def train_from(self, step: int) -> None:
-        """Make sure that the run stands at `step`, where training begins without a checkpoint."""
-        if self.open().global_step != step or self._emptied:
+    @contextlib.contextmanager
+    def evaluation(self, name: str) -> Iterator[None]:
+        """A group that is stored at the step of the weights, as are the groups inside it."""
+        token = groups.stored_at.set(self.weights_step)
+        try:
+            with groups.group(name):
+                yield
+        finally:
+            groups.stored_at.reset(token)
+
+    def train_from(self, step: int) -> bool:
+        """Bring the run to `step`, where training begins, and say whether it was elsewhere."""
+        if moves := self.open().global_step != step or self._emptied:
             self.restore(None, step)
+        return moves
 
     def configure(self, config: Any) -> None:
         """Store a framework's settings. Those that the user gave for the run win."""
@@ -111,21 +155,24 @@ class Adapter:
             except (TypeError, ValueError) as error:
                 self.warn("config", f"The framework's settings are not stored: {error}")
 
-    def write(self, logs: Mapping[str, Any], step: int | None = None) -> None:
+    def write(self, logs: Mapping[str, Any], step: int) -> dict[str, Any]:
+        """Store a framework's logs, and return those that the run took."""
         if (run := self.live) is None:
             self.warn(
                 "closed", "The run is closed, so the framework's further logs are not stored."
             )
-            return
-        row = {f"{self._prefix}{name}": value for name, value in _flat(logs).items()}
+            return {}
+        row = flat(logs)
         try:
-            run.write(row, step)
+            run.write({self._prefix + name: value for name, value in row.items()}, step)
         except (TypeError, ValueError):
-            for name, value in row.items():  # One refused item has kept all of them out.
+            for name in list(row):  # One refused item has kept all of them out.
                 try:
-                    run.write({name: value}, step)
+                    run.write({self._prefix + name: row[name]}, step)
                 except (TypeError, ValueError) as error:
+                    del row[name]
                     self.warn(f"log {name}", f"A log of the framework's is not stored: {error}")
+        return row
 
     def state(self) -> dict[str, Any] | None:
         """Return the run's state, or None: the model's checkpoint must be saved regardless."""
@@ -140,7 +187,7 @@ class Adapter:
     def restore(self, state: Any, step: int | None) -> None:
         """Go on from a checkpoint's `state`, or failing that from its `step`, if it has one."""
         run = self.open()
-        self._emptied = False
+        self._emptied, self.weights_step = False, None
         if state is None and step:
             state = self._earlier_state(step)
         if state is not None:
@@ -162,11 +209,12 @@ class Adapter:
         return None
 
 
-def _flat(logs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(logs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested logs under names joined by slashes, without those that are None."""
+    row: dict[str, Any] = {}
     for name, value in logs.items():
         if isinstance(value, Mapping):
-            flat |= _flat(value, f"{prefix}{name}/")
+            row |= flat(value, f"{prefix}{name}/")
         elif value is not None:
-            flat[f"{prefix}{name}"] = value
-    return flat
+            row[f"{prefix}{name}"] = value
+    return row

@@ -1,31 +1,39 @@
-"""PyTorch Lightning: a callback for steps and checkpoints, with a logger for `self.log`.
+"""PyTorch Lightning: a callback for steps, checkpoints and `self.log`.
 
 The callback is made before any rank exists, and may be pickled or forked into the ranks. So the run
 opens in `setup`, the first hook that has a process group.
 
 Evaluation is diverted by wrapping the trainer's loops. Hooks would miss what the module and other
 callbacks log in their own start and end hooks, and the tuner's trials, which run without callbacks.
+
+`self.log` is read where Lightning hands it to the loggers, so `logger=False` can stay without one.
 """
 
 from __future__ import annotations
 
-import functools
+import copy
 import multiprocessing
 import os
+import sys
+import weakref
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from lightning.fabric.loggers.logger import _DummyExperiment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from steplog import store
 from steplog.integrations.adapter import Adapter
-from steplog.recording.groups import discarding, group
+from steplog.integrations.own_steps import OwnSteps
+from steplog.integrations.patching import wrap
+from steplog.recording.groups import discarding
 from steplog.recording.run import Run
 
-_KEY = "steplog"
+_KEY, _OWN_STEPS = "steplog", "steplog_own_steps"
 
 
 class LightningCallback(Callback):
@@ -48,6 +56,13 @@ class LightningCallback(Callback):
         # Spawned ranks end with each `fit` or `test`, and cannot hand a folder to the next ones.
         root = os.environ.get("STEPLOG_DIR") or "runs"
         self._dir_if_spawned = store.new_run_dir(root, options.get("name")) if dir is None else None
+        self._own_steps = OwnSteps(self._adapter)
+        #: The module into which an evaluation has loaded a checkpoint, and the checkpoint's step.
+        self._loaded: tuple[weakref.ref[LightningModule], int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        adapter = copy.copy(self._adapter)  # so that not even a shallow copy shares the run
+        return vars(self) | {"_adapter": adapter, "_own_steps": OwnSteps(adapter), "_loaded": None}
 
     @property
     def run(self) -> Run:
@@ -61,13 +76,29 @@ class LightningCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         adapter = self._adapter
+        trainer.loggers = [each for each in trainer.loggers if not isinstance(each, _Logger)]
+        if adapter.is_copy:
+            adapter.warn(
+                "copy",
+                "This LightningCallback is a copy of one that has opened its run, so it records "
+                "nothing. Give the trainer a new LightningCallback with a folder of its own.",
+            )
+            return
         if adapter.dir is None and multiprocessing.parent_process() is not None:
             adapter.dir = trainer.strategy.broadcast(self._dir_if_spawned)
         adapter.open()
-        if stage != TrainerFn.FITTING:
+        if stage == TrainerFn.FITTING:
+            self._loaded = adapter.weights_step = None
+        elif self._loaded is not None and self._loaded[0]() is pl_module:
+            adapter.evaluate_at(self._loaded[1])
+        else:
             adapter.evaluate_at(trainer.global_step or None)
-        others = [logger for logger in trainer.loggers if not isinstance(logger, _Logger)]
-        trainer.loggers = [*others, _Logger(adapter, trainer)]
+        logger = _Logger(adapter, self._own_steps, trainer)
+        if trainer.loggers or any(map(_needs_logger, trainer.callbacks)):
+            trainer.loggers = [*trainer.loggers, logger]
+        wrap(trainer._logger_connector, "log_metrics", logger.beside)
+        checkpoints = trainer._checkpoint_connector
+        wrap(checkpoints, "resume_end", lambda end: partial(self._resumed, trainer, end))
         loops: list[tuple[Any, str | None]] = [
             (trainer.fit_loop, None),
             (trainer.fit_loop.epoch_loop.val_loop, "val"),
@@ -76,21 +107,46 @@ class LightningCallback(Callback):
             (trainer.predict_loop, "predict"),
         ]
         for loop, name in loops:
-            loop.run = functools.partial(self._run_loop, loop, name)
+            wrap(loop, "run", partial(self._diverted, trainer, name))
 
-    def _run_loop(self, loop: Any, name: str | None) -> Any:
-        trainer, run = loop.trainer, type(loop).run
-        if trainer.sanity_checking or self not in trainer.callbacks:
-            with discarding("trial"):
-                return run(loop)
-        if name is None:
-            return run(loop)
-        with group(name):
-            return run(loop)
+    def _resumed(self, trainer: Trainer, resume_end: Callable[[], None]) -> None:
+        """Called before each loop, when the weights and the hyperparameters are in place."""
+        module, checkpoint = trainer.lightning_module, trainer._checkpoint_connector
+        # `on_load_checkpoint` does not hear of a checkpoint that has only weights.
+        step = checkpoint._loaded_checkpoint.get("global_step")
+        if step is not None and trainer.state.fn != TrainerFn.FITTING:
+            self._loaded = weakref.ref(module), step
+            self._adapter.evaluate_at(step)
+        if trainer.enable_autolog_hparams and self in trainer.callbacks:
+            for source in (trainer.datamodule, module):
+                if source is not None and source._log_hyperparams:
+                    given = source.hparams_initial
+                    self._adapter.configure({k: v for k, v in given.items() if k != "_class_path"})
+        resume_end()
+
+    def _diverted(
+        self, trainer: Trainer, name: str | None, run: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        def run_loop() -> Any:
+            if trainer.sanity_checking or self not in trainer.callbacks:
+                with discarding("trial"):
+                    return run()
+            if name is None:
+                return run()
+            with self._adapter.evaluation(name):
+                return run()
+
+        return run_loop
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # As when another Trainer starts afresh, or this one goes on after an exception.
-        self._adapter.train_from(trainer.global_step)
+        adapter, step = self._adapter, trainer.global_step
+        if adapter.is_copy or not adapter.train_from(step):
+            return
+        if step:
+            self._own_steps.restore(self._own_steps.state(), step)
+        else:
+            self._own_steps.clear()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._adapter.advance(trainer.global_step)
@@ -101,6 +157,8 @@ class LightningCallback(Callback):
         self._adapter.advance(trainer.global_step)  # An earlier callback may be the one that saves.
         if (state := self._adapter.state()) is not None:
             checkpoint[_KEY] = state
+        if (points := self._own_steps.state()) is not None:
+            checkpoint[_OWN_STEPS] = points
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -109,8 +167,8 @@ class LightningCallback(Callback):
             return
         if trainer.state.fn == TrainerFn.FITTING:
             self._adapter.restore(checkpoint.get(_KEY), checkpoint.get("global_step"))
-        else:
-            self._adapter.evaluate_at(checkpoint.get("global_step"))
+            if trainer.is_global_zero:
+                self._own_steps.restore(checkpoint.get(_OWN_STEPS), self._adapter.step)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -120,15 +178,29 @@ class LightningCallback(Callback):
         self._adapter.fail(KeyboardInterrupt() if stopped else exception)
 
 
+def _needs_logger(callback: Callback) -> bool:
+    """Whether Lightning refuses it under `logger=False`. Each package has its own classes."""
+    names = {kind.__name__ for kind in type(callback).__mro__}
+    return not names.isdisjoint(("LearningRateMonitor", "DeviceStatsMonitor"))
+
+
 class _Logger(Logger):
-    """Receives `self.log` values and hyperparameters, on every rank.
+    """Receives what is sent to all of `trainer.loggers`, and through `beside`, `self.log`.
 
     Lightning derives paths from its first logger. With an empty name and version and the trainer's
     own root, checkpoints stay where `logger=False` puts them.
     """
 
-    def __init__(self, adapter: Adapter, trainer: Trainer) -> None:
-        self._adapter, self._trainer = adapter, trainer
+    def __init__(self, adapter: Adapter, own_steps: OwnSteps, trainer: Trainer) -> None:
+        self._adapter, self._own_steps, self._trainer = adapter, own_steps, trainer
+
+    def __bool__(self) -> bool:
+        return False  # It is `self.logger` only under `logger=False`.
+
+    @property
+    def experiment(self) -> Any:
+        """Takes any call, for code that uses the `experiment` of each logger."""
+        return _DummyExperiment()
 
     @property
     def name(self) -> str:
@@ -150,11 +222,49 @@ class _Logger(Logger):
         self._adapter.configure(params)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # `step` is of no use: it is one behind `global_step` in training, and counts evaluation
-        # batches in evaluation.
-        trainer, run = self._trainer, self._adapter.run
-        if run is not None and trainer.is_global_zero:
-            batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
-            # What is logged before a batch is done, such as a learning rate, is the coming step's.
-            coming = trainer.training and batches.ready > batches.processed
-            self._adapter.write(metrics, run.global_step + coming)
+        # Lightning's monitors give a count of batches that only stands for "now". By its value it
+        # cannot be told from a step that the user has chosen.
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        self._write(metrics, None if caller in ("lightning", "pytorch_lightning") else step)
+
+    def beside(self, log_metrics: Callable[..., None]) -> Callable[..., None]:
+        """Wrap the call that hands `self.log`'s values to the loggers, if there are any."""
+        trainer = self._trainer
+
+        def log_to_both(metrics: Mapping[str, Any], step: int | None = None) -> None:
+            loggers = trainer.loggers
+            trainer.loggers = [each for each in loggers if each is not self]
+            try:
+                log_metrics(metrics, step)
+            finally:
+                trainer.loggers = loggers
+            if not metrics or not self._writes():
+                return
+            row = dict(metrics)
+            if step is not None and trainer.evaluating:
+                self._own_steps.write_batch(row, step)
+                return
+            if step is None and "step" in row:
+                step = int(row.pop("step"))
+            elif step is None and trainer.state.fn == TrainerFn.FITTING:
+                row.setdefault("epoch", trainer.current_epoch)
+            self._write(row, step)
+
+        return log_to_both
+
+    def _writes(self) -> bool:
+        trainer = self._trainer
+        # The tuner takes the callbacks away for its trials.
+        is_trial = not any(isinstance(each, LightningCallback) for each in trainer.callbacks)
+        return self._adapter.run is not None and trainer.is_global_zero and not is_trial
+
+    def _write(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        if not self._writes():
+            return
+        if step is not None:
+            self._own_steps.write(metrics, step)
+            return
+        batches: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        # What is logged before a batch is done, such as a learning rate, is the coming step's.
+        coming = self._trainer.training and batches.ready > batches.processed
+        self._adapter.write(metrics, self._adapter.step + coming)

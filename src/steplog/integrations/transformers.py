@@ -1,11 +1,12 @@
 """Hugging Face `Trainer`.
 
-Its callbacks hear neither of an evaluation's beginning nor of an exception, so beside adding one
-this wraps four methods of the one trainer object.
+Its callbacks hear neither of an evaluation's beginning, nor of an exception, nor of the loading of
+the best weights. So beside adding one, this wraps five methods of the one trainer object.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import os
@@ -16,11 +17,14 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 from transformers.trainer_callback import ExportableState
 
 from steplog.integrations.adapter import Adapter
-from steplog.recording.groups import group
+from steplog.integrations.patching import clean_copies, wrap
 from steplog.recording.run import Run
+from steplog.recording.scope import shared_with_new_threads
 
 #: The callback's class name, which is its key in `trainer_state.json`.
 _KEY = "SteplogCallback"
+#: What the trainer adds to each log. It describes the last step, whichever weights are loaded.
+_PROGRESS = ("epoch", "num_input_tokens_seen", "train_runtime", "train_tokens_per_second")
 
 
 def track_transformers(
@@ -53,21 +57,17 @@ def track_transformers(
     # so what must last is kept on a class of this trainer's own.
     trainer.add_callback(type(_KEY, (_Callback,), {"tracking": tracking}))
     for name in ("train", "evaluate", "predict"):
-        setattr(trainer, name, tracking.guarded(getattr(trainer, name), trains=name == "train"))
-    trainer.evaluation_loop = _diverted(trainer.evaluation_loop)  # type: ignore[method-assign]
+        wrap(trainer, name, functools.partial(tracking.guarded, trains=name == "train"))
+    wrap(trainer, "evaluation_loop", tracking.diverted)
+    wrap(trainer, "_load_best_model", tracking.noting_best)
+    clean_copies(trainer, "callback_handler", _without_callback)
     return run
 
 
-def _diverted(loop: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(loop)
-
-    @functools.wraps(loop)
-    def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments | kwargs
-        with group(given.get("metric_key_prefix") or "eval"):
-            return loop(*args, **kwargs)
-
-    return evaluation_loop
+def _without_callback(handler: Any) -> Any:
+    handler = copy.copy(handler)
+    handler.callbacks = [each for each in handler.callbacks if not isinstance(each, _Callback)]
+    return handler
 
 
 class _Tracking:
@@ -77,6 +77,8 @@ class _Tracking:
         self.trainer, self.adapter = trainer, adapter
         #: Between `on_train_begin` and the end of that call.
         self.training = False
+        #: The step of the best weights, from when they are loaded until the next `train`.
+        self.best_step: int | None = None
         self._busy = False
 
     def open(self) -> Run:
@@ -97,8 +99,10 @@ class _Tracking:
             if self._busy:  # The outer call may yet catch the exception.
                 return method(*args, **kwargs)
             self.open()
-            if not trains:
-                self.adapter.evaluate_at(self.trainer.state.global_step)
+            if trains:
+                self.best_step = self.adapter.weights_step = None
+            else:
+                self.adapter.evaluate_at(self.best_step or self.trainer.state.global_step)
             self._busy = True
             try:
                 return method(*args, **kwargs)
@@ -110,9 +114,37 @@ class _Tracking:
 
         return call
 
+    def diverted(self, loop: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(loop)
+
+        @functools.wraps(loop)
+        def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs).arguments | kwargs
+            name = given.get("metric_key_prefix") or "eval"
+            # `DataParallel` starts a thread for each replica's forward pass.
+            with self.adapter.evaluation(name), shared_with_new_threads():
+                return loop(*args, **kwargs)
+
+        return evaluation_loop
+
+    def noting_best(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def load_best_model(*args: Any, **kwargs: Any) -> Any:
+            result = load(*args, **kwargs)
+            # `best_global_step` may name a step that was evaluated and never saved.
+            number = str(self.trainer.state.best_model_checkpoint).rpartition("-")[2]
+            step = int(number) if number.isdecimal() else self.trainer.state.best_global_step
+            self.best_step = self.adapter.weights_step = step
+            return result
+
+        return load_best_model
+
 
 class _Callback(TrainerCallback, ExportableState):
     tracking: ClassVar[_Tracking]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TrainerCallback, ()  # A copy does nothing.
 
     def state(self) -> dict[str, Any]:
         """Called for a checkpoint on the rank that saves it, and before training on all ranks."""
@@ -133,7 +165,7 @@ class _Callback(TrainerCallback, ExportableState):
         # `training` is still set when `auto_find_batch_size` starts over.
         if step or tracking.training or tracking.open().global_step:
             tracking.adapter.restore(saved if step else None, step)
-        tracking.training = True
+        tracking.training, tracking.best_step = True, None
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
@@ -144,7 +176,10 @@ class _Callback(TrainerCallback, ExportableState):
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
         if state.is_world_process_zero:
-            self.tracking.adapter.write(kwargs["logs"], state.global_step)
+            logs, step = kwargs["logs"], self.tracking.best_step or state.global_step
+            if step != state.global_step:
+                logs = {name: value for name, value in logs.items() if name not in _PROGRESS}
+            self.tracking.adapter.write(logs, step)
 
     def on_predict(
         self,

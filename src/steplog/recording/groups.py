@@ -6,6 +6,7 @@ import contextlib
 import time
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ from steplog.recording.tracing import outside_graph
 from steplog.recording.waiting import Waiter
 
 _TIMEOUT = 600.0
+#: Set while older weights are evaluated: the step at which groups are stored.
+stored_at = ContextVar[int | None]("stored_at", default=None)
 #: The sessions of groups that are entered with no run open: shared with other ranks, and local.
 _without_run: dict[bool, Session] = {}
 
@@ -108,7 +111,8 @@ class _Entry:
             session.ship()
             self._release = weakref.finalize(self, stream.push, Release(self._id))
             self._release.atexit = False
-            left = Left(self._id, session.step, time.time(), self._book.clock() / 1e9, failed)
+            step = session.step if (older := stored_at.get()) is None else older
+            left = Left(self._id, step, time.time(), self._book.clock() / 1e9, failed)
             self.is_open, stream.entries[END] = False, stream.entry(left)
 
     def settle(self, failed: bool) -> None:

@@ -6,10 +6,12 @@ marks every scope stale and empties its tables, so the fast path needs no check 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import threading
 import weakref
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -170,12 +172,29 @@ _lock = threading.RLock()
 _scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
 #: The open runs' frames, oldest first. Threads that have no frame of their own use the last.
 _runs: list[Frame] = []
+#: For each `shared_with_new_threads` block: its thread's frames, and the threads older than it.
+_shared: dict[object, tuple[list[Frame], list[threading.Thread]]] = {}
+
+
+@contextlib.contextmanager
+def shared_with_new_threads() -> Iterator[None]:
+    """Have the threads that start during the block log into this thread's groups."""
+    key = object()
+    _shared[key] = thread.frames, threading.enumerate()
+    try:
+        yield
+    finally:
+        del _shared[key]
 
 
 def frames() -> list[Frame]:
     """Return this thread's current run, if any, and the groups that it has entered since."""
     own = thread.frames
     own[:] = [frame for frame in own if not frame.session.closed]
+    for theirs, older in list(_shared.values()):
+        if threading.current_thread() not in older and all(f.book.number for f in own):
+            own = [frame for frame in (*theirs, *own) if not frame.session.closed]
+            break
     start = len(own)
     while start and own[start - 1].book.number:
         start -= 1
