@@ -74,7 +74,7 @@ class LightningCallback(Callback):
             )
         return self._adapter.run
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         adapter = self._adapter
         trainer.loggers = [each for each in trainer.loggers if not isinstance(each, _Logger)]
         if adapter.is_copy:
@@ -109,7 +109,7 @@ class LightningCallback(Callback):
         for loop, name in loops:
             wrap(loop, "run", partial(self._diverted, trainer, name))
 
-    def _resumed(self, trainer: Trainer, resume_end: Callable[[], None]) -> None:
+    def _resumed(self, trainer: Any, resume_end: Callable[[], None]) -> None:
         """Called before each loop, when the weights and the hyperparameters are in place."""
         module, checkpoint = trainer.lightning_module, trainer._checkpoint_connector
         # `on_load_checkpoint` does not hear of a checkpoint that has only weights.
@@ -125,7 +125,7 @@ class LightningCallback(Callback):
         resume_end()
 
     def _diverted(
-        self, trainer: Trainer, name: str | None, run: Callable[[], Any]
+        self, trainer: Any, name: str | None, run: Callable[[], Any]
     ) -> Callable[[], Any]:
         def run_loop() -> Any:
             if trainer.sanity_checking or self not in trainer.callbacks:
@@ -253,7 +253,7 @@ class _Logger(Logger):
         return log_to_both
 
     def _writes(self) -> bool:
-        trainer = self._trainer
+        trainer: Any = self._trainer
         # The tuner takes the callbacks away for its trials.
         is_trial = not any(isinstance(each, LightningCallback) for each in trainer.callbacks)
         return self._adapter.run is not None and trainer.is_global_zero and not is_trial
