@@ -108,7 +108,7 @@ def test_a_reader_follows_the_writer_across_files(job, tmp_path, monkeypatch):
 
 
 def test_a_torn_tail_is_read_once_it_is_whole(job, tmp_path, recwarn):
-    job().add([1, 2], {"x": 1}).close()
+    job().add([1, 2], {"x": 1}).flush()
     whole = (tmp_path / JOURNAL).read_bytes()
     (tmp_path / JOURNAL).write_bytes(whole[:-9])
     run = open_run(tmp_path)

@@ -16,7 +16,7 @@ from steplog.cli.screen import GAP, Cell, Screen, ago, as_json, status_style
 from steplog.store import RunReader
 from steplog.store.files import without_password
 from steplog.store.notebook import setting
-from steplog.store.overview import Overview, differing, flattened, overview
+from steplog.store.overview import Overview, condition, differing, flattened, overview
 from steplog.store.summary import cell
 
 _SETTING_WIDTH = 24
@@ -151,7 +151,8 @@ def _print(entries: list[Entry], wanted: list[Goal], sort: str) -> None:
     rows: list[list[Cell]] = [[(text, "bold") for text in (*header, *keys)]]
     for entry in entries:
         step = "-" if entry.facts.step is None else f"{entry.facts.step:,}"
-        row = [(entry.label, ""), (entry.status, status_style(entry.status)), (step, "")]
+        style = status_style(entry.facts.health or entry.status)
+        row = [(entry.label, ""), (condition(entry.status, entry.facts), style), (step, "")]
         row.append((ago(entry.facts.updated), "dim"))
         row += [(best_text(entry.best.get(goal)), "") for goal in wanted]
         row += [(setting(entry.config[k]) if k in entry.config else "-", "") for k in keys]

@@ -17,7 +17,7 @@ from steplog.cli.sparkline import ASCII, BLOCKS, NONFINITE, sparkline
 from steplog.store import RunReader, Series
 from steplog.store.files import without_password
 from steplog.store.notebook import setting
-from steplog.store.overview import flattened, overview
+from steplog.store.overview import Overview, condition, flattened, overview
 from steplog.store.summary import cell, statistics
 
 _MOST_SERIES, _MOST_EVENTS = 60, 10
@@ -31,8 +31,8 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if json:
         print(as_json(_plain(run, names), indent=2))
         return
-    screen = Screen(ascii)
-    _headline(screen, run)
+    screen, facts = Screen(ascii), overview(run)
+    _headline(screen, run, facts)
     names = names if patterns else sorted(names, key=lambda name: name.startswith("system/"))
     _series(screen, run, names if patterns else names[:_MOST_SERIES])
     if not patterns and len(names) > _MOST_SERIES:
@@ -41,20 +41,34 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if config := flattened(run.config):
         _heading(screen, "Config")
         _pairs(screen, [(key, setting(value)) for key, value in config.items()])
-    if events := run.events():  # What went wrong comes last, where it stays in sight.
+    # What went wrong comes last, where it stays in sight.
+    if events := [event for event in run.events() if not event.abandoned]:
         _heading(screen, "Health")
         shown = events[:_MOST_EVENTS]
         _pairs(screen, [(f"{e.kind} at {e.step:,}", e.message) for e in shown], "yellow")
         if len(events) > len(shown):
             _paragraph(screen, f"  and {len(events) - len(shown):,} more; see --json", "dim")
+    _losses(screen, run, facts)
     if error := run.error:
         _heading(screen, "Error")
         for line in error.strip("\n").split("\n"):
             print("  " + screen.paint(line.expandtabs(), "red"))
 
 
-def _headline(screen: Screen, run: RunReader) -> None:
-    facts, status, attempts = overview(run), run.status, len(run.attempts)
+def _losses(screen: Screen, run: RunReader, facts: Overview) -> None:
+    counts = [f"{n:,} {kind[:-1] if n == 1 else kind}" for kind, n in facts.dropped.items()]
+    pairs = [("dropped", f"{', '.join(counts)} could not be stored")] if counts else []
+    damage = [without_password(text.removeprefix(run.path)[1:]) for text in run.damage]
+    pairs += [("damaged", text) for text in damage[:_MOST_EVENTS]]
+    if pairs:
+        _heading(screen, "Missing data")
+        _pairs(screen, pairs, "red")
+    if len(damage) > _MOST_EVENTS:
+        _paragraph(screen, f"  and {len(damage) - _MOST_EVENTS:,} more; see --json", "dim")
+
+
+def _headline(screen: Screen, run: RunReader, facts: Overview) -> None:
+    status, attempts = condition(run.status, facts), len(run.attempts)
     step = "before its first step" if facts.step is None else f"at step {facts.step:,}"
     name = screen.fit(run.name, max(screen.width - len(status + step) - 3, 12))
     print(f"{screen.paint(name, 'bold')}  {screen.paint(status, status_style(status))} {step}")

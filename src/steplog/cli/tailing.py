@@ -13,7 +13,7 @@ import msgspec
 from steplog.cli.errors import say
 from steplog.cli.finding import find_run
 from steplog.cli.screen import Screen, as_json
-from steplog.store import RunReader
+from steplog.store import RunReader, roles
 from steplog.store.overview import LogCursor
 from steplog.store.parts import Moved
 from steplog.store.reader import _level_number
@@ -52,7 +52,7 @@ def tail_run(
         if not records:
             say("no message matches" if level or ranks else "this run has no messages")
         return
-    told = f"attempt {run.attempts[-1]} is running"
+    told = _running(run)
     with suppress(KeyboardInterrupt):
         while True:
             records = []
@@ -77,9 +77,15 @@ def _least(level: str | None, levels: dict[str, int]) -> int:
     return levels[level.upper()]
 
 
+def _running(run: RunReader) -> str:
+    with run._pinned() as attempts:
+        speaker = roles.speaker([attempt.manifest for attempt in attempts])
+        return f"attempt {next(a.number for a in attempts if a.manifest is speaker)} is running"
+
+
 def _state(run: RunReader) -> str:
     if (status := run.status) == "running":
-        return f"attempt {run.attempts[-1]} is running"
+        return _running(run)
     return f"the run's status is {status}; waiting for another attempt (Ctrl-C ends)"
 
 

@@ -151,7 +151,7 @@ class Adapter:
         """Store a framework's settings. Those that the user gave for the run win."""
         if (run := self.live) is not None:
             try:
-                run.update_config(as_config(config, "config") | self._config)
+                run._configure(as_config(config, "config") | self._config)
             except (TypeError, ValueError) as error:
                 self.warn("config", f"The framework's settings are not stored: {error}")
 

@@ -18,7 +18,7 @@ from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
 from steplog.merging import checkpoint
 from steplog.merging.messages import Answer, Topic
 from steplog.recording import engine, extensions, process, scope, signals, values, writes
-from steplog.recording.config import stored_config
+from steplog.recording.config import as_config, stored_config
 from steplog.recording.ending import Ending
 from steplog.recording.late_ranks import LateRanks
 from steplog.recording.leader import Leader
@@ -107,6 +107,8 @@ class Run:
             self._session.extension_factories.append(extensions.health)
         self._name, self._append = name, append
         self._config = stored_config(config, "Run", self._session)
+        #: When `update_config` last set each key.
+        self._updated: dict[str, float] = {}
         self._callbacks = _callbacks(loggers)
 
         self._chosen, self._folder_made = dir is None, False
@@ -139,8 +141,11 @@ class Run:
         warn = self._session.notices.tell
         mirror = store.Mirror(self._mirror, self._dir, warn) if self._mirror else None
 
+        last: store.Writer | None = None
+
         def new_writer() -> store.Writer:
-            return store.Writer(
+            nonlocal last
+            last = store.Writer(
                 self._dir,
                 name=self._name,
                 config=self._config,
@@ -148,7 +153,10 @@ class Run:
                 append=self._append,
                 warn=warn,
                 taken=mirror.last_number if mirror else None,
+                updated=self._updated,
+                side=last is not None and last.is_side_job,  # A rollback does not change the role.
             )
+            return last
 
         loggers = [callback for callback in self._callbacks if isinstance(callback, Logger)]
         announce = str(self._dir) if self._chosen else None
@@ -283,10 +291,14 @@ class Run:
     def update_config(self, mapping: Any) -> None:
         """Add or replace top-level keys of the stored config. Rank 0's calls count."""
         if self._usable("run.update_config()"):
-            self._config = stored_config(
-                mapping, "run.update_config()", self._session, self._config
-            )
-            self._session.to_sink(lambda sink: sink.writer.set_config(self._config))
+            changes = as_config(mapping, "run.update_config()")
+            self._configure(changes, dict.fromkeys(changes, time.time()))
+
+    def _configure(self, changes: dict[str, Any], times: dict[str, float] | None = None) -> None:
+        """Add to `config=`, which without `times` leaves another attempt's config alone."""
+        self._config = stored_config(changes, "run.update_config()", self._session, self._config)
+        self._updated = self._updated | (times or {})
+        self._session.to_sink(lambda sink: sink.writer.set_config(self._config, self._updated))
 
     def _ask(self, call: str, topic: Topic) -> Answer:
         session = self._session

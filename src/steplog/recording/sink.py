@@ -16,6 +16,9 @@ from steplog.store import Histogram, Rows
 if TYPE_CHECKING:
     from steplog.store import Mirror, Writer
 
+#: Seconds that `close` waits after Ctrl-C, for the last manifest and then for the mirror.
+_LAST_PATIENCE = 1.0
+
 
 class Sink:
     """Called by the worker, except where a method says otherwise. Only `close` waits."""
@@ -44,6 +47,7 @@ class Sink:
         self._append = append
         #: By rank, the lost rows of each writer that its flushes have been told of.
         self._reported: dict[int, dict[Writer, int]] = {}
+        self._reported_journals: dict[int, int] = {}
         self.on_rows: Callable[[Rows], object] = lambda rows: None
         self.begun = False
         self._latest_step = -1
@@ -116,11 +120,18 @@ class Sink:
     def loss(self, ranks: Iterable[int] = (0,)) -> str:
         """Describe the lost rows that one of `ranks` has not heard of, if any. For any thread."""
         lost = {writer: writer.lost_rows for writer in (*self._earlier, self.writer)}
-        new = 0
+        journals = sum(writer.lost_journals for writer in lost)
+        new, removed = 0, False
         for rank in ranks:
+            removed |= journals > self._reported_journals.get(rank, 0)
+            self._reported_journals[rank] = journals
             known, self._reported[rank] = self._reported.get(rank, {}), lost
             new = max(new, sum(count - known.get(writer, 0) for writer, count in lost.items()))
-        return f"{new:,} of the rows or pictures could not be saved on disk" if new > 0 else ""
+        if self.writer.gone:
+            return "the run's folder was deleted or renamed, so the rows could not be saved in it"
+        if removed:
+            return "a journal was removed from the run's folder, so its rows may be lost"
+        return f"{new:,} of the rows or their values could not be saved on disk" if new > 0 else ""
 
     def flush_loggers(self) -> list[threading.Event]:
         self.pass_on()
@@ -140,14 +151,18 @@ class Sink:
         the monotonic time `mirror_until`.
         """
         start = time.monotonic()
-        self.writer.close(status, error)
-        if self.mirror is not None and mirror_until is not None:
-            self.mirror.hurry()
-        self.loggers_ready.set()
-        for feed in self._feeds:
-            feed.close(status)
-        for writer in (self.writer, *self._earlier):
-            writer.join(max(0.0, start + disk - time.monotonic()))
+        try:
+            self.writer.close(status, error)
+            if self.mirror is not None and mirror_until is not None:
+                self.mirror.hurry()
+            self.loggers_ready.set()
+            for feed in self._feeds:
+                feed.close(status)
+            for writer in (self.writer, *self._earlier):
+                writer.join(max(0.0, start + disk - time.monotonic()))
+        except (KeyboardInterrupt, SystemExit):  # The latter from a user's signal handler.
+            self._close_at_once(status, error)
+            raise
         if self.mirror is not None:
             self.mirror.close(None if mirror_until is None else mirror_until - time.monotonic())
         busy = []
@@ -159,6 +174,17 @@ class Sink:
                     "miss the last rows. The store has them."
                 )
         return busy
+
+    def _close_at_once(self, status: Status, error: str | None) -> None:
+        """The process is about to end: leave the journals unsealed, but not the run `running`."""
+        writers, until = (self.writer, *self._earlier), time.monotonic() + _LAST_PATIENCE
+        for writer in writers:
+            writer.hurry()
+        self.writer.close(status, error)
+        for writer in writers:
+            writer.join(max(0.0, until - time.monotonic()))
+        if self.mirror is not None:
+            self.mirror.close(_LAST_PATIENCE)
 
 
 def _as_rows(merged: Merged) -> Rows:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import time
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
+from steplog.store import roles
 from steplog.store.files import Folder
 from steplog.store.journal import EventLog, Journal, Log
 from steplog.store.parts import Part, Place
 from steplog.store.schema import (
     EVENTS,
     FORMAT_VERSION,
+    IMAGES,
     LOGS,
     MANIFEST,
     PROVISIONAL,
@@ -25,10 +28,13 @@ from steplog.store.schema import (
     segment_name,
     segments_in,
     stream_in,
+    stream_name,
 )
 from steplog.store.series import Points
 
 _LISTINGS = 8
+_TAIL_BYTES = (2**12, 2**16, 2**21)
+_ROW_START = re.compile(rb'\n\{"step": ?(-?[0-9]{1,19})[,}]')
 
 Firsts = dict[str, tuple[int, int]]  # By name, in the order first written: see `first_point`.
 
@@ -46,12 +52,28 @@ class Attempt:
         self._events: dict[str, EventLog] = {}
         self._settled: list[Part] = []  # The leading segments, whose names are in `_firsts`.
         self._firsts: Firsts = {}
+        self._checked = self._checked_images = False
 
     @property
     def status(self) -> Status:
-        manifest = self.manifest
-        lapsed = time.time() - manifest.heartbeat > manifest.heartbeat_timeout
-        return "lost" if manifest.status == "running" and lapsed else manifest.status
+        return roles.status(self.manifest)
+
+    def last_step(self) -> int | None:
+        """The highest. A manifest is up to 10 s behind until its attempt ends."""
+        manifest, folder = self.manifest, self._folder
+        steps = [manifest.last_step, manifest.start.step if manifest.start else None]
+        if not manifest.ended:
+            sizes = folder.files()
+            for _, file in stream_in(ROWS, sizes)[-1:]:
+                for length in _TAIL_BYTES:
+                    start, data = max(0, sizes[file] - length), b""
+                    with suppress(FileNotFoundError):
+                        data = b"\n" * (not start) + folder.read(file, start, sizes[file])
+                    found = _ROW_START.findall(data, 0, max(data.rfind(b"\n"), 0))
+                    steps += map(int, found)
+                    if found or not start:
+                        break
+        return max((step for step in steps if step is not None), default=None)
 
     def read_manifest(self) -> None:
         if self.manifest.ended:
@@ -77,8 +99,27 @@ class Attempt:
             if isinstance(part, Journal):
                 part.size = sizes[file]
         self._parts = parts
-        if self.manifest.ended and (gaps := set(range(1, len(files) + 1)) - files.keys()):
-            self.place.damaged(segment_name(min(gaps)), "the file is missing, as is its journal")
+        if self.manifest.ended or self.manifest.contents is not None:
+            self._check_rows(sizes, files)
+
+    def check(self) -> None:
+        """Report all that an attempt held at its end, and that its folder lacks."""
+        contents = self.manifest.contents
+        if self.manifest.ended or contents is not None:
+            self.list_parts()
+        if contents is None:
+            return
+        sizes = self._folder.files()
+        self._check_stream(LOGS, sizes)
+        self._check_stream(EVENTS, sizes)
+        if contents.images and not self._checked_images:
+            found = 0
+            with suppress(FileNotFoundError):
+                found = sum(name.endswith(".png") for name in self._folder.child(IMAGES).files())
+            self._checked_images = True
+            if found < contents.images:
+                lacking = f"{contents.images - found:,} of {contents.images:,} pictures"
+                self.place.damaged(IMAGES, f"the folder lacks {lacking}")
 
     @property
     def parts(self) -> list[Part]:
@@ -87,6 +128,7 @@ class Attempt:
 
     def logs(self) -> Iterator[LogRecord]:
         sizes = self._folder.files()
+        self._check_stream(LOGS, sizes)
         for _, file in stream_in(LOGS, sizes):
             log = self._logs.get(file) or self._logs.setdefault(file, Log(self.place, file))
             log.size = sizes[file]
@@ -94,6 +136,7 @@ class Attempt:
 
     def events(self) -> Iterator[Event]:
         sizes = self._folder.files()
+        self._check_stream(EVENTS, sizes)
         for _, file in stream_in(EVENTS, sizes):
             log = self._events.setdefault(file, EventLog(self.place, file))
             log.size = sizes[file]
@@ -129,6 +172,36 @@ class Attempt:
             for name, points in part.everything():
                 found.setdefault(name, []).append(points)
         return {name: Points.joined(found.pop(name)).without_replaced() for name in list(found)}
+
+    def _check_rows(self, sizes: dict[str, int], files: dict[int, str]) -> None:
+        manifest = self.manifest
+        written = manifest.contents.sizes.get(ROWS, []) if manifest.contents else []
+        for number in range(1, max(len(files), len(written)) + 1):
+            if number not in files:
+                self.place.damaged(segment_name(number), "the file is missing, as is its journal")
+            elif files[number].startswith(ROWS) and number <= len(written):
+                self._check_size(files[number], sizes, written[number - 1])
+        last = manifest.last_step
+        if manifest.contents or last is None or manifest.dropped or self._checked:
+            return
+        # Without a record of its contents, the rows must at least reach the last step.
+        whole = any(part.reaches(last) for part in reversed(self.parts))
+        self._checked = True
+        if not whole and not self.place.is_damaged:
+            self.place.damaged(
+                MANIFEST, f"the rows up to its last step, {last:,}, are not all there"
+            )
+
+    def _check_stream(self, stream: str, sizes: dict[str, int]) -> None:
+        written = self.manifest.contents.sizes.get(stream, []) if self.manifest.contents else []
+        for number, size in enumerate(written, 1):
+            self._check_size(stream_name(stream, number), sizes, size)
+
+    def _check_size(self, file: str, sizes: dict[str, int], written: int) -> None:
+        if file not in sizes:
+            self.place.damaged(file, "the file is missing")
+        elif sizes[file] < written:
+            self.place.damaged(file, f"the file is cut to {sizes[file]:,} of {written:,} bytes")
 
     def _listing(self) -> tuple[dict[str, int], dict[int, str]]:
         """All sizes, and the file that stands for each number.

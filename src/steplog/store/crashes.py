@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -20,6 +20,10 @@ class Crash(msgspec.Struct):
     rank: int
     error: str | None
     logs: list[LogRecord]
+
+
+def crashes_in(names: Iterable[str]) -> list[str]:
+    return list(filter(_NAME.fullmatch, names))
 
 
 def write(run: Path, rank: int, logs: list[LogRecord], error: str | None) -> None:
@@ -40,7 +44,7 @@ class Crashes:
 
     def all(self) -> list[Crash]:
         """Oldest first."""
-        names = list(filter(_NAME.fullmatch, self._folder.files()))
+        names = crashes_in(self._folder.files())
         self._read = {name: self._read[name] for name in names if name in self._read}
         for name in names:
             if name not in self._read:
@@ -50,10 +54,6 @@ class Crashes:
                     self._read[name] = None
                     self._report(f"{self._folder}/{name}", f"the file is damaged ({error})")
         return sorted(filter(None, self._read.values()), key=lambda crash: crash.time)
-
-    def error_since(self, time: float) -> str | None:
-        """The first traceback from `time` on, which is usually the cause of the others."""
-        return next((c.error for c in self.all() if c.error and c.time >= time), None)
 
     def merged_into(self, records: list[LogRecord]) -> list[LogRecord]:
         """Add the lines that `records` lack, each before the first record that is later."""

@@ -15,15 +15,23 @@ from pathlib import Path
 
 from steplog.store.schema import (
     EVENTS,
+    IMAGES,
     LOGS,
+    MANIFEST,
     ROWS,
+    Contents,
     attempt_name,
     attempts_in,
+    decode_manifest,
     segment_name,
     stream_name,
 )
 
 FILE_BYTES = 16 * 2**20  # A journal file this large is full, and never written again.
+
+
+class Gone(OSError):
+    """The attempt's folder was deleted or renamed, or another has taken its place."""
 
 
 class AttemptFiles:
@@ -40,6 +48,7 @@ class AttemptFiles:
             except FileExistsError:
                 self.number += 1
         self._synced = False
+        self._images = 0
         self._unsynced = {self._path, run, run.parent}
         self._streams = {
             name: _Stream(self._path, name, self._unsynced) for name in (ROWS, LOGS, EVENTS)
@@ -47,6 +56,35 @@ class AttemptFiles:
 
     def append(self, stream: str, lines: bytes) -> None:
         self._streams[stream].append(lines)
+
+    def check(self, created: float | None = None) -> None:
+        """Raise `Gone`: an open file takes writes wherever it has gone, and `fsync` succeeds.
+
+        With `created`, also make sure that the manifest is this attempt's.
+        """
+        found = created
+        try:
+            self._path.stat()
+            if created is not None:
+                with suppress(FileNotFoundError, ValueError):  # The next one replaces it.
+                    found = decode_manifest((self._path / MANIFEST).read_bytes(), "").created
+            if found == created:
+                return
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        self.release()
+        raise Gone(str(self._path))
+
+    def lost_journal(self) -> bool:
+        """Whether the open journal has been removed. If so, later rows go to the next."""
+        rows = self._streams[ROWS]
+        if lost := rows.is_open and not rows.path.exists():
+            rows.next_file()
+        return lost
+
+    def contents(self) -> Contents:
+        sizes = {name: [*s.full, s.size] if s.size else s.full for name, s in self._streams.items()}
+        return Contents({name: each for name, each in sizes.items() if each}, self._images)
 
     @property
     def journal(self) -> int:
@@ -96,6 +134,7 @@ class AttemptFiles:
         self._unsynced.update((path, path.parent, self._path))
         if len(self._unsynced) > 1024:
             self.sync()
+        self._images += path.parent.name == IMAGES
 
     def sync(self) -> None:
         self._synced = True
@@ -113,20 +152,25 @@ class _Stream:
     def __init__(self, folder: Path, name: str, unsynced: set[Path]) -> None:
         self._folder, self._name, self._unsynced = folder, name, unsynced
         self.number = 1
-        self._path = folder / stream_name(name, 1)
-        self._size = 0  # after the last append that succeeded
+        self.path = folder / stream_name(name, 1)
+        self.size = 0  # after the last append that succeeded
+        self.full: list[int] = []  # the sizes of the files before
         self._file: io.FileIO | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
     def append(self, lines: bytes) -> None:
-        if self._size >= FILE_BYTES:
+        if self.size >= FILE_BYTES:
             self.next_file()
         written = 0
         try:
             while self._file is None:
-                self._file = io.FileIO(self._path, "a")
+                self._file = io.FileIO(self.path, "a")
                 self._unsynced.add(self._folder)
                 # Only the file knows how much of a failed append arrived.
-                written = os.fstat(self._file.fileno()).st_size - self._size
+                written = os.fstat(self._file.fileno()).st_size - self.size
                 if not 0 <= written <= len(lines):
                     self.next_file()
             view = memoryview(lines)
@@ -135,8 +179,8 @@ class _Stream:
         except OSError:
             self.release()
             raise
-        self._size += len(lines)
-        self._unsynced.add(self._path)
+        self.size += len(lines)
+        self._unsynced.add(self.path)
 
     def release(self) -> None:
         file, self._file = self._file, None
@@ -148,9 +192,10 @@ class _Stream:
         file, self._file = self._file, None
         if file is not None:
             file.close()  # NFS reports failed writes here.
+        self.full.append(self.size)
         self.number += 1
-        self._path = self._folder / stream_name(self._name, self.number)
-        self._size = 0
+        self.path = self._folder / stream_name(self._name, self.number)
+        self.size = 0
 
 
 def _fsync(path: Path) -> None:

@@ -18,6 +18,7 @@ from steplog.store.histogram import Histogram
 from steplog.store.image import Image
 from steplog.store.rows import Rows, Value
 from steplog.store.schema import (
+    Event,
     HistogramRecord,
     ImageRecord,
     LogRecord,
@@ -31,12 +32,14 @@ from steplog.store.schema import (
 
 # Queues a picture and gives its path, or None if there is no room for it.
 KeepImage = Callable[[Image], str | None]
+# Says whether there is room for so many bytes of "texts" or "histograms", and takes it.
+KeepBytes = Callable[[str, int], bool]
 
 _encoder = msgspec.json.Encoder(enc_hook=float)  # The hook is for NumPy's scalars.
 
 
 def encode_rows(
-    rows: Rows, world_size: int, keep_image: KeepImage, packer: Packer
+    rows: Rows, world_size: int, keep_image: KeepImage, keep_bytes: KeepBytes, packer: Packer
 ) -> tuple[bytes, Columns]:
     """The lines, and the same points as columns for sealing."""
     values: list[Any] = rows.values
@@ -45,7 +48,7 @@ def encode_rows(
     if unusual:
         values = list(values)
         for i in sorted(unusual):
-            values[i] = _stored_values(values[i], keep_image)
+            values[i] = _stored_values(values[i], keep_image, keep_bytes)
             objects += [(i, k, v) for k, v in values[i].items() if isinstance(v, StoredObject)]
     telling = _telling(rows, world_size)
     records = map(
@@ -77,6 +80,12 @@ def encode_log(
     return _encoder.encode(record) + b"\n"
 
 
+def encode_event(event: Event) -> bytes:
+    fields = msgspec.structs.asdict(event)
+    del fields["abandoned"]
+    return _encoder.encode(fields) + b"\n"
+
+
 def _unusual_rows(rows: Rows) -> set[int]:
     """The rows that hold anything but finite numbers."""
     found: set[int] = set()
@@ -90,14 +99,20 @@ def _unusual_rows(rows: Rows) -> set[int]:
     return found
 
 
-def _stored_values(values: dict[str, Value], keep_image: KeepImage) -> dict[str, StoredValue]:
+def _stored_values(
+    values: dict[str, Value], keep_image: KeepImage, keep_bytes: KeepBytes
+) -> dict[str, StoredValue]:
     stored: dict[str, StoredValue] = {}
     for name, value in values.items():
         if isinstance(value, str):
-            stored[name] = TextRecord(encodable(value))
+            text = TextRecord(encodable(value))
+            if keep_bytes("texts", len(_encoder.encode(text))):
+                stored[name] = text
         elif isinstance(value, Histogram):
             total = None if value.sum is None else spell(value.sum)
-            stored[name] = HistogramRecord(value.edges, value.counts, total, value.nonfinite)
+            bins = HistogramRecord(value.edges, value.counts, total, value.nonfinite)
+            if keep_bytes("histograms", len(_encoder.encode(bins))):
+                stored[name] = bins
         elif isinstance(value, Image):
             if path := keep_image(value):
                 caption = value.caption and encodable(value.caption)

@@ -10,15 +10,25 @@ import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, get_args
 
 import msgspec
 import numpy as np
 
 from steplog.store.cache import Slot
 from steplog.store.parts import Moved, Place, type_of
-from steplog.store.schema import Event, LogRecord, RowRecord, SegmentNames, row_flags
+from steplog.store.schema import (
+    Event,
+    LogRecord,
+    RowRecord,
+    SegmentNames,
+    StoredObject,
+    StoredValue,
+    row_flags,
+)
 from steplog.store.series import Points
+
+_decode_value = msgspec.json.Decoder(StoredValue).decode
 
 
 class _Content(Protocol):
@@ -56,11 +66,16 @@ class _Lines(Generic[C]):
                 if line:
                     content.add(decode(line))
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                self._place.damaged(self._file, f"line {number} is damaged ({error})")
+                if not self._salvage(content, line):
+                    self._place.damaged(self._file, f"line {number} is damaged ({error})")
         self._looked = self._offset + len(data)
         self._offset, self._lines = self._looked - len(torn), self._lines + len(lines)
         self._slot.put(content, content.size())
         return content
+
+    def _salvage(self, content: C, line: bytes) -> bool:
+        """Add what can be read of a line that cannot be read whole. False if nothing can."""
+        return False
 
 
 class _Messages(list[LogRecord]):
@@ -93,6 +108,10 @@ class EventLog(_Lines[_Events]):
         return self._content()
 
 
+class _RawRow(RowRecord):
+    values: dict[str, msgspec.Raw]  # type: ignore[assignment]
+
+
 class _Column:
     """The points of one name. `rows` and `extreme_rows` hold ascending row numbers."""
 
@@ -120,6 +139,9 @@ class _Rows:
 
     def size(self) -> int:
         return self._size + 17 * len(self._steps) + 600 * len(self.columns())
+
+    def reaches(self, step: int) -> bool:
+        return any(each >= step for each in reversed(self._steps))
 
     def add(self, record: RowRecord) -> None:
         row, values = len(self._steps), record.values
@@ -203,6 +225,24 @@ class Journal(_Lines[_Rows]):
     def names(self) -> SegmentNames:
         return [(name, *column.first) for name, column in self._content().columns().items()]
 
+    def _salvage(self, content: _Rows, line: bytes) -> bool:
+        """A later release may add types of values. A damaged value still discredits its line."""
+        try:
+            row = msgspec.json.decode(line, type=_RawRow)
+            types = {name: _unknown_type(raw) for name, raw in row.values.items()}
+            values = {k: _decode_value(raw) for k, raw in row.values.items() if not types[k]}
+            content.add(RowRecord(**msgspec.structs.asdict(row) | {"values": values}))
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return False
+        for name in filter(types.get, types):
+            self._place.damaged(
+                self._file, f"{name!r} has a value of the unknown type {types[name]!r:.40}"
+            )
+        return True
+
+    def reaches(self, step: int) -> bool:
+        return self._content().reaches(step)
+
     def most(self, name: str, start: int | None, stop: int | None) -> int:
         column = self._content().columns().get(name)
         return 0 if column is None else len(column.rows)
@@ -222,6 +262,14 @@ class Journal(_Lines[_Rows]):
     def everything(self) -> Iterator[tuple[str, Points]]:
         rows = self._content()
         return ((name, rows.points(column)) for name, column in rows.columns().items())
+
+
+def _unknown_type(raw: msgspec.Raw) -> str | None:
+    value = msgspec.json.decode(raw)
+    if isinstance(value, dict):
+        known = (record.__struct_config__.tag for record in get_args(StoredObject))
+        return None if value.get("type") in known else str(value.get("type"))
+    return "list" if isinstance(value, list) else None
 
 
 def _pick(data: array[int] | array[float], rows: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from steplog.store.files import without_password
 from steplog.store.mirror_attempts import Attempts, Identity, Local, identity
+from steplog.store.mirror_crashes import CrashFiles
 from steplog.store.mirror_remote import Remote
 from steplog.store.mirror_upload import Upload
 from steplog.store.schema import attempt_name
@@ -124,6 +125,7 @@ class Mirror:
         self._attempts.survey(remote)
         self._attempts.place(remote, self._attempts.local())
         self._surveyed.set()
+        crashes = CrashFiles(remote, self._dir)
         chores: Iterator[None] | None = None
         while not self._closing.is_set():
             now = time.monotonic()
@@ -131,7 +133,8 @@ class Mirror:
             if not self._send_own(remote):  # The writer is about to make its folder.
                 self._closing.wait(min(RETRY_SECONDS, ROUND_SECONDS))
                 continue
-            chores = chores or self._chores(remote, closing=False)
+            crashes.send()
+            chores = chores or self._chores(remote, crashes, closing=False)
             for _ in chores:
                 if time.monotonic() >= due or self._woken.is_set():
                     break
@@ -143,7 +146,7 @@ class Mirror:
         self._send_own(remote)
         self._sent_own = True
         self._attempts.survey(remote)
-        for _ in self._chores(remote, closing=True):
+        for _ in self._chores(remote, crashes, closing=True):
             self._check()
 
     def _send_own(self, remote: Remote) -> bool:
@@ -163,8 +166,11 @@ class Mirror:
         self._beat = time.monotonic()
         return bool(own)
 
-    def _chores(self, remote: Remote, closing: bool) -> Iterator[None]:
+    def _chores(self, remote: Remote, crashes: CrashFiles, closing: bool) -> Iterator[None]:
         """Send what other attempts left, agree on numbers, and fetch what is only on the mirror."""
+        self._chore = "the crash files"
+        crashes.send()
+        yield from crashes.fetch()
         attempts = self._attempts.local()
         self._attempts.place(remote, attempts)
         # A writer of this process may still be syncing after its last manifest.
@@ -178,6 +184,7 @@ class Mirror:
             for number in self._attempts.to_copy(refresh=closing):
                 self._chore = f"the local copy of the mirror's {attempt_name(number)}"
                 yield from self._attempts.copy(remote, number)
+        crashes.send()  # Again: other ranks write theirs while this one closes.
         self._chore, self._transferred = "", closing
         for attempt in self._attempts.local():  # Again, since their folders may have moved.
             if attempt.identity in {each.identity for each in finished}:

@@ -22,8 +22,9 @@ import msgspec
 
 from steplog.store.files import Folder
 from steplog.store.mirror_remote import Remote
-from steplog.store.mirror_upload import IMAGES, in_order, unfinished
+from steplog.store.mirror_upload import as_listed, in_order, unfinished
 from steplog.store.schema import (
+    IMAGES,
     MANIFEST,
     Manifest,
     NewerFormatError,
@@ -176,9 +177,9 @@ class Attempts:
         while True:
             manifest = source.read(MANIFEST)
             sizes = source.files()
-            if not decode_manifest(manifest, name).ended:  # It may have a `start` by now.
+            if not (before := decode_manifest(manifest, name)).ended:  # It may have a `start` now.
                 again = decode_manifest(source.read(MANIFEST), name)
-                manifest = msgspec.json.encode(unfinished(again) if again.ended else again)
+                manifest = msgspec.json.encode(as_listed(before, again))
             try:
                 if IMAGES in source.folders():
                     images = source.child(IMAGES)
@@ -191,7 +192,7 @@ class Attempts:
             break
         for sealed in set(in_order(os.listdir(path))) - sizes.keys():
             (path / sealed).unlink(missing_ok=True)
-        _write(path / MANIFEST, manifest)
+        write_whole(path / MANIFEST, manifest)
         if path != final:
             if not final.exists():
                 path.rename(final)
@@ -203,11 +204,11 @@ def _fetch(source: Folder, sizes: dict[str, int], path: Path) -> Iterator[None]:
     path.mkdir(exist_ok=True)
     for name in in_order(sizes):
         if not (path / name).exists() or (path / name).stat().st_size < sizes[name]:
-            _write(path / name, source.read(name))
+            write_whole(path / name, source.read(name))
             yield
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes) -> None:
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     temporary.write_bytes(data)
     os.replace(temporary, path)

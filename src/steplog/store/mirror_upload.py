@@ -19,15 +19,22 @@ from steplog.store import mirror_pieces as pieces
 from steplog.store.files import LocalFolder
 from steplog.store.mirror_pieces import HEARTBEAT, Piece
 from steplog.store.mirror_remote import Remote
-from steplog.store.schema import MANIFEST, Manifest, decode_manifest
+from steplog.store.schema import IMAGES, MANIFEST, Manifest, decode_manifest
 
-IMAGES = "images"
 _PIECE_BYTES = 16 * 2**20
 
 
 def unfinished(manifest: Manifest) -> Manifest:
     """The manifest as it may be shown while rows are still missing."""
-    return msgspec.structs.replace(manifest, status="running", tentative=False, error=None)
+    return msgspec.structs.replace(
+        manifest, status="running", tentative=False, error=None, contents=None
+    )
+
+
+def as_listed(before: Manifest, after: Manifest) -> Manifest:
+    """The manifest for files that were listed between these two, and so may lack the last rows."""
+    has_all = after.contents is not None and before.contents is None
+    return unfinished(after) if after.ended or has_all else after
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -104,8 +111,7 @@ class Upload:
             self._put(MANIFEST, text)
             self.manifest = before
             return
-        if after.ended:  # Meanwhile, so that its last rows may not have been listed.
-            after = unfinished(after)
+        after = as_listed(before, after)
         if _essence(after) != _essence(self.manifest):
             self._put_manifest(after)
         self.send_heartbeat(path)

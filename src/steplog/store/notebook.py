@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from steplog.store.overview import flattened, overview
+from steplog.store.overview import condition, flattened, overview
 from steplog.store.reader import RunReader
 from steplog.store.series import Series
 from steplog.store.summary import printable, statistics
@@ -54,7 +54,7 @@ def setting(value: Any) -> str:
 def findings(run: RunReader) -> str:
     """The health events and the error, or nothing."""
     parts = []
-    if events := run.events():
+    if events := [event for event in run.events() if not event.abandoned]:
         rows = ((f"{e.step:,}", escaped(e.kind), escaped(e.message)) for e in events[:_MOST_ROWS])
         parts += [table(("step", "event", "message"), rows), _more(len(events), "events")]
     if error := run.error:
@@ -63,8 +63,9 @@ def findings(run: RunReader) -> str:
 
 
 def as_html(run: RunReader) -> str:
-    step, names = overview(run).step, run.names()
-    facts = [run.status, "no steps" if step is None else f"step {step:,}", run.path]
+    known, names = overview(run), run.names()
+    step, status = known.step, condition(run.status, known)
+    facts = [status, "no steps" if step is None else f"step {step:,}", run.path]
     parts = [f"<p><b>{escaped(run.name)}</b> &middot; {' &middot; '.join(map(escaped, facts))}</p>"]
     rows = []
     for series in filter(len, map(run.series, names[:_MOST_ROWS])):

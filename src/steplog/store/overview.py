@@ -2,49 +2,52 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from steplog.store.hiding import Horizon
-from steplog.store.reader import RunReader
+from steplog.store import roles
+from steplog.store.health import Health, health
+from steplog.store.reader import RunReader, _again_if_moved
 from steplog.store.schema import LogRecord, leaves
-
-_PROBES = 8  # Series asked for steps newer than the manifest's.
 
 
 @dataclass(frozen=True)
 class Overview:
-    step: int | None  # The last one that is visible.
+    step: int | None  # The trainer's last one that is visible.
     created: float
     updated: float
     world_size: int
     host: str | None
     git_commit: str | None
+    health: Health | None
+    dropped: dict[str, int]  # What the writers of all attempts could not store, by kind.
 
 
+@_again_if_moved
 def overview(run: RunReader) -> Overview:
-    """From the manifests alone, if the run has ended."""
-    manifests = [attempt.manifest for attempt in run._attempts()]
-    steps, horizon = [], Horizon()
-    for manifest in reversed(manifests):
-        if manifest.last_step is not None and not horizon.hides_all_from(None):
-            steps.append(min(manifest.last_step, horizon.step))
-        horizon = horizon.behind(manifest)
-    if not all(manifest.ended for manifest in manifests):  # It is written only every heartbeat.
-        known = max(steps, default=None)
-        for name in run.names()[:_PROBES]:
-            steps += run.series(name, start=known).steps[-1:].tolist()
-    trained = next((m for m in reversed(manifests) if m.start), manifests[-1])
-    return Overview(
-        step=max(steps, default=None),
-        created=manifests[0].created,
-        updated=max(max(m.heartbeat, m.created) for m in manifests),
-        world_size=trained.world_size,
-        host=trained.host,
-        git_commit=trained.git_commit,
-    )
+    """It reads no rows of a run that has ended and has no events."""
+    with run._pinned() as attempts:
+        manifests = [attempt.manifest for attempt in attempts]
+        by_manifest = {id(attempt.manifest): attempt for attempt in attempts}
+        trained = roles.owners(manifests)[-1]
+        return Overview(
+            step=roles.step(manifests, lambda manifest: by_manifest[id(manifest)].last_step()),
+            created=min((m.created for m in manifests if m.created), default=0.0),
+            updated=max(max(m.heartbeat, m.created) for m in manifests),
+            world_size=trained.world_size,
+            host=trained.host,
+            git_commit=trained.git_commit,
+            health=health(attempts),
+            dropped=dict(sum((Counter(m.dropped) for m in manifests), Counter())),
+        )
+
+
+def condition(status: str, facts: Overview) -> str:
+    """The status with the health beside it, for display."""
+    return f"{status} ({facts.health})" if facts.health else status
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:

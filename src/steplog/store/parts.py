@@ -44,8 +44,10 @@ class Place:
     report: Callable[[str, str], None]
     usual_rank: int = -1  # The `high_rank` of a point without extremes.
     defers: bool = False  # Whether histograms and images are restored as `Deferred`.
+    is_damaged: bool = False
 
     def damaged(self, file: str, problem: str) -> None:
+        self.is_damaged = True
         self.report(f"{self.folder}/{file}", problem)
 
     def restore(self, value: StoredValue) -> float | str | Histogram | Image | Deferred:
@@ -72,6 +74,9 @@ class Part(Protocol):
     sealed: bool  # If so, it never grows.
 
     def names(self) -> SegmentNames: ...
+
+    def reaches(self, step: int) -> bool:
+        """Whether it has a row at that step or a later one."""
 
     def most(self, name: str, start: int | None, stop: int | None) -> int:
         """An upper bound on how many `points` gives."""

@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-import msgspec
 import numpy as np
 
+from steplog.store import health, roles
 from steplog.store.attempt import Attempt
 from steplog.store.crashes import Crashes
 from steplog.store.files import Folder, open_folder
@@ -31,10 +31,10 @@ from steplog.store.schema import (
     WRITE,
     Event,
     LogRecord,
+    Manifest,
     NewerFormatError,
     Status,
     attempts_in,
-    unpack_config,
 )
 from steplog.store.series import Points, Series
 from steplog.store.summary import summarize
@@ -84,9 +84,8 @@ class RunReader:
 
     @property
     def name(self) -> str:
-        """The name last given to the run, or else its folder's."""
-        given = (a.manifest.name for a in (self._training(), *reversed(self._attempts())))
-        return next(filter(None, given), os.path.basename(self.path))
+        """The name last given to the trainer, or else its folder's."""
+        return roles.name(self._manifests()) or os.path.basename(self.path)
 
     @property
     def attempts(self) -> list[int]:
@@ -96,29 +95,26 @@ class RunReader:
     @property
     def status(self) -> Status:
         """One of "running", "finished", "failed", "interrupted" and "lost"."""
-        return self._speaker().status
+        return roles.status(roles.speaker(self._manifests()))
 
     @property
     def error(self) -> str | None:
         """The traceback that goes with `status`, if there is one."""
-        manifest = self._speaker().manifest
-        if manifest.error or manifest.status == "finished":
-            return manifest.error
         with self._lock:
-            return self._crashes.error_since(manifest.created)
+            return roles.error(self._manifests(), self._crashes.all)
 
     @property
     def config(self) -> dict[str, Any]:
-        """The config of the newest attempt that trained, or of the newest that has one."""
-        training = self._training()
-        others = [] if training.manifest.config else self._attempts()
-        configured = (a for a in reversed(others) if a.manifest.config)
-        return unpack_config(next(configured, training).manifest)
+        """The trainer's config, with the keys that `update_config` has set."""
+        return roles.config(self._manifests())
 
     @property
     def damage(self) -> list[str]:
-        """The damage that calls have met and skipped so far, each with its file's name."""
+        """What ended attempts lack, and what calls have skipped so far, each with its file."""
         with self._lock:
+            with suppress(OSError):
+                for attempt in self._attempts():
+                    attempt.check()
             return list(self._damage)
 
     @_again_if_moved
@@ -177,10 +173,9 @@ class RunReader:
         return records
 
     def events(self) -> list[Event]:
-        """The findings of the health checks in all attempts, as written."""
+        """The findings of the health checks in all attempts, abandoned ones too."""
         with self._lock:
-            found = [event for attempt in self._attempts() for event in attempt.events()]
-        return [msgspec.structs.replace(event, stacks=dict(event.stacks)) for event in found]
+            return health.events(self._attempts())
 
     @_again_if_moved
     def table(self) -> pyarrow.Table:
@@ -233,11 +228,11 @@ class RunReader:
     def _pinned(self) -> Iterator[list[Attempt]]:
         """Hold the lock, and list the attempts once for all calls inside."""
         with self._lock:
-            self._listed = self._attempts()
+            outer, self._listed = self._listed, self._attempts()
             try:
                 yield self._listed
             finally:
-                self._listed = []
+                self._listed = outer
 
     def _attempts(self) -> list[Attempt]:
         """All attempts, oldest first, with their manifests up to date."""
@@ -270,20 +265,8 @@ class RunReader:
             horizon = horizon.behind(attempt.manifest)
         return views[::-1]
 
-    def _training(self) -> Attempt:
-        """The newest attempt that stepped, or the newest if none did."""
-        attempts = self._attempts()
-        return next((a for a in reversed(attempts) if a.manifest.start), attempts[-1])
-
-    def _speaker(self) -> Attempt:
-        """The newest attempt, unless it never stepped and training is still running."""
-        attempts = self._attempts()
-        for attempt in reversed(attempts):
-            if attempt.status == "running":
-                return attempt
-            if attempt.manifest.start:
-                break
-        return attempts[-1]
+    def _manifests(self) -> list[Manifest]:
+        return [attempt.manifest for attempt in self._attempts()]
 
     def _unknown(self, name: str, names: list[str]) -> str:
         wanted = str(name).lower()

@@ -14,10 +14,13 @@ import numpy as np
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+IMAGES = "images"
 ROWS, LOGS, EVENTS = "journal", "log", "event"  # The streams of numbered files.
 GROUPS_KEY, NAMES_KEY = b"steplog.groups", b"steplog.names"  # In a segment's footer.
 # A point's flags. Of points at one step, the one with the lowest flags counts as the first.
 CLOSING, PROVISIONAL, GROUP, WRITE = 1, 2, 4, 8
+# An attempt's role. A writer is the trainer of a folder in which nothing steps.
+TRAINER, WRITER, SIDE = "trainer", "writer", "side"
 
 Status = Literal["running", "finished", "failed", "interrupted", "lost"]
 NonFinite = Literal["NaN", "Infinity", "-Infinity"]
@@ -179,6 +182,8 @@ class Event(msgspec.Struct, frozen=True):
     ranks: tuple[int, ...] = ()
     name: str | None = None  # The metric concerned.
     stacks: dict[int, str] = {}  # Of a stall, by rank.
+    #: Whether a later attempt hides its step. Readers set this; it is not stored.
+    abandoned: bool = False
 
 
 class Start(msgspec.Struct, frozen=True):
@@ -186,6 +191,13 @@ class Start(msgspec.Struct, frozen=True):
 
     step: Step | None = None
     window_start: Step | None = None
+
+
+class Contents(msgspec.Struct, frozen=True):
+    """What an attempt held at its end."""
+
+    sizes: dict[str, list[int]] = {}  # By stream, the bytes of its files from number 1 on.
+    images: int = 0
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -198,15 +210,22 @@ class Manifest(msgspec.Struct, kw_only=True):
     heartbeat_timeout: float = 60.0
     host: str | None = None
     pid: int | None = None
+    process_start: float | None = None  # Seconds after boot.
     git_commit: str | None = None
     world_size: int = 1
     append: bool = False
+    role: str | None = None  # Where it is known. See roles.py.
+    # Other attempts are known by their `created`, since a mirror may change their numbers.
+    beside: list[float] | None = None  # The earlier trainers that were seen alive.
+    outlived: float | None = None  # The newest later attempt that was seen.
     start: Start | None = None
     last_step: int | None = None
     dropped: dict[str, int] = {}
+    contents: Contents | None = None
     error: str | None = None
     config: dict[str, Any] = {}
     config_nonfinite: list[list[str | int]] = []
+    config_updates: dict[str, float] = {}  # When `update_config` last set each key.
 
     @property
     def ended(self) -> bool:
@@ -235,6 +254,21 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         return msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+
+
+def unencodable(config: dict[str, Any]) -> list[str]:
+    """The keys whose values JSON cannot hold, such as an integer of 5,000 digits."""
+    keys = []
+    for key, value in config.items():
+        try:
+            msgspec.json.encode(value)
+        except Exception:
+            keys.append(key)
+    return keys
 
 
 def pack_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[list[str | int]]]:

@@ -3,7 +3,7 @@
 - A journal is removed only after its segment is whole, renamed and synced, so a kill at any moment
   leaves one or both. Readers prefer the segment.
 - Sealing is never needed: a journal that could not be sealed stays, and reads the same.
-- The writer's thread calls everything here, and only `finish` makes it wait.
+- The writer's thread calls all but `stop_soon`, and only `finish` makes it wait.
 """
 
 from __future__ import annotations
@@ -61,18 +61,31 @@ class Sealer:
             self._queue(files)
             self._start()
 
+    @property
+    def has_work(self) -> bool:
+        """Whether `finish` would take any time."""
+        return bool(self._waiting) or self._is_worth_it
+
+    @property
+    def _is_worth_it(self) -> bool:
+        # Once there are segments, they should hold all points, for those who read only Parquet.
+        return self._size >= WORTH_BYTES or (self._size > 0 and self._number > 1)
+
     def finish(self, files: AttemptFiles) -> None:
         """Seal what is left, on this thread: at exit, Python starts no new one."""
         if self._thread is not None:
             self._thread.join()
-        # Once there are segments, they should hold all points, for those who read only Parquet.
-        if self._size >= WORTH_BYTES or (self._size and self._number > 1):
+        if self._is_worth_it:
             self._queue(files)
         self._work()
 
+    def stop_soon(self) -> None:
+        """Have `finish` return after the row group that it is at. Any thread may call this."""
+        self._cancelled.set()
+
     def cancel(self) -> None:
         """Give up. Waits for one row group at most: a thread in pyarrow can abort the exit."""
-        self._cancelled.set()
+        self.stop_soon()
         with self._encoding:
             pass
 

@@ -66,6 +66,9 @@ class Segment:
             self._damaged("the list of names", error)
             return [(name, *points.first()) for name, points in self.everything()]
 
+    def reaches(self, step: int) -> bool:
+        return any(group.max_step >= step for group in self._footer().groups)
+
     def most(self, name: str, start: int | None, stop: int | None) -> int:
         footer = self._footer()
         i = _find(footer.groups, name, start, stop)
@@ -159,12 +162,15 @@ class Segment:
                     return Points.empty(), {}
                 columns = {name: column[spans[only]] for name, column in columns.items()}
                 spans = {only: slice(None)}
-            return self._points(columns), spans
+            points, unread = self._points(columns)
+            return _without(points, spans, unread) if unread else (points, spans)
         except _DAMAGE as error:
             self._damaged(what, error)
             return Points.empty(), {}
 
-    def _points(self, columns: dict[str, Any]) -> Points:
+    def _points(self, columns: dict[str, Any]) -> tuple[Points, list[int]]:
+        """And the places of those whose values cannot be read."""
+        unread = []
         numbers = to_numbers(columns["value"], np.float64, math.nan)
         steps, times = (
             to_numbers(columns["step"], np.int64),
@@ -182,13 +188,20 @@ class Segment:
         if "detail" in columns:
             others, missing = np.empty(len(steps), object), np.empty(len(steps), object)
             for i, text in enumerate(columns["detail"].to_pylist()):
-                if text is not None:
+                if text is None:
+                    continue
+                try:
                     detail = _decode_detail(text)
                     missing[i] = detail.missing or None
                     if detail.value is not None:
                         others[i] = self._place.restore(detail.value)
+                except (msgspec.DecodeError, ValueError) as error:
+                    self._place.damaged(
+                        self._file, f"a value is damaged, or of an unknown type ({error})"
+                    )
+                    unread.append(i)
             points = points._replace(others=others, missing=missing)
-        return points
+        return points, unread
 
     def _damaged(self, what: str, error: Exception) -> None:
         self._place.damaged(self._file, f"{what} is damaged ({str(error).strip()!r})")
@@ -215,6 +228,19 @@ class _Excerpt(io.RawIOBase):
         part = self._data[start : start + size if start >= 0 else 0]
         self._at += len(part)
         return part
+
+
+def _without(
+    points: Points, spans: dict[str, slice], places: list[int]
+) -> tuple[Points, dict[str, slice]]:
+    kept = np.ones(len(points.steps), bool)
+    kept[places] = False
+    moved = {}
+    for name, span in spans.items():
+        start, stop = (i - bisect_left(places, i) for i in span.indices(len(kept))[:2])
+        if start < stop:
+            moved[name] = slice(start, stop)
+    return points.take(kept), moved
 
 
 def _find(groups: list[RowGroup], name: str, start: int | None, stop: int | None) -> int | None:

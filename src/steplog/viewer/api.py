@@ -14,12 +14,13 @@ api/runs ? since
     The run table, and the poll for what changed: ask each second with the last `cursor` as `since`.
     {cursor, whole, roots: [text], problems: [text], removed: [id], runs: [Run]}
     If `whole`, `runs` is all runs, newest first; otherwise only the new and changed ones.
-    Run: {id, name, path, kind, status, step?, created?, updated?, attempts: [int], world_size,
-          config: {dotted key: JSON value}, error?, damage: [text], version}
+    Run: {id, name, path, kind, status, health?, step?, created?, updated?, attempts: [int],
+          world_size, config: {dotted key: JSON value}, error?, damage: [text], version}
     `id` is the path below the root: stable, and what `run` takes. `kind` is "steplog" or the kind
     of a foreign log, whose step and config are known once something of it was asked for. `status`
     is running, finished, failed, interrupted, lost, or unreadable (`error` says why). `version`
     is text that changes whenever anything in the run does: then ask again for what is on screen.
+    `health` is stalled or nonfinite, if the newest steps are.
 
 api/summary ? name*, run* (default: all runs)
     {runs: {id: {name: {last: num, min: num?, max: num?, step, min_step?, max_step?}}}}
@@ -59,7 +60,8 @@ api/marks ? run*, x=step
               start_step?, x?, last_step?, hidden, error?, dropped: {what: count}}
     `restart`: it took up training after an earlier attempt, at `start_step` (null: afresh).
     `hidden`: a later attempt may hide some of its points.
-    Event: {time, step, x?, kind, message, ranks: [int], name?, stacks: {rank: text}}; the last 500.
+    Event: {time, step, x?, kind, message, ranks: [int], name?, stacks: {rank: text}}; the last 500
+    of those whose steps are not hidden.
 
 api/logs ? run, level, rank, search, limit=200, and at most one of before, after, step
     {lines: [{id, time, step, rank, ranks: [int], level, logger, message, attempt}],

@@ -59,7 +59,7 @@ class Entry:
             "name": os.path.basename(self.where),
             "path": without_password(self.where),
             "kind": self.kind,
-            **dict.fromkeys(("step", "created", "updated", "error")),
+            **dict.fromkeys(("health", "step", "created", "updated", "error")),
             "status": "finished",
             "attempts": [],
             "world_size": 1,

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
+from steplog.store import health, roles
 from steplog.store.attempt import Attempt
 from steplog.store.cache import Slot
 from steplog.store.crashes import Crashes
 from steplog.store.files import Folder
 from steplog.store.hiding import Horizon
+from steplog.store.overview import overview
 from steplog.store.reader import RunReader, Views, _again_if_moved, _visible_names
-from steplog.store.schema import ROWS, leaves, spelled, stream_in
+from steplog.store.schema import leaves, spelled
 from steplog.viewer import lines
 from steplog.viewer.track import Track
 
 _EVENTS = 500
 _SLOTS = 2048  # For each run. An empty slot costs memory that the cache does not count.
-_TAIL_BYTES = (2**12, 2**16, 2**20)
-_ROW_START = re.compile(rb'\n\{"step": ?(-?[0-9]{1,19})[,}]')
 
 T = TypeVar("T")
 
@@ -79,19 +77,18 @@ class Reader(RunReader):
         return {name: types.get(name, "scalar") for name in names}
 
     def describe(self) -> dict[str, Any]:
-        """What the run table shows, after a change. It reads no rows but the last."""
-        with self._pinned() as attempts:
-            self._kept, training = [], self._training()
-            steps = [_last_step(a) for a in ([training] if training.manifest.start else attempts)]
-            manifests = [attempt.manifest for attempt in attempts]
+        """What the run table shows, after a change. Without events, it reads only the last rows."""
+        with self._pinned():
+            self._kept, facts = [], overview(self)
             return {
                 "name": self.name,
                 "status": self.status,
-                "step": max((step for step in steps if step is not None), default=None),
-                "created": min((m.created for m in manifests if m.created), default=None),
-                "updated": max(m.heartbeat for m in manifests) or None,
+                "health": facts.health,
+                "step": facts.step,
+                "created": facts.created or None,
+                "updated": facts.updated or None,
                 "attempts": self.attempts,
-                "world_size": training.manifest.world_size,
+                "world_size": facts.world_size,
                 "config": dict(leaves(spelled(self.config))),
                 "error": self.error,
             }
@@ -103,16 +100,18 @@ class Reader(RunReader):
             return None if axis is None else axis.at(np.array([step]), np.array([time])).item()
 
         attempts, trained = [], False
+        trainers = set(map(id, roles.trainers([attempt.manifest for attempt, _ in views])))
         for attempt, horizon in views:
-            m, last = attempt.manifest, _last_step(attempt)
+            m, last = attempt.manifest, attempt.last_step()
             start = m.start.step if m.start else None
+            trains = m.start is not None and id(m) in trainers
             attempts.append(
                 {
                     "number": attempt.number,
                     "status": attempt.status,
                     **{k: getattr(m, k) for k in ("created", "host", "git_commit", "world_size")},
                     "trained": m.start is not None,
-                    "restart": trained and m.start is not None,
+                    "restart": trained and trains,
                     "start_step": start,
                     "x": place(start or 0, m.created) if m.start else None,
                     "last_step": last,
@@ -122,7 +121,7 @@ class Reader(RunReader):
                 }
             )
             trained = trained or m.start is not None or last is not None
-        events = [event for attempt, _ in views for event in attempt.events()][-_EVENTS:]
+        events = [e for e in health.events([a for a, _ in views]) if not e.abandoned][-_EVENTS:]
         fields = "time", "step", "kind", "message", "ranks", "name", "stacks"
         xs: list[Any] = [None] * len(events)
         if axis is not None:
@@ -160,21 +159,3 @@ class Reader(RunReader):
 def chosen(views: Views, attempt: int | None) -> Views:
     """All that is visible, or all of one attempt."""
     return views if attempt is None else [(a, Horizon()) for a, _ in views if a.number == attempt]
-
-
-def _last_step(attempt: Attempt) -> int | None:
-    """A manifest is up to 10 s behind until its attempt ends."""
-    manifest, folder = attempt.manifest, attempt.place.folder
-    steps = [manifest.last_step, manifest.start.step if manifest.start else None]
-    if not manifest.ended:
-        sizes = folder.files()
-        for _, file in stream_in(ROWS, sizes)[-1:]:
-            for length in _TAIL_BYTES:
-                start, data = max(0, sizes[file] - length), b""
-                with suppress(FileNotFoundError):
-                    data = b"\n" * (not start) + folder.read(file, start, sizes[file])
-                found = _ROW_START.findall(data, 0, max(data.rfind(b"\n"), 0))
-                steps += map(int, found)
-                if found or not start:
-                    break
-    return max((step for step in steps if step is not None), default=None)
