@@ -1,4 +1,4 @@
-"""Several processes in one folder. Each `Job` is a real one, which runs the lines that it is sent."""
+"""Several processes in one folder. A `Job` is one, which runs the lines that it is sent."""
 
 import json
 import os

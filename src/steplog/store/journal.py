@@ -231,7 +231,7 @@ class Journal(_Lines[_Rows]):
             row = msgspec.json.decode(line, type=_RawRow)
             types = {name: _unknown_type(raw) for name, raw in row.values.items()}
             values = {k: _decode_value(raw) for k, raw in row.values.items() if not types[k]}
-            content.add(RowRecord(**msgspec.structs.asdict(row) | {"values": values}))
+            content.add(msgspec.structs.replace(row, values=values))
         except (msgspec.DecodeError, ValueError, RecursionError):
             return False
         for name in filter(types.get, types):
