@@ -184,7 +184,7 @@ def test_a_restart_waits_for_all_ranks_and_abandons_no_step_before_it():
     assert not world.rows()
     world.finish()
     kinds = [out for out in world.outputs if isinstance(out, Begun | Restarted)]
-    assert kinds == [Begun(None, None), Restarted(), Begun(1, None)]
+    assert kinds == [Begun(None, None), Restarted(1), Begun(1, None)]
     assert [rows.steps.tolist() for rows in world.rows()] == [[1, 2, 3], [2]]
 
 

@@ -14,6 +14,7 @@ one declared meter of a book. Events are everything else, and come in a list bes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -26,6 +27,7 @@ from steplog.merging import cells, marks, objects, tables
 from steplog.merging.backlog import Backlog, Batch
 from steplog.merging.cells import Cells, Floats, Indices
 from steplog.merging.messages import (
+    UNFINISHED,
     Ask,
     Closed,
     GroupId,
@@ -83,7 +85,7 @@ class Finished(NamedTuple):
     specs: dict[int, Spec]
     #: Of a group's names; empty for the run's own.
     prefix: str
-    #: The step that a group was left at, if that is what finished these cells.
+    #: For a group's unfinished step, which has no number: the step before it.
     left_at: int | None
     #: The keys that have had a NaN or an infinity, in the order in which those were logged.
     nonfinite: Iterable[float] = ()
@@ -118,6 +120,8 @@ class Folder:
         self._stepped = False
         self._books = {0: _Book(None)}
         self._numbers: dict[GroupId, int] = {}
+        #: For each group that is left in the part being folded, the last step that ended before.
+        self._leaving: dict[GroupId | None, float] = {}
         self._outbox: list[Message] = []
         #: About how many bytes are ready for `take`, beyond `size`.
         self.waiting = 0
@@ -162,8 +166,11 @@ class Folder:
     def _punctuate(self, message: Ask | Restart | Closed) -> None:
         if isinstance(message, Closed) and message.cut_short:
             self._tell_unfinished(self._books[0], message.time)
-        elif isinstance(message, Closed) or (isinstance(message, Restart) and self._stepped):
-            self._end_unfinished(self._books[0])
+        elif isinstance(message, Closed):
+            self._end_unfinished(self._books[0], self.passed)
+        elif isinstance(message, Restart) and self._stepped:
+            for book in self._books.values():
+                self._end_unfinished(book, self.passed)
         if isinstance(message, Closed):
             message = replace(message, elapsed=float(message.elapsed - self._clock) / 1e9)
         self._post_all()
@@ -180,6 +187,11 @@ class Folder:
         steps = -ends[:, 0]
         # For each entry, how many steps ended before it: its index into `steps`.
         ordinals = is_end.cumsum()
+        self._leaving = {
+            event.group: steps[ordinals[position] - 1] if ordinals[position] else self.passed
+            for position, event in reversed(events)
+            if isinstance(event, Left)
+        }
         left = self._handle(events, ordinals, steps)
 
         logged = codes > 0
@@ -190,16 +202,21 @@ class Folder:
             numbers, entries[:, 0] = np.divmod(entries[:, 0], SLOTS)
             for number, book in self._books.items():
                 mine = numbers == number
-                self._fold_book(book, entries.compress(mine, axis=0), ordinals[mine], steps)
+                own = steps[: steps.searchsorted(self._last_step(book), "right")]
+                self._fold_book(book, entries.compress(mine, axis=0), ordinals[mine], own)
         if len(steps):
             self._add_marks(steps, ends[:, 1], ends[:, 2])
         for message in left:
             if isinstance(message, Left):
                 book = self._books.pop(self._numbers.pop(message.group))
-                self._end_unfinished(book, message.step + 1)
+                self._end_unfinished(book, message.step)
                 if not message.failed:
                     self._post(book)
             self._outbox.append(message)
+
+    def _last_step(self, book: _Book) -> float:
+        """Return the last step that can hold a book's values: none ends in a group once left."""
+        return self._leaving.get(book.group, math.inf)
 
     def _handle(
         self, events: list[tuple[int, Event]], ordinals: Indices, steps: Floats
@@ -257,7 +274,7 @@ class Folder:
         )
 
     def _end_objects(self, step: int, *books: _Book) -> None:
-        for book in books or self._books.values():
+        for book in books or (b for b in self._books.values() if step <= self._last_step(b)):
             states = []
             for slot, meter in book.live.items():
                 key = book.keys[slot]
@@ -300,12 +317,12 @@ class Folder:
                 Finished(done, book.specs, prefix, left_at, book.nonfinite)
             )
 
-    def _end_unfinished(self, book: _Book, step: int | None = None) -> None:
-        step = self.passed + 1 if step is None else step
+    def _end_unfinished(self, book: _Book, after: int) -> None:
+        step = UNFINISHED if book.group else after + 1
         self._end_objects(step, book)
         done, book.carry = book.carry, cells.NO_CELLS
         done[cells.STEP] = step
-        self._finish(book, done, step - 1 if book.group else None)
+        self._finish(book, done, after if book.group else None)
 
     def _tell_unfinished(self, book: _Book, time: float) -> None:
         """Keep a step that was cut short as text: its numbers would depend on where it was cut."""

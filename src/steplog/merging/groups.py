@@ -1,8 +1,13 @@
-"""Groups on rank 0: who has left them, their results, and who may still ask for those."""
+"""Groups on rank 0: who has left them, their results, and who may still ask for those.
+
+A restart makes step numbers repeat, so a step is known here by its number and its *era*: how many
+restarts its rank had made. A group's row belongs to the latest era and step at which it was left.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -19,8 +24,11 @@ from steplog.merging.windows import Moment, Windows
 @dataclass
 class _Open:
     windows: Windows
-    backlog: Backlog = field(default_factory=Backlog)
+    #: By era.
+    backlogs: defaultdict[int, Backlog] = field(default_factory=lambda: defaultdict(Backlog))
     left: dict[int, Left] = field(default_factory=dict)
+    #: The era and step of its row, as far as the ranks that have left tell.
+    place: tuple[int, int] = (0, 0)
     first_left: float = math.inf
     #: Ranks that have left and may yet ask for the result.
     holders: set[int] = field(default_factory=set)
@@ -49,9 +57,9 @@ class Groups:
         world_size: int,
         warn: Warn,
         out: list[Output],
-        store: Callable[[Merged, int], None],
+        store: Callable[[Merged, int, int], None],
     ) -> None:
-        """`store` takes a group's row and the lowest rank that left the group."""
+        """`store` takes a group's row, its era, and the lowest rank that left the group."""
         self.world = range(world_size)
         self._warn = warn
         self._out = out
@@ -68,15 +76,16 @@ class Groups:
             self._open[group] = _Open(Windows(Catalog(self._warn, f"{group.path}/")))
         return self._open[group]
 
-    def add_values(self, rank: int, group: GroupId, message: Values) -> None:
+    def add_values(self, rank: int, era: int, group: GroupId, message: Values) -> None:
         if (state := self._find(group)) is not None:
             for spec in message.specs:
                 state.windows.catalog.declare(spec, rank)
-            state.backlog.add_message(message)
+            state.backlogs[era].add_message(message)
 
-    def leave(self, rank: int, message: Left, now: float) -> None:
+    def leave(self, rank: int, era: int, message: Left, now: float) -> None:
         if (state := self._find(message.group)) is not None:
             state.left[rank] = message
+            state.place = max(state.place, (era, message.step))
             state.first_left = min(state.first_left, now)
             if not message.failed:
                 state.holders.add(rank)
@@ -107,15 +116,25 @@ class Groups:
         for group in [*self._open, *self._results]:
             self.release(rank, group)
 
-    def fold(self, upto: int, ends: Floats | None) -> None:
+    def fold(self, era: int, upto: int, ends: Floats | None) -> None:
         """Merge the committed steps of groups that stay open over steps, to keep them small."""
         for state in self._open.values():
-            if state.backlog and (batch := state.backlog.take(upto)):
+            for ended in sorted(each for each in state.backlogs if each < era):
+                state.windows.add_to_open(state.backlogs.pop(ended).pop())
+            if (backlog := state.backlogs.get(era)) and (batch := backlog.take(upto)):
                 state.windows.add_to_open(self._widened(state, batch, ends))
 
-    def coalesce(self, ends: Floats) -> None:
+    def coalesce(self, era: int, ends: Floats) -> None:
         for state in self._open.values():
-            state.backlog.add(self._widened(state, state.backlog.pop(), ends))
+            if backlog := state.backlogs.get(era):
+                backlog.add(self._widened(state, backlog.pop(), ends))
+
+    def abandon(self, era: int, step: int, closed: Collection[int]) -> None:
+        """Store, while their attempt lasts, the incomplete groups that `era` left after `step`."""
+        for group, state in self._open.items():
+            failed = any(left.failed for left in state.left.values())
+            if state.place[0] <= era and state.place[1] > step and not failed:
+                self._end(state, self._absent(group, state, closed), provisional=True)
 
     @staticmethod
     def _widened(state: _Open, batch: Batch, ends: Floats | None) -> Batch:
@@ -133,12 +152,14 @@ class Groups:
     def advance(
         self,
         now: float,
+        era: int,
         closed: Collection[int],
         dropped: set[int],
         *,
         notice_after: float,
         give_up_after: float,
     ) -> None:
+        """Complete the groups that can be. `era` is the one being committed."""
         for group, state in list(self._open.items()):
             absent = self._absent(group, state, closed)
             waited = now - state.first_left
@@ -153,10 +174,9 @@ class Groups:
                     self._out.append(state.question.answer(error=error))
                     state.question = None
                 continue
-            if waited >= PATIENCE and not state.stored_provisionally:
+            if waited >= PATIENCE and not state.stored_provisionally and state.place[0] <= era:
                 state.stored_provisionally = True
-                batch = state.backlog.peek(-1, math.inf)
-                self._end(state, state.windows.fork(), batch, absent, provisional=True)
+                self._end(state, absent, provisional=True)
             if state.question is not None and now - state.question.since >= notice_after:
                 self._out += state.question.notice(absent)
 
@@ -169,26 +189,20 @@ class Groups:
                 "of the other ranks. If only some ranks enter it, pass local=True to group().",
             )
         if not error:
-            self._end(state, state.windows, state.backlog.pop(), absent, provisional=False)
+            self._end(state, absent, provisional=False)
         result = _Result(None if error else state.windows, error, state.holders)
         if state.question is not None:
             self._out.append(state.question.answer(result.json(), error=error))
         if result.holders:
             self._results[group] = result
 
-    def _end(
-        self,
-        state: _Open,
-        windows: Windows,
-        batch: Batch,
-        absent: tuple[int, ...],
-        *,
-        provisional: bool,
-    ) -> None:
-        windows.add_to_open(batch)
+    def _end(self, state: _Open, absent: tuple[int, ...], *, provisional: bool) -> None:
+        windows = state.windows.fork() if provisional else state.windows
+        for _, backlog in sorted(state.backlogs.items()):
+            windows.add_to_open(backlog.peek(-1, math.inf))
         lowest = state.left[min(state.left)]
-        step = max(left.step for left in state.left.values())
+        era, step = state.place
         windows.now = Moment(step, lowest.time, lowest.seconds)
         if (row := windows.end_window()) is not None:
             row.from_group, row.provisional, row.missing = True, provisional, absent
-            self._store(row, min(state.left))
+            self._store(row, era, min(state.left))

@@ -6,6 +6,7 @@ how the ranks' messages interleave does not change what is committed.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Literal
 
@@ -59,15 +60,17 @@ class Ledger:
         self._now = 0.0
         self._stale_checked = -math.inf
         #: Timelines by number; the one being committed; the one that each rank is in.
-        self._timelines = {0: self._new_timeline()}
+        self._timelines = {0: self._new_timeline(0)}
         self._era = 0
         self._eras = [0] * world_size
         self._restarts: dict[int, dict[int, messages.Restart]] = {}
         self._restart_since: float | None = None
+        #: For each timeline that has ended, the step that the next went on from.
+        self._resumed_at: list[int] = []
 
-    def _new_timeline(self) -> Timeline:
-        size = len(self._world)
-        return Timeline(self._catalog, size, self._log_every, self._out, self._groups.fold)
+    def _new_timeline(self, era: int) -> Timeline:
+        fold = functools.partial(self._groups.fold, era)
+        return Timeline(self._catalog, len(self._world), self._log_every, self._out, fold)
 
     def grow(self, world_size: int) -> None:
         """Count on more ranks from here on, which begin as this one did."""
@@ -85,8 +88,9 @@ class Ledger:
     def receive(self, rank: int, message: messages.Message, now: float) -> None:
         """Take a rank's next message."""
         self.heard.add(rank)
+        era = self._eras[rank]
         # None: a dropped rank is still on steps that a restart has abandoned.
-        timeline = self._timelines.get(self._eras[rank])
+        timeline = self._timelines.get(era)
         # Not in the `match`, which is slow for what a thousand ranks send at every step.
         if type(message) is Lines or (type(message) is Values and message.group is None):
             if message.specs:
@@ -97,15 +101,16 @@ class Ledger:
             return
         match message:
             case Values(group=messages.GroupId() as group):
-                self._groups.add_values(rank, group, message)
+                self._groups.add_values(rank, era, group, message)
             case messages.Left():
-                self._groups.leave(rank, message, now)
+                self._groups.leave(rank, era, message, now)
             case messages.Release():
                 self._groups.release(rank, message.group)
             case messages.Write():
                 self._sources.claim(message.values, "write()", rank)
                 message.values = self._sources.kept(message.values, "write()")
-                (timeline or self.timeline).add_extra(rank, message.after, message, now)
+                if not self._abandoned(era, message.step):
+                    (timeline or self.timeline).add_extra(rank, message.after, message, now)
             case messages.Text():
                 self._out.append(Said(rank, message))
             case messages.Note():
@@ -135,18 +140,22 @@ class Ledger:
             self._restarts.setdefault(era, {})[rank] = message
             self._catalog.totals_restart_at = None  # What is declared now follows this restart.
             if era not in self._timelines:
-                self._timelines[era] = self._new_timeline()
+                self._timelines[era] = self._new_timeline(era)
         if era >= self._era:
             self._timelines[era].arrive(rank, message.step)
 
-    def _store_group(self, row: Merged, rank: int) -> None:
-        if not self._sources.keep_group(row, rank):
+    def _abandoned(self, era: int, step: int) -> bool:
+        """Say whether a point comes too late: for an attempt that ended, and is hidden there."""
+        return any(step > resumed for resumed in self._resumed_at[era:])
+
+    def _store_group(self, row: Merged, era: int, rank: int) -> None:
+        step = int(row.steps[0])
+        if self._abandoned(era, step) or not self._sources.keep_group(row, rank):
             return
         if row.provisional:
             self._out.append(row)
         else:
-            timeline = self._timelines.get(self._eras[rank], self.timeline)
-            timeline.add_extra(0, int(row.steps[0]), row, self._now)
+            self._timelines.get(era, self.timeline).add_extra(rank, step, row, self._now)
 
     def awaited(self, what: Literal["close", "groups"]) -> list[int]:
         """Return the ranks that have yet to close, or to leave a group that others have left."""
@@ -183,17 +192,12 @@ class Ledger:
     def advance(self, now: float) -> list[Output]:
         """Commit what is complete, and return all that is to be stored or answered."""
         self._now = now
-        self._groups.advance(
-            now,
-            self.closed,
-            self.dropped,
-            notice_after=self._notice_after,
-            give_up_after=self._timeout + _DROP_GRACE,
-        )
+        self._advance_groups(now)
         while self._advance_timeline(now):
+            self._advance_groups(now)  # A rank may just have been dropped.
             self._next_timeline()
-        for timeline in self._timelines.values():
-            self._bound(timeline)
+        for era, timeline in self._timelines.items():
+            self._bound(era, timeline)
             self._send_notices(timeline, now)
         out = self._out.copy()
         self._out.clear()
@@ -221,6 +225,16 @@ class Ledger:
             for rank in self._world
             if self._eras[rank] > self._era or not (rank in self.closed or rank in self.dropped)
         ]
+
+    def _advance_groups(self, now: float) -> None:
+        self._groups.advance(
+            now,
+            self._era,
+            self.closed,
+            self.dropped,
+            notice_after=self._notice_after,
+            give_up_after=self._timeout + _DROP_GRACE,
+        )
 
     def _advance_timeline(self, now: float) -> bool:
         """Commit the oldest timeline as far as it goes; say whether it has ended."""
@@ -284,8 +298,10 @@ class Ledger:
         old.end(tuple(sorted(self.dropped)), old.windows.now.time, last=False)
         for question in old.questions.values():
             self._out.append(question.answer(error="the other ranks went back to a checkpoint"))
-        self._out.append(Restarted())
         lowest = restarts[min(restarts)]
+        self._groups.abandon(self._era - 1, lowest.step, self.closed)
+        self._resumed_at.append(lowest.step)
+        self._out.append(Restarted(lowest.step))
         if others := [rank for rank, restart in restarts.items() if restart.step != lowest.step]:
             self._warn(
                 f"resumed apart {self._era}",
@@ -299,7 +315,7 @@ class Ledger:
                 self._catalog.warn_of_restarted_total(spec)
         self.timeline.resume(lowest.step, lowest.meters)
 
-    def _bound(self, timeline: Timeline) -> None:
+    def _bound(self, era: int, timeline: Timeline) -> None:
         if timeline.tables.size > MAX_BACKLOG // 16:
             timeline.spill_tables()
         if timeline.backlog.size > MAX_BACKLOG:
@@ -309,7 +325,7 @@ class Ledger:
                 "wider rows. Totals stay exact.",
             )
             ends = timeline.backlog.coalesce(8, self._log_every, self._catalog.by_key)
-            self._groups.coalesce(ends)
+            self._groups.coalesce(era, ends)
 
     def _send_notices(self, timeline: Timeline, now: float) -> None:
         for (step, _), question in timeline.questions.items():

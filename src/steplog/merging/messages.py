@@ -11,6 +11,10 @@ from steplog.merging.specs import Spec
 Topic: TypeAlias = Literal["compute", "state", "flush", "save", "final", "group"]
 Status: TypeAlias = Literal["finished", "failed", "interrupted"]
 
+#: The step of a group's values that no `step()` ended. It lies beyond every real step, and is the
+#: same on all ranks, wherever each of them stands when it leaves the group.
+UNFINISHED = 2**53
+
 
 class GroupId(NamedTuple):
     """A group as all ranks know it."""

@@ -44,6 +44,16 @@ class Merged:
     provisional: bool = False
     missing: tuple[int, ...] = ()
 
+    def keep(self, values: dict[str, Any]) -> None:
+        """Cut a single row down to `values`, which are some of its own."""
+        if len(values) == len(self.values[0]):
+            return
+        kept = np.array([self.names[index] in values for index in self.ids], np.bool_)
+        self.values, self.offsets = [values], np.array([0, kept.sum()])
+        self.ids, self.numbers = self.ids[kept], self.numbers[kept]
+        self.low, self.high, self.high_rank = self.low[kept], self.high[kept], self.high_rank[kept]
+        self.binned = [(0, name) for _, name in self.binned if name in values]
+
 
 @dataclass(frozen=True)
 class Begun:
@@ -56,7 +66,9 @@ class Begun:
 
 @dataclass(frozen=True)
 class Restarted:
-    """All ranks went back to a checkpoint; what follows replaces earlier steps."""
+    """All ranks went back to a checkpoint; what follows replaces the steps after `step`."""
+
+    step: int
 
 
 @dataclass(frozen=True)

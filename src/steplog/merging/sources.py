@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from steplog.merging.catalog import Catalog
 from steplog.merging.outputs import Merged
 from steplog.merging.specs import MAX_NAMES
@@ -52,15 +50,5 @@ class Sources:
     def keep_group(self, row: Merged, rank: int) -> bool:
         """Claim a group's names and take those it loses out of its row; say whether any is left."""
         self.claim(row.values[0], "a group", rank)
-        kept = self.kept(row.values[0], "a group")
-        if len(kept) < len(row.values[0]):
-            keep = np.array([row.names[index] in kept for index in row.ids], np.bool_)
-            row.values, row.offsets = [kept], np.array([0, keep.sum()])
-            row.ids, row.numbers, row.high_rank = (
-                row.ids[keep],
-                row.numbers[keep],
-                row.high_rank[keep],
-            )
-            row.low, row.high = row.low[keep], row.high[keep]
-            row.binned = [(0, name) for _, name in row.binned if name in kept]
-        return bool(kept)
+        row.keep(self.kept(row.values[0], "a group"))
+        return bool(row.values[0])

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from steplog.merging.outputs import PATIENCE, Begun, Merged, Output, Reply
 from steplog.merging.tables import Tables
 from steplog.merging.windows import Moment, Windows
 
-#: Seconds for which another rank's `write` waits for a lower rank's value of the same name.
+#: Seconds for which another rank's write or local group waits for a lower rank's of that name.
 _WRITE_GRACE = 0.2
 
 
@@ -199,7 +199,7 @@ class Timeline:
             after, rank, _, since, output = self._extras[0]
             if after > self.committed:
                 wait = PATIENCE
-            elif after == self.committed and rank and isinstance(output, Write):
+            elif after == self.committed and rank:
                 wait = _WRITE_GRACE
             else:
                 wait = 0
@@ -207,22 +207,26 @@ class Timeline:
                 break
             heapq.heappop(self._extras)
             if isinstance(output, Write):
-                output = self._without_repeats(rank, output)
-            if output.values:
+                kept = output.values = self._unrepeated(rank, after, output.step, output.values)
+            else:
+                output.keep(kept := self._unrepeated(rank, after, after, output.values[0]))
+            if kept:
                 self._out.append(output)
         for after in [after for after in self._writers if after < self.committed]:
             del self._writers[after]
 
-    def _without_repeats(self, rank: int, write: Write) -> Write:
-        """When several ranks write one name at one step, keep the lowest rank's value."""
+    def _unrepeated(
+        self, rank: int, after: int, step: int, values: dict[str, Any]
+    ) -> dict[str, Any]:
+        """When several ranks store one name at one step, keep the lowest rank's value."""
         if len(self.passed) == 1:
-            return write
-        writers = self._writers.setdefault(write.after, {})
+            return values
+        writers = self._writers.setdefault(after, {})
         kept = {}
-        for name, value in write.values.items():
-            if rank <= writers.get((write.step, name), rank):
-                writers[write.step, name], kept[name] = rank, value
-        return Write(write.step, write.after, write.time, kept)
+        for name, value in values.items():
+            if rank <= writers.get((step, name), rank):
+                writers[step, name], kept[name] = rank, value
+        return kept
 
     def end(
         self, missing: tuple[int, ...], time: float, seconds: float = 0.0, *, last: bool = True

@@ -51,6 +51,8 @@ class Sink:
         self.on_rows: Callable[[Rows], object] = lambda rows: None
         self.begun = False
         self._latest_step = -1
+        #: The highest step that this attempt stored before its last restart.
+        self._highest_step = -1
         #: Committed rows of this tick: the step whose row they follow, their steps, values, times.
         self._committed: list[tuple[list[int], list[int], list[dict[str, Any]], list[float]]] = []
 
@@ -71,8 +73,11 @@ class Sink:
                         feed.restart(output.step)
             case Restarted():
                 self.pass_on()
+                self._highest_step = max(self._highest_step, self._latest_step)
                 self._latest_step = -1
-                if self.begun:  # Only a new attempt can hide the steps that are taken again.
+                # Only a new attempt can hide the steps that are taken again.
+                if self.begun or self._highest_step > output.step:
+                    self._highest_step = -1
                     self.writer.close("finished")
                     self._earlier = [*self._earlier[-7:], self.writer]
                     self.writer, self.begun = self._new_writer(), False
