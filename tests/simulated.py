@@ -8,7 +8,7 @@ import numpy as np
 from steplog.merging import cells, checkpoint
 from steplog.merging.folder import SLOTS, Declare, Folder, Open, Use
 from steplog.merging.ledger import Ledger
-from steplog.merging.messages import Ask, Closed, GroupId, Left, Message
+from steplog.merging.messages import Ask, Closed, GroupId, Left, Message, Restart
 from steplog.merging.outputs import Merged, Reply
 from steplog.merging.specs import Kind, Spec
 
@@ -59,6 +59,10 @@ class Rank:
     def leave(self, failed=False):
         self.push(Left(self.group, self.at, 0.0, 2.0, failed))
         self.book = 0
+
+    def restart(self, step):
+        self.push(Restart(step))
+        self.at, self.clock = step, 0.0
 
     def ask(self, topic, token="token"):
         self.push(Ask(token, topic, self.group if topic == "group" else None))

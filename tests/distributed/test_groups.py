@@ -5,6 +5,7 @@ import atexit
 import pytest
 import torch.distributed as dist
 from launch import quiet, ranks, shorten_patience, stored, until
+from single import Total
 
 import steplog as sl
 
@@ -170,3 +171,77 @@ def test_waiting_for_a_group_that_others_skip_names_them_and_the_cure(tmp_path, 
 
     ranks(2, train)
     assert stored(tmp_path) == {"val/n": {0: 1}}
+
+
+def log_shared(rank):
+    """Log values whose merging shows whether the ranks' calls count as one step."""
+    with sl.replicated(None):
+        sl.log_summed("tokens", 100)
+        sl.log_meter("custom", Total, value=100)
+    sl.log_sharded_norm("norm", 3 + rank)
+    sl.log_last("last", 10 * rank)
+
+
+SHARED = {"tokens": 100, "custom": 100, "norm": 5, "last": 5}
+
+
+def test_a_jump_after_a_group_does_not_change_its_numbers(tmp_path):
+    def train(rank):
+        with sl.Run(tmp_path, loggers=[]) as run:
+            for _ in range(3):
+                with sl.group("val") as val:
+                    log_shared(rank)
+                if rank == 0:
+                    val.compute()
+                run.step(to=run.global_step + 1000)
+
+    quiet(ranks(2, train))
+    assert stored(tmp_path) == {
+        f"val/{name}": dict.fromkeys((0, 1000, 2000), value) for name, value in SHARED.items()
+    }
+
+
+def test_ranks_at_different_steps_share_a_groups_last_values(tmp_path):
+    def train(rank):
+        with sl.Run(tmp_path, loggers=[]) as run:
+            run.step(to=(8, 10)[rank])
+            with sl.group("val"):
+                log_shared(rank)
+
+    quiet(ranks(2, train))
+    assert stored(tmp_path) == {f"val/{name}": {10: value} for name, value in SHARED.items()}
+
+
+def test_a_group_that_is_open_across_a_rollback_keeps_its_steps_apart(tmp_path):
+    def train(rank):
+        with sl.Run(tmp_path, loggers=[]) as run, sl.group("epoch"):
+            for _ in range(2):
+                log_shared(rank)
+                run.step()
+                log_shared(rank)
+                run.rewind(0)
+            run.step()
+
+    quiet(ranks(2, train))
+    expected = SHARED | {"tokens": 400, "custom": 400}
+    assert stored(tmp_path) == {f"epoch/{name}": {1: value} for name, value in expected.items()}
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_of_local_groups_with_one_name_the_lowest_ranks_is_stored(tmp_path, first):
+    def train(rank):
+        with sl.Run(tmp_path, loggers=[]) as run:
+            for turn in (first, 1 - first):
+                if rank == turn:
+                    with sl.group("sample", local=True):
+                        sl.log_summed("n", rank)
+                        sl.log_summed(f"only {rank}", 1)
+                    run.flush()
+                dist.barrier()
+
+    quiet(ranks(2, train))
+    assert stored(tmp_path) == {
+        "sample/n": {0: 0},
+        "sample/only 0": {0: 1},
+        "sample/only 1": {0: 1},
+    }

@@ -12,6 +12,7 @@ from simulated import World
 
 from steplog.merging import ledger
 from steplog.merging.messages import Restart
+from steplog.merging.outputs import Merged, Restarted
 from steplog.merging.specs import Kind
 
 # Shrinking an interleaving takes minutes, and seldom makes it simpler.
@@ -310,3 +311,37 @@ def test_coalescing_widens_rows_and_keeps_them_right(job, on_rank_0, random):
     assert world.series("copies") == close_to(
         expected_series(EXPECTED[Kind.SUM], samples, ends, False)
     )
+
+
+@seeded
+@given(st.integers(2, 3), st.randoms(use_true_random=True))
+def test_groups_among_jumps_and_restarts_do_not_depend_on_how_the_streams_are_cut(size, random):
+    worlds = shuffled, direct = World(size), World(size)
+    inside = False
+    for move in random.choices(["log", "step", "group", "restart"], [4, 3, 3, 1], k=40):
+        inside ^= move == "group"
+        for number in range(size):
+            value, jump = random.randint(1, 9), random.choice([1, 1, 5])
+            for rank in (world.ranks[number] for world in worlds):
+                if move == "log":
+                    for kind in (Kind.SUM, Kind.DISTRIBUTION):
+                        rank.log(kind.name, value, kind=kind, replicas=range(size))
+                    log_all(rank, Sample(0, 0, value, 1), [Kind.LAST, Kind.NORM])
+                elif move == "step":
+                    rank.step(rank.at + jump)
+                elif move == "restart":
+                    rank.restart(0)
+                else:
+                    rank.enter("val") if inside else rank.leave()
+    shuffled.shuffle(random)
+
+    def group_rows(world):
+        """Return each group's step and values, among the restarts."""
+        world.finish()
+        return [
+            out if isinstance(out, Restarted) else (out.steps.tolist(), out.values)
+            for out in world.outputs
+            if isinstance(out, Restarted) or (isinstance(out, Merged) and out.from_group)
+        ]
+
+    assert group_rows(shuffled) == group_rows(direct)

@@ -232,3 +232,50 @@ def test_a_groups_result_is_kept_until_every_rank_has_released_it():
     second.ask("group")
     world.deliver()
     assert world.answers()[-1].error
+
+
+def evaluate(rank):
+    rank.enter("val")
+    rank.log("x", 1, kind=Kind.SUM)
+    rank.leave()
+
+
+def test_a_provisional_group_waits_for_the_restart_that_came_before_it():
+    world = World(2)
+    fast, slow = world.ranks
+    fast.restart(7)
+    evaluate(fast)
+    world.deliver()
+    world.advance(11)
+    assert not world.rows(provisional=True)
+    slow.restart(7)
+    world.deliver()
+    world.advance()
+    assert world.series("val/x", provisional=True) == {7: 1}
+
+
+def test_a_group_that_waits_for_a_dropped_rank_is_stored_before_the_restart():
+    world = World(2, timeout=30)
+    fast, _ = world.ranks
+    fast.step(4)
+    world.deliver()
+    world.advance(20)
+    evaluate(fast)
+    fast.restart(2)
+    world.deliver()
+    world.advance(12)
+    *_, row, restarted = world.outputs
+    assert (row.values, row.provisional, restarted) == ([{"val/x": 1}], False, Restarted(2))
+
+
+def test_what_a_dropped_rank_writes_on_abandoned_steps_stays_out_of_the_next_attempt():
+    world = World(2, timeout=30)
+    fast, slow = world.ranks
+    fast.restart(2)
+    world.deliver()
+    world.advance(32)
+    for step in (2, 3):
+        slow.step(step)
+        slow.push(Write(step, step, 0.0, {"score": 1}))
+    world.finish()
+    assert [out.step for out in world.outputs if isinstance(out, Write)] == [2]

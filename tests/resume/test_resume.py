@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch.distributed as dist
 from launch import ranks, stored
 from single import Clock, python, start
 
@@ -188,3 +189,76 @@ def test_a_bad_or_newer_state_is_refused_and_changes_nothing(tmp_path, change, m
             run.load_state_dict(state | change)
         train(run, 20, 4)
     assert stored(tmp_path) == {"loss": {4: 15}}
+
+
+def evaluate(run, how="group"):
+    if how == "write":
+        run.write({"val/loss": run.global_step})
+    else:
+        with sl.group("val"):
+            sl.log_averaged("loss", run.global_step)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_rollback_hides_the_group_that_was_left_just_before_it(tmp_path, world_size):
+    def work(rank):
+        with start(tmp_path) as run:
+            train(run, 10, 2)
+            evaluate(run)
+            state = run.state_dict()
+            train(run, 10, 4)
+            evaluate(run)
+            run.load_state_dict(state)
+            train(run, 20, 5)
+
+    ranks(world_size, work)
+    assert stored(tmp_path)["val/loss"] == {2: 2}
+    assert sl.open_run(tmp_path).series("val/loss", attempt=1).steps.tolist() == [2, 4]
+
+
+def test_a_rollback_hides_a_group_that_another_rank_never_enters(tmp_path):
+    def work(rank):
+        with start(tmp_path) as run:
+            for until in (2, 4):
+                train(run, 10, until)
+                if rank == 1:
+                    evaluate(run)
+            run.rewind(2)
+            train(run, 20, 5)
+            run.flush()
+            dist.barrier()
+
+    ranks(2, work)
+    assert stored(tmp_path)["val/loss"] == {2: 2}
+    abandoned = sl.open_run(tmp_path).series("val/loss", attempt=1)
+    assert (abandoned.steps.tolist(), abandoned.missing) == ([4], {4: (0,)})
+
+
+@pytest.mark.parametrize("how", ["group", "write"])
+@pytest.mark.parametrize(
+    ("evaluated", "visible", "attempt"),
+    [([5, 3], [3], 2), ([5, 7, 6], [5, 6], 2), ([3, 5], [3, 5], 1)],
+)
+def test_a_resume_hides_the_later_checkpoints_that_were_evaluated_before_it(
+    tmp_path, how, evaluated, visible, attempt
+):
+    with start(tmp_path) as run:
+        for step in evaluated:
+            run.rewind(step)
+            evaluate(run, how)
+        train(run, 10, 8)
+    assert list(stored(tmp_path)["val/loss"]) == visible
+    assert sl.open_run(tmp_path).series("loss", attempt=attempt).steps[-1] == 8
+
+
+def test_evaluating_checkpoints_in_any_order_without_a_step_hides_nothing(tmp_path):
+    with start(tmp_path) as run:
+        train(run, 10, 6)
+    with start(tmp_path) as run:
+        for step in (5, 3, 4):
+            run.rewind(step)
+            evaluate(run)
+    assert stored(tmp_path) == {
+        "loss": dict.fromkeys(range(1, 7), 10),
+        "val/loss": {3: 3, 4: 4, 5: 5},
+    }
