@@ -262,3 +262,14 @@ def test_evaluating_checkpoints_in_any_order_without_a_step_hides_nothing(tmp_pa
         "loss": dict.fromkeys(range(1, 7), 10),
         "val/loss": {3: 3, 4: 4, 5: 5},
     }
+
+
+def test_rollbacks_in_quick_succession_number_their_attempts_in_order(tmp_path):
+    attempts = range(1, 31)
+    with start(tmp_path, health=False) as run:
+        for number in attempts:
+            run.rewind(0)
+            train(run, number, 1)
+    reader = sl.open_run(tmp_path)
+    assert [reader.series("loss", attempt=each).values[0] for each in attempts] == [*attempts]
+    assert stored(tmp_path) == {"loss": {1: 30}}

@@ -143,7 +143,7 @@ class Run:
 
         last: store.Writer | None = None
 
-        def new_writer() -> store.Writer:
+        def new_writer(after: threading.Event | None) -> store.Writer:
             nonlocal last
             last = store.Writer(
                 self._dir,
@@ -151,6 +151,7 @@ class Run:
                 config=self._config,
                 rank_count=world_size,
                 append=self._append,
+                after=after,
                 warn=warn,
                 taken=mirror.last_number if mirror else None,
                 updated=self._updated,

@@ -25,7 +25,7 @@ class Sink:
 
     def __init__(
         self,
-        new_writer: Callable[[], Writer],
+        new_writer: Callable[[threading.Event | None], Writer],
         loggers: Sequence[Logger],
         warn: Callable[[str], None],
         announce: str | None,
@@ -37,7 +37,7 @@ class Sink:
         self.announce = announce
         self.mirror = mirror
         self.latest: dict[str, Any] = {}
-        self.writer = new_writer()
+        self.writer = new_writer(None)
         self._new_writer = new_writer
         self._earlier: list[Writer] = []
         #: Set once the loggers' `setup` has run, so that no row overtakes it.
@@ -78,9 +78,10 @@ class Sink:
                 # Only a new attempt can hide the steps that are taken again.
                 if self.begun or self._highest_step > output.step:
                     self._highest_step = -1
+                    written = self.writer.barrier(fsync=False)
                     self.writer.close("finished")
                     self._earlier = [*self._earlier[-7:], self.writer]
-                    self.writer, self.begun = self._new_writer(), False
+                    self.writer, self.begun = self._new_writer(written), False
 
     def add_text(self, rank: int, text: Text) -> None:
         """Store a line. Any thread may call this."""

@@ -75,6 +75,7 @@ class Writer:
         config: Mapping[str, Any] | None,
         rank_count: int,
         append: bool,
+        after: threading.Event | None = None,
         warn: Callable[[str], None],
         taken: Callable[[], int] | None = None,
         updated: Mapping[str, float] | None = None,
@@ -86,6 +87,8 @@ class Writer:
         """
         self._taken_elsewhere = taken or (lambda: 0)
         self._dir = Path(os.path.abspath(dir))
+        #: A barrier of the attempt that this one follows, which must take its number first.
+        self._after = after
         self._rank_count = rank_count
         self._warn = warn
         self._pid = os.getpid()
@@ -320,6 +323,8 @@ class Writer:
         try:
             host, started = encodable(platform.node()), process_start(self._pid)
             self._change(host=host, process_start=started, git_commit=current_commit())
+            if self._after is not None:
+                self._after.wait()
             while self._wait():
                 self._try(self._write_waiting)
             # The second try takes what was queued behind an outage that has just ended.
