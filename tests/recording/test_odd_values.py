@@ -263,3 +263,10 @@ def test_a_module_that_is_half_imported_breaks_no_call(tmp_path):
             print("refused")
     """
     assert python(script, tmp_path).stdout == "refused\n"
+
+
+def test_a_value_that_rounding_would_overflow_is_stored_as_it_is(tmp_path):
+    run = start(tmp_path)
+    sl.log_averaged("huge", 1.7e308, round=-308)
+    run.step()
+    assert stored(run) == {"huge": {1: 1.7e308}}

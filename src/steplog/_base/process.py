@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 
 def loaded(name: str) -> Any:
@@ -14,7 +14,7 @@ def loaded(name: str) -> Any:
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> TypeGuard[Any]:
     """Test for a library's class without importing the library."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 

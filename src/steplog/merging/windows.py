@@ -181,8 +181,8 @@ class Windows:
                 window = int(cell[STEP])
                 shown[at] = self._value(cell, shown[at], clocks[window], clocks[window + 1])
                 if (digits := self.catalog.specs[int(cell[ID])].round) is not None:
-                    low[at] = round(float(low[at]), digits)
-                    high[at] = round(float(high[at]), digits)
+                    low[at] = meters.safe_round(float(low[at]), digits)
+                    high[at] = meters.safe_round(float(high[at]), digits)
             values[special] = [shown[at] for at in special.tolist()]
             no_extremes = (ranks < 0) | (done[cells.KIND] == Kind.MAX)
             np.copyto(low, values, where=no_extremes)

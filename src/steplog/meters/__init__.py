@@ -1,12 +1,11 @@
-"""Mergeable statistics. No I/O, no ranks, and no import of torch, JAX or the rest of steplog."""
+"""Mergeable statistics. No I/O, no ranks, and no import of torch or JAX."""
 
 from .base import BaseMeter, class_name
 from .blueprints import UnknownMeter, blueprint, build, merge_into
 from .codec import from_json, to_json
 from .data import ATOMS, plain
 from .distribution import DistributionMeter
-from .loaded import is_masked
-from .scalars import CachedLambda, DelayedScalar, cached_lambda, safe_round, scalar
+from .scalars import CachedLambda, DelayedScalar, cached_lambda, is_masked, safe_round, scalar
 from .statistics import (
     AveragedExponentMeter,
     AverageMeter,

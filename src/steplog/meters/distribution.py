@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steplog._base.process import is_instance
+
 from .base import BaseMeter
 from .data import ATOMS, plain
-from .loaded import is_instance, is_masked
-from .scalars import safe_round, scalar
+from .scalars import is_masked, safe_round, scalar
 
 _SHIFT = 17
 _BUCKETS = 1 << (32 - _SHIFT)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from steplog._base.process import is_instance
+
 from .data import ATOMS, plain
-from .loaded import is_instance
 
 
 def is_array(value: Any) -> bool:

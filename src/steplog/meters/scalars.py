@@ -5,12 +5,17 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Generic, SupportsFloat, TypeAlias, TypeVar
 
-from .loaded import is_instance, is_masked
+from steplog._base.process import is_instance
 
 T = TypeVar("T")
 
 DelayedScalar: TypeAlias = SupportsFloat | Callable[[], SupportsFloat]
 """A scalar, or a callable that returns one."""
+
+
+def is_masked(value: Any) -> bool:
+    """Whether this is a NumPy array with a masked element, whose hidden number means nothing."""
+    return is_instance(value, "numpy.ma", "MaskedArray") and bool(value.mask.any())
 
 
 def scalar(value: Any) -> int | float:

@@ -9,8 +9,7 @@ from typing import Any
 
 from .base import BaseMeter
 from .data import MAX_DEPTH, plain, plain_within
-from .loaded import is_masked
-from .scalars import safe_round, scalar
+from .scalars import is_masked, safe_round, scalar
 
 
 def _weight(weight: Any) -> float:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import enum
 import os
-import sys
 from collections.abc import Callable, Mapping, Set
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from steplog import ranks
+from steplog._base.process import is_instance
 from steplog.store.schema import encodable
 
 if TYPE_CHECKING:
@@ -166,11 +166,6 @@ def _as_text(convert: Callable[[Any], str], value: Any) -> str:
         return object.__repr__(value)
 
 
-def _loaded(module: str, name: str) -> Any:
-    """A class, or no class if its module is absent or another thread is still importing it."""
-    return getattr(sys.modules.get(module), name, ())
-
-
 def _one_level(value: Any) -> Any:
     """Return a plain scalar, or a dict or list whose items have yet to be converted."""
     if isinstance(value, enum.Enum):
@@ -186,11 +181,11 @@ def _one_level(value: Any) -> Any:
         return encodable(str(value))
     if isinstance(value, os.PathLike):
         return encodable(os.fsdecode(value))
-    if isinstance(value, _loaded("omegaconf", "Container")):
+    if is_instance(value, "omegaconf", "Container"):
         return _resolved(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, (SimpleNamespace, _loaded("argparse", "Namespace"))):
+    if isinstance(value, SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
         value = vars(value)
     if isinstance(value, Mapping):
         return dict(value.items())

@@ -89,6 +89,8 @@ class Leader(Engine):
         """From the worker: go on as rank 0 of ranks that this lone process has started."""
         self.world_size, self._channel = world_size, channel
         self.ledger.grow(world_size)
+        if self.sink is not None:
+            self.sink.writer.set_rank_count(world_size)
 
     def _tick(self, now: float) -> bool:
         more = False

@@ -200,6 +200,10 @@ class Writer:
         times = {encodable(key): when for key, when in (updated or {}).items()}
         self._change(config=packed, config_nonfinite=nonfinite, config_updates=times)
 
+    def set_rank_count(self, count: int) -> None:
+        self._rank_count = count
+        self._change(world_size=count)
+
     def begin(self, step: int | None, window_start: int | None) -> None:
         """Record, at the first step, where training took up: this hides what was abandoned."""
         start = Start(*(None if s is None else int(s) for s in (step, window_start)))
