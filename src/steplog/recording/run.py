@@ -149,7 +149,7 @@ class Run:
                 self._dir,
                 name=self._name,
                 config=self._config,
-                rank_count=engine.world_size if (engine := self._session.engine) else world_size,
+                rank_count=leader.world_size if (leader := self._session.engine) else world_size,
                 append=self._append,
                 after=after,
                 warn=warn,
