@@ -53,7 +53,7 @@ def written(folder: str, style: str) -> Figures:
 
 
 def ours(folder: str) -> Figures:
-    importlib.import_module("steplog.store.segment_writing")
+    importlib.import_module("steplog.store.write.segment_writing")
     start = time.perf_counter()
     convert(find_sources(folder)[0], "run")
     seconds, run = time.perf_counter() - start, sl.open_run("run")

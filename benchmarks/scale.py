@@ -2,7 +2,7 @@
 
 Three processes: the store's server, as under torchrun; rank 0, a real `Run` with the default logger
 on torch's "fake" process group, which supplies only a size and the store; and the other 1,023
-ranks. Those are real spokes that share one connection. They send messages that a real `Folder` has
+ranks. Those are real spokes that share one connection. They send messages that a real `Reducer` has
 built beforehand, when a follower would: on a worker's tick, at least `POST_INTERVAL` apart, each
 rank at its own phase. "Latest post" shows how far this machine fell behind that schedule.
 
@@ -35,12 +35,12 @@ from benchmarks.processes import (
     together,
 )
 from benchmarks.table import Row
-from steplog.merging.folder import Declare, Folder
-from steplog.merging.messages import Closed
-from steplog.merging.specs import Kind, Spec
+from steplog.merging.protocol.messages import Closed
+from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.reducer import Declare, Reducer
 from steplog.ranks import LinkError, find_link
-from steplog.recording import wire
-from steplog.recording.worker import TICK
+from steplog.runtime.worker import wire
+from steplog.runtime.worker.thread import TICK
 
 WORLD = 1024
 #: As in `Follower._post`.
@@ -74,7 +74,7 @@ def _posts(rank: int, period: float) -> tuple[bytes, list[tuple[float, bytes]]]:
     def refuse(key: str, message: str) -> None:
         raise AssertionError(message)
 
-    folder = Folder(rank, 1, refuse, WORLD)
+    folder = Reducer(rank, 1, refuse, WORLD)
 
     def message(start: int, stop: int) -> bytes:
         folder.feed(entries[start:stop].reshape(-1, 3), [])

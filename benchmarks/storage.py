@@ -24,7 +24,8 @@ from benchmarks import workload
 from benchmarks.memory import _resident_bytes
 from benchmarks.processes import Figures, fresh, medians
 from benchmarks.table import Row
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 MODEST, TENTH, LARGE = (10_000, 20), (100_000, 20), (1_000_000, 20)
 WIDE, LONG = (500, 10_000), (10_000_000, 1)

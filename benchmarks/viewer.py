@@ -30,7 +30,8 @@ from benchmarks import storage, viewer_launch, workload
 from benchmarks.processes import Failed, environment, fresh, medians, together
 from benchmarks.table import Row
 from benchmarks.viewer_launch import SPIKES, STEPS, TOOLS, fetch
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 
 def _server(folder: str, run: str) -> AbstractContextManager[tuple[str, int]]:

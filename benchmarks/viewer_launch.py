@@ -21,7 +21,8 @@ import PIL.Image
 import steplog as sl
 from benchmarks import workload
 from benchmarks.processes import Failed, Figures, environment
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 STEPS = 200_000
 SPIKES = {f"series{i}": 31_337 * (i + 1) for i in range(5)}

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from steplog.recording import process
+from steplog.runtime import process
 
 
 def pytest_configure():
@@ -20,5 +20,5 @@ def _runs_stay_in_the_test(tmp_path_factory, monkeypatch):
     """Keep unnamed runs out of the checkout, and close whatever a test leaves open."""
     monkeypatch.setenv("STEPLOG_DIR", str(tmp_path_factory.mktemp("runs")))
     yield
-    for close in reversed(list(process._closers.values())):
+    for close in reversed(list(process.closers.values())):
         close(None)

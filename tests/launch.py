@@ -127,15 +127,6 @@ def script(path_or_source, *args, nproc=None, torchrun_args=(), env=None, cwd=No
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
-def shorten_patience(seconds=0.3):
-    """In a rank: store provisionally, and speak up about a wait, sooner than after 10 s."""
-    import steplog  # noqa: F401
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith("steplog.") and hasattr(module, "PATIENCE"):
-            module.PATIENCE = seconds
-
-
 def until(condition, timeout=60):
     """Return the first true result of `condition()`. What it looks for may not exist yet."""
     deadline = time.monotonic() + timeout

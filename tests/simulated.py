@@ -5,18 +5,20 @@ from collections import deque
 import msgspec
 import numpy as np
 
-from steplog.merging import cells, checkpoint
-from steplog.merging.folder import SLOTS, Declare, Folder, Open, Use
-from steplog.merging.ledger import Ledger
-from steplog.merging.messages import Ask, Closed, GroupId, Left, Message, Restart
-from steplog.merging.outputs import Merged, Reply
-from steplog.merging.specs import Kind, Spec
+from steplog._base.settings import Settings
+from steplog.merging.kernels import cells
+from steplog.merging.ledger import checkpoint
+from steplog.merging.ledger.ledger import Ledger
+from steplog.merging.protocol.messages import Ask, Closed, GroupId, Left, Message, Restart
+from steplog.merging.protocol.outputs import Merged, Reply
+from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.reducer import SLOTS, Declare, Open, Reducer, Use
 
 
 class Rank:
     def __init__(self, rank, log_every, warn, world_size=1):
         self.rank = rank
-        self.folder = Folder(rank, log_every, warn, world_size)
+        self.folder = Reducer(rank, log_every, warn, world_size)
         self.stream = deque()  # (entry, event or None)
         self.outbox = deque()
         self.at = 0
@@ -81,12 +83,12 @@ class Rank:
 
 
 class World:
-    def __init__(self, size, log_every=1, timeout=600.0, dense=False):
+    def __init__(self, size, log_every=1, timeout=600.0, dense=False, **settings):
         """`dense`: the ranks pack their steps as those of a large world do."""
         self.warnings = {}
         warn = self.warnings.setdefault
         self.ranks = [Rank(rank, log_every, warn, 1024 if dense else size) for rank in range(size)]
-        self.ledger = Ledger(size, log_every, timeout, warn)
+        self.ledger = Ledger(size, log_every, timeout, warn, Settings(**settings))
         self.outputs = []
         self.now = 0.0
 

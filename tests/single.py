@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import steplog as sl
+from steplog._base.settings import Settings
 
 
 class Rows(sl.Logger):
@@ -42,8 +43,13 @@ class Clock:
         monkeypatch.setattr(time, "perf_counter_ns", lambda: self.ms * 10**6)
 
 
-def start(folder, **options):
-    return sl.Run(folder, **{"loggers": [], "timeout": 30, **options})
+def tuned(**settings):
+    """Return `Run` with other periods and bounds: see `Settings`."""
+    return type("Run", (sl.Run,), {"_settings": Settings(**settings)})
+
+
+def start(folder, settings=None, **options):
+    return tuned(**settings or {})(folder, **{"loggers": [], "timeout": 30, **options})
 
 
 def stored(run):

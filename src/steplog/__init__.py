@@ -2,8 +2,6 @@
 
 import typing as _typing
 
-from steplog import health as _health
-from steplog import store as _store
 from steplog.loggers import (
     Callback,
     CSVLogger,
@@ -41,7 +39,6 @@ from steplog.ranks import (
     get_world_size,
     initialize_distributed_training,
 )
-from steplog.recording import extensions as _extensions
 from steplog.recording.console import log, log_accuracy, logAccuracy
 from steplog.recording.groups import group
 from steplog.recording.objects import log_distribution, log_gathered, log_meter
@@ -66,16 +63,18 @@ from steplog.recording.timers import (
     log_event_start,
     timed,
 )
-from steplog.store import Histogram, Image
+from steplog.values import Histogram, Image
 
 if _typing.TYPE_CHECKING:
-    from steplog.store import list_runs, open_run
+    from steplog.store.read.reader import list_runs, open_run
 else:
 
     def __getattr__(name: str) -> object:
         if name not in ("list_runs", "open_run"):  # The reader loads on first use.
             raise AttributeError(f"module 'steplog' has no attribute {name!r}")
-        return getattr(_store, name)
+        from steplog.store.read import reader
+
+        return getattr(reader, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -84,7 +83,6 @@ else:
 from steplog.text import configure_logging, get_logger
 
 __version__ = "0.1.0"
-_extensions.health = _health.attach
 
 __all__ = [
     "AverageMeter",

@@ -6,7 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from steplog.cli.app import app
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ import pytest
 from rich.cells import cell_len
 
 import steplog
-from steplog.store import Event, crashes
-from steplog.store.schema import LogRecord
+from steplog.store.format import crashes
+from steplog.store.format.schema import Event, LogRecord
 
 NAN = math.nan
 ODD = "[red]x[/red]\x1b]0;title\x07\x9b2J\u202e"

@@ -5,7 +5,8 @@ import pytest
 from single import start
 
 import steplog as sl
-from steplog.store import Event, Rows
+from steplog.store.format.rows import Rows
+from steplog.store.format.schema import Event
 
 
 def shown(cli):

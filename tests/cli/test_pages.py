@@ -7,7 +7,7 @@ from bokeh.embed import file_html
 from bokeh.resources import Resources
 
 import steplog as sl
-from steplog.store import Event
+from steplog.store.format.schema import Event
 
 ODD = "<!--<script><img src=x onerror=alert(1)> $$x^2$$ @step"
 TOOLTIP = "[class*=bk-tooltip-content]"

@@ -12,7 +12,7 @@ from single import python, start, stored
 import steplog as sl
 from steplog import devices
 from steplog.devices import pinned, slabs
-from steplog.runners.collation import to_device
+from steplog.runners.data.collation import to_device
 
 
 class Stream:

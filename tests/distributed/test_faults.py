@@ -5,7 +5,8 @@ import signal
 
 import pytest
 import torch.distributed as dist
-from launch import ranks, shorten_patience, stored, until
+from launch import ranks, stored, until
+from single import tuned
 
 import steplog as sl
 
@@ -49,11 +50,10 @@ def test_after_ten_seconds_a_wait_speaks_up_and_rows_are_stored_until_replaced(t
 @pytest.mark.parametrize("fate", ["dies", "never opens"])
 def test_rows_are_stored_without_a_lost_rank_and_name_it(tmp_path, fate):
     def train(rank):
-        shorten_patience()
         dist.barrier()
         if rank == 2 and fate == "never opens":
             return None
-        with sl.Run(tmp_path, loggers=[], timeout=1.5) as run:
+        with tuned(patience=0.3)(tmp_path, loggers=[], timeout=1.5) as run:
             if fate == "dies":
                 dist.barrier()
                 steps(run, 1)

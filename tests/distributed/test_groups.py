@@ -4,8 +4,8 @@ import atexit
 
 import pytest
 import torch.distributed as dist
-from launch import quiet, ranks, shorten_patience, stored, until
-from single import Total
+from launch import quiet, ranks, stored, until
+from single import Total, tuned
 
 import steplog as sl
 
@@ -142,8 +142,7 @@ def test_a_group_that_one_rank_leaves_by_an_exception_stores_nothing(tmp_path):
 
 def test_a_slow_group_is_stored_provisionally_and_then_replaced(tmp_path):
     def train(rank):
-        shorten_patience()
-        with sl.Run(tmp_path, loggers=[]):
+        with tuned(patience=0.3)(tmp_path, loggers=[]):
             early = rank and until(lambda: sl.open_run(tmp_path).series("val/n"))
             with sl.group("val"):
                 sl.log_summed("n", 1)

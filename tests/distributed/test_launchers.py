@@ -82,7 +82,7 @@ def test_forked_ranks_close_their_run_at_exit(tmp_path, stepping):
         if stepping:
             run.step()
         else:  # The worker has to notice the group by itself, and nothing public shows that it has.
-            until(lambda: run._session._lookout.seen)
+            until(lambda: run._session._watch.seen)
         dist.barrier()
         dist.destroy_process_group()
 

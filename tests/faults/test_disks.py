@@ -11,7 +11,7 @@ from launch import ranks, stored, until
 from single import start
 
 import steplog as sl
-from steplog.store import writer
+from steplog.store.write import writer
 
 
 def train(run, steps):
@@ -191,7 +191,7 @@ def test_each_rank_hears_of_dropped_rows_at_its_next_flush(tmp_path):
     def main(rank):
         import torch.distributed as dist
 
-        from steplog.store import writer
+        from steplog.store.write import writer
 
         writer.QUEUE_BYTES["rows"] = 0
         with start(tmp_path) as run:

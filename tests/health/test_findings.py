@@ -7,17 +7,19 @@ from pathlib import Path
 import launch
 import pytest
 import torch
-from single import start
+from single import start, tuned
 
 import steplog as sl
 
 
-def quicken():
-    from steplog.health import monitor, stalls
-    from steplog.recording import follower
-
-    stalls.FLOOR, follower._LISTEN_EVERY = 1.0, 0.1
-    monitor.PERIOD, monitor.FIRST_SAMPLE, monitor.SAMPLE_EVERY = 0.2, 0.1, 0.2
+def quick_run(folder, stall_floor=1.0, **options):
+    periods = {
+        "listen_every": 0.1,
+        "straggler_period": 0.2,
+        "first_sample": 0.1,
+        "sample_every": 0.2,
+    }
+    return tuned(stall_floor=stall_floor, **periods)(folder, **options)
 
 
 def events(folder, kind):
@@ -75,8 +77,7 @@ def test_a_stall_names_the_rank_that_is_behind_and_keeps_every_ranks_stack(tmp_p
         launch.until(lambda: events(tmp_path, "stall"))
 
     def job(rank):
-        quicken()
-        with sl.Run(tmp_path, loggers=[]) as run:
+        with quick_run(tmp_path, loggers=[]) as run:
             warm_up(run)
             if rank == 1:
                 read_a_batch_for_ever()
@@ -93,8 +94,7 @@ def test_a_stall_names_the_rank_that_is_behind_and_keeps_every_ranks_stack(tmp_p
 
 def test_a_stall_inside_a_collective_names_the_rank_that_is_elsewhere(tmp_path):
     def job(rank):
-        quicken()
-        with sl.Run(tmp_path, loggers=[]) as run:
+        with quick_run(tmp_path, loggers=[]) as run:
             warm_up(run)
             if rank == 2:
                 launch.until(lambda: events(tmp_path, "stall"))
@@ -109,8 +109,7 @@ def test_waiting_for_another_ranks_group_is_no_stall(tmp_path):
     def job(rank):
         from steplog.health import stalls
 
-        quicken()
-        stalls.FLOOR, asked = 3.0, tmp_path / "asked"
+        asked = tmp_path / "asked"
         verdict = stalls.Stalls.verdict
 
         def watched(self, *arguments):
@@ -120,7 +119,7 @@ def test_waiting_for_another_ranks_group_is_no_stall(tmp_path):
             return finding
 
         stalls.Stalls.verdict = watched
-        with sl.Run(tmp_path / "run", loggers=[]) as run:
+        with quick_run(tmp_path / "run", 3.0, loggers=[]) as run:
             warm_up(run)
             if rank == 1:
                 with sl.group("val", local=True):
@@ -134,8 +133,7 @@ def test_waiting_for_another_ranks_group_is_no_stall(tmp_path):
 
 def test_a_straggler_is_named_with_its_section(tmp_path):
     def job(rank):
-        quicken()
-        with sl.Run(tmp_path, loggers=[]) as run:
+        with quick_run(tmp_path, loggers=[]) as run:
             found = torch.zeros(())
             while not found:
                 with sl.timed("load"):
@@ -153,14 +151,13 @@ def test_a_straggler_is_named_with_its_section(tmp_path):
 
 def test_system_series_give_the_mean_and_the_worst_rank(tmp_path):
     def job(rank):
-        quicken()
         ballast = torch.ones(100_000_000 if rank == 1 else 1)  # 0.4 GB
 
         def has_both():
             memory = sl.open_run(tmp_path).series("system/process_memory_gb")
             return memory.high[-1] - memory.low[-1] > 0.3
 
-        with sl.Run(tmp_path, loggers=[]) as run:
+        with quick_run(tmp_path, loggers=[]) as run:
             sl.log_averaged("loss", ballast[0])
             run.step()
             run.flush()
@@ -197,8 +194,7 @@ def test_one_switch_turns_it_all_off(tmp_path):
     def job(rank):
         import threading
 
-        quicken()
-        with sl.Run(tmp_path, loggers=[], health=False) as run:
+        with quick_run(tmp_path, loggers=[], health=False) as run:
             torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
             sl.log_averaged("loss", math.nan)
             run.step()

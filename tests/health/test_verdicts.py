@@ -15,7 +15,7 @@ from steplog.health.system import Gpus
 
 def stall_times(gaps, excuse=""):
     """Return when a run whose steps take `gaps` seconds is found to stall."""
-    stalls, ends, found = Stalls(), np.cumsum(gaps), []
+    stalls, ends, found = Stalls(30.0), np.cumsum(gaps), []
     for now in range(int(ends[-1])):
         step = int(ends.searchsorted(now, "right"))
         if stalls.must_ask(step, now):
@@ -41,7 +41,7 @@ def test_saving_or_compiling_may_take_twenty_times_as_long_and_a_group_any_time(
 
 
 def test_a_rank_that_does_not_answer_is_named():
-    stalls = Stalls()
+    stalls = Stalls(30.0)
     for step in range(3):
         stalls.must_ask(step, step)
     assert stalls.must_ask(2, 40)

@@ -12,7 +12,8 @@ from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter
 
 import steplog as sl
-from steplog.importers import convert, find_sources, frames
+from steplog.importers import convert, find_sources
+from steplog.importers.tensorboard import frames
 
 
 @pytest.fixture(params=[97, 2**22], ids=["tiny chunks", "one chunk"])

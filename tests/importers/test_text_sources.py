@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 import steplog as sl
 from steplog.cli.importing import import_
-from steplog.importers import SourceError, convert, find_sources, textfiles
+from steplog.importers import SourceError, convert, find_sources
+from steplog.importers.text import textfiles
 
 CLEAN = "step,loss,acc\n1,1234.5,\n2,nan,0.25\n"
 LINES = '{"step": 1, "loss": 1234.5}\n{"step": 2, "loss": NaN, "acc": 0.25}\n'

@@ -3,6 +3,7 @@ import threading
 
 import pytest
 from launch import until
+from single import tuned
 
 import steplog as sl
 from steplog.loggers import Feed, Logger
@@ -237,8 +238,7 @@ def test_a_fault_that_outlasts_the_quiet_time_is_told_while_the_tries_go_on(monk
     assert (steps_of(logger), len(warnings)) == ([1], 1)
 
 
-def test_a_logger_that_hangs_holds_up_nobody_and_gets_one_warning(monkeypatch, caplog):
-    monkeypatch.setattr("steplog.recording.ending._LOGGER_PATIENCE", 0.1)
+def test_a_logger_that_hangs_holds_up_nobody_and_gets_one_warning(caplog):
     release, healthy, threads = threading.Event(), Recorder(), set()
 
     class Hanging(Logger):
@@ -248,7 +248,7 @@ def test_a_logger_that_hangs_holds_up_nobody_and_gets_one_warning(monkeypatch, c
             raise ValueError("too late")
 
     try:
-        with sl.Run(loggers=[Hanging(), healthy], health=False) as run:
+        with tuned(logger_patience=0.1)(loggers=[Hanging(), healthy], health=False) as run:
             for _ in range(50):
                 sl.log_averaged("a", 1)
                 run.step()

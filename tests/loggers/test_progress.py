@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from steplog.loggers import ProgressLogger, display, progress
-from steplog.loggers.rates import StepRate
-from steplog.loggers.status import Status
-from steplog.store import Histogram, Image
+from steplog.loggers import ProgressLogger, progress
+from steplog.loggers.console import display
+from steplog.loggers.console.rates import StepRate
+from steplog.loggers.console.status import Status
+from steplog.values import Histogram, Image
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from steplog.loggers.panel import render
-from steplog.loggers.status import Status
+from steplog.loggers.console.panel import render
+from steplog.loggers.console.status import Status
 
 PRELUDE = """
 import logging, os, subprocess, sys

@@ -10,10 +10,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from simulated import World
 
-from steplog.merging import ledger
-from steplog.merging.messages import Restart
-from steplog.merging.outputs import Merged, Restarted
-from steplog.merging.specs import Kind
+from steplog.merging.protocol.messages import Restart
+from steplog.merging.protocol.outputs import Merged, Restarted
+from steplog.merging.protocol.specs import Kind
 
 # Shrinking an interleaving takes minutes, and seldom makes it simpler.
 seeded = settings(derandomize=True, deadline=None, max_examples=40, phases=[Phase.generate])
@@ -290,7 +289,7 @@ def test_a_checkpoint_at_any_step_goes_on_alike_on_any_world_size(job, at, new_s
 def test_coalescing_widens_rows_and_keeps_them_right(job, on_rank_0, random):
     size, log_every, samples = job
     kinds = [Kind.AVERAGE, Kind.STD, Kind.SUM, Kind.MAX, Kind.MIN]
-    world = World(size, log_every)
+    world = World(size, log_every, **{"max_backlog": 0} if on_rank_0 else {})
 
     def log(rank, sample):
         log_all(rank, sample, kinds)
@@ -300,10 +299,8 @@ def test_coalescing_widens_rows_and_keeps_them_right(job, on_rank_0, random):
     for step in range(1, STEPS + 1):
         world.ranks[0].log("steps", 1, kind=Kind.SUM)
         play(world, samples, log, [step])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ledger, "MAX_BACKLOG", 0 if on_rank_0 else ledger.MAX_BACKLOG)
-        world.shuffle(random, coalesce=True)
-        world.finish()
+    world.shuffle(random, coalesce=True)
+    world.finish()
     ends = list(world.series("steps"))
     assert list(world.series("steps").values()) == np.diff([0, *ends]).tolist()
     assert ends[-1] == STEPS

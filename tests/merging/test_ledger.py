@@ -1,9 +1,9 @@
 import pytest
 from simulated import World
 
-from steplog.merging.messages import Release, Restart, Write
-from steplog.merging.outputs import Begun, Restarted
-from steplog.merging.specs import Kind
+from steplog.merging.protocol.messages import Release, Restart, Write
+from steplog.merging.protocol.outputs import Begun, Restarted
+from steplog.merging.protocol.specs import Kind
 
 
 def steps(rank, *values):

@@ -7,7 +7,7 @@ import torch
 from single import start, stored
 
 import steplog as sl
-from steplog.recording import engine, process
+from steplog.runtime.worker.thread import worker
 
 
 @pytest.fixture
@@ -23,24 +23,23 @@ def stuck_worker():
             self.done.wait()
             return False
 
-    process.worker.add(Obstacle())
+    worker.add(Obstacle())
     Obstacle.reached.wait()
     yield Obstacle.done
     Obstacle.done.set()
 
 
 def test_steps_are_coalesced_in_bounded_memory_while_the_worker_is_stuck(
-    tmp_path, stuck_worker, monkeypatch, caplog
+    tmp_path, stuck_worker, caplog
 ):
-    monkeypatch.setattr(engine, "MAX_ENTRIES", 500)
-    run = start(tmp_path)
+    run = start(tmp_path, {"max_entries": 500})
     session, sizes = run._session, []
     for step in range(1, 20_001):
         sl.log_averaged("loss", 1e6 if step == 777 else 1.0)
         sl.log_summed("steps", 1)
         sl.log_summed("tokens", 67_128_463, reset=False)
         run.step()
-        sizes.append(50 * len(session.stream.entries) + session.engine._folder.size)
+        sizes.append(50 * len(session.stream.entries) + session.engine._reducer.size)
     assert max(sizes[10_000:]) <= 1.1 * max(sizes[:1000])
     stuck_worker.set()
 

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import steplog as sl
 from steplog.cli.app import app
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 SECRET = "Made4Up7Value9"
 HF = "hf_" + "aB3" * 12

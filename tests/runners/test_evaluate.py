@@ -319,7 +319,9 @@ def test_under_a_run_it_is_a_group_that_takes_the_models_own_logs(tmp_path):
 
 @pytest.mark.parametrize("shown", [True, False])
 def test_progress_counts_examples(monkeypatch, capsys, model, data, shown):
-    monkeypatch.setattr("steplog.runners.progress.monotonic", itertools.count(0, 10).__next__)
+    monkeypatch.setattr(
+        "steplog.runners.passes.progress.monotonic", itertools.count(0, 10).__next__
+    )
     evaluate(model, data, ClassificationRunner(), batch_size=20, progress=shown)
     lines = capsys.readouterr().err.splitlines()
     assert lines[:1] == ["val: ##########---------- 20/37, 2.0 a second, 8 s left"][:shown]

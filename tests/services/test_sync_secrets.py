@@ -1,6 +1,7 @@
 from pathlib import Path
 
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 
 def test_a_sync_masks_the_credentials_that_a_run_has_stored(sync):

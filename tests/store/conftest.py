@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 
 
 class Job:

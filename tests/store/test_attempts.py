@@ -3,7 +3,8 @@ import subprocess
 
 import pytest
 
-from steplog.store import open_run, writer
+from steplog.store.read.reader import open_run
+from steplog.store.write import writer
 
 
 def values(path, name="x", **options):

@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from steplog.store import open_run, writer
+from steplog.store.read.reader import open_run
+from steplog.store.write import writer
 
 
 class Disk:
@@ -103,7 +104,8 @@ def test_a_barrier_syncs_the_journal_its_manifest_and_their_folder(job, tmp_path
 def test_written_rows_outlive_a_kill_and_a_forked_child_adds_none(tmp_path):
     script = """
 import os, signal, sys
-from steplog.store import Rows, Writer
+from steplog.store.format.rows import Rows
+from steplog.store.write.writer import Writer
 w = Writer(sys.argv[1], name=None, config={}, rank_count=1, append=False, warn=print)
 w.add_rows(Rows.single(1, 0.0, {"x": 1}))
 if os.fork() == 0:

@@ -17,8 +17,10 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import steplog as sl
-from steplog.store import RunReader, disk, mirror, writer
-from steplog.store.files import open_folder
+from steplog.store.format.files import open_folder
+from steplog.store.mirror import keeper
+from steplog.store.read.reader import RunReader
+from steplog.store.write import disk, writer
 
 
 class Proxy:
@@ -111,9 +113,9 @@ def s3(moto_port, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setattr(mirror, "ROUND_SECONDS", 0.05)
-    monkeypatch.setattr(mirror, "RETRY_SECONDS", 0.02)
-    monkeypatch.setattr(mirror, "START_SECONDS", 60)
+    monkeypatch.setattr(keeper, "ROUND_SECONDS", 0.05)
+    monkeypatch.setattr(keeper, "RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(keeper, "START_SECONDS", 60)
     proxy.bucket = f"bucket-{os.urandom(4).hex()}"
     proxy.url = f"s3://{proxy.bucket}/run"
     assert proxy.ask("PUT", f"/{proxy.bucket}")[0] == 200
@@ -251,7 +253,7 @@ def test_an_outage_warns_once_and_the_mirror_catches_up(s3, tmp_path, until, cap
 def test_close_says_what_is_missing_and_a_later_attempt_sends_it(s3, tmp_path, caplog, monkeypatch):
     s3.stop()
     with monkeypatch.context() as patch:
-        patch.setattr(mirror, "CLOSE_SECONDS", 0.2)
+        patch.setattr(keeper, "CLOSE_SECONDS", 0.2)
         with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run:
             train(run, 1, 2)
     assert said(caplog, "Not transferred: the status and the newest rows of this attempt")
@@ -288,8 +290,8 @@ def test_a_new_machine_continues_the_mirrored_run(s3, tmp_path, until, down_at_t
 
 
 def test_a_store_that_never_answers_does_not_hold_up_the_local_one(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "START_SECONDS", 0.1)
-    monkeypatch.setattr(mirror, "CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(keeper, "START_SECONDS", 0.1)
+    monkeypatch.setattr(keeper, "CLOSE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run, silent.accept()[0]:

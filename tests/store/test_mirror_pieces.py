@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steplog as sl
-from steplog.store import mirror_pieces as pieces
-from steplog.store.files import open_folder
+from steplog.store.format import pieces as pieces
+from steplog.store.format.files import open_folder
 
 
 def store(folder, text, spans):

@@ -5,7 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from steplog.store import Rows, check_run_dir, disk, list_runs, new_run_dir, open_run
+from steplog.store.format.paths import check_run_dir, new_run_dir
+from steplog.store.format.rows import Rows
+from steplog.store.read.reader import list_runs, open_run
+from steplog.store.write import disk
 
 JOURNAL = "attempt-0001/journal-000001.jsonl"
 

@@ -11,7 +11,7 @@ from launch import until
 from single import start
 
 import steplog as sl
-from steplog.store.overview import overview
+from steplog.store.read.overview import overview
 
 SERVER = """
 import platform, sys

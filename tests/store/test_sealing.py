@@ -16,7 +16,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import steplog as sl
-from steplog.store import Histogram, Image, cache, disk, files, open_run, sealing, segment_writing
+from steplog.store.format import files
+from steplog.store.read import cache
+from steplog.store.read.reader import open_run
+from steplog.store.write import disk, sealing, segment_writing
+from steplog.values import Histogram, Image
 
 SEGMENT = "attempt-0001/segment-000001.parquet"
 
@@ -218,7 +222,9 @@ def test_a_damaged_segment_is_reported_and_the_rest_reads(job, eager, tmp_path, 
 
 WRITER = """
 import os, signal, sys
-from steplog.store import Rows, Writer, disk, sealing
+from steplog.store.format.rows import Rows
+from steplog.store.write import disk, sealing
+from steplog.store.write.writer import Writer
 disk.FILE_BYTES, sealing.BACKLOG = 2000, 1000
 calls, fatal = 0, int(sys.argv[3])
 

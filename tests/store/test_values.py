@@ -4,7 +4,8 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from steplog.store import Histogram, Image, open_run
+from steplog.store.read.reader import open_run
+from steplog.values import Histogram, Image
 
 PIXELS = np.arange(5 * 6 * 3, dtype=np.uint8).reshape(5, 6, 3)
 

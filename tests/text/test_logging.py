@@ -15,7 +15,8 @@ from launch import script
 from single import python, start
 
 import steplog as sl
-from steplog.text.gathering import HOLD, MAX_HELD, Gathering
+from steplog.recording import hosting
+from steplog.text.gathering import MAX_HELD, Gathering
 from steplog.text.lines import Line
 from steplog.text.repeats import Repeats
 
@@ -164,13 +165,13 @@ def test_flood_control_loses_no_count_in_bounded_memory():
 
 
 def test_a_warning_waits_for_all_ranks_or_a_moment():
-    gathering, line = Gathering(3), Line(0.0, logging.WARNING, "a", "b")
+    gathering, line = Gathering(3, 2.0), Line(0.0, logging.WARNING, "a", "b")
     for rank in (0, 0, 2):
         gathering.add(rank, line, 0, 0.0)
     assert gathering.release(0.0) == []
     gathering.add(1, line, 0, 0.0)
     assert [held.ranks for held in gathering.release(0.0)] == [{0, 1, 2}]
-    assert [held.ranks for held in gathering.release(HOLD)] == [{0}]
+    assert [held.ranks for held in gathering.release(2.0)] == [{0}]
     for index in range(MAX_HELD + 1):
         gathering.add(0, line._replace(message=str(index)), 0, 0.0)
     assert len(gathering.release(0.0)) == MAX_HELD // 2 + 1
@@ -178,7 +179,7 @@ def test_a_warning_waits_for_all_ranks_or_a_moment():
 
 def test_a_notice_of_steplog_is_shown_and_stored_once(capsys, tmp_path):
     with sl.configure_logging(), start(tmp_path) as run:
-        run._session.notices.tell("Mind this.")
+        hosting.warn(run, "test", "Mind this.")
     assert said(capsys.readouterr().out) == ["WARNING steplog: Mind this."]
     assert [record.message for record in sl.open_run(tmp_path).logs()] == ["Mind this."]
 

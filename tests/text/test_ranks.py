@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from launch import ranks, script, until
+from single import tuned
 
 import steplog as sl
 
@@ -13,12 +14,9 @@ def test_eight_ranks_say_each_thing_once(tmp_path):
     def work(rank):
         import torch.distributed as dist
 
-        from steplog.text import gathering
-
-        gathering.HOLD = 600  # However slow the machine.
         sl.configure_logging(file=tmp_path / "log")
         log = sl.get_logger("train")
-        with sl.Run(tmp_path / "r", loggers=[]) as run:
+        with tuned(warning_hold=600)(tmp_path / "r", loggers=[]) as run:  # however slow the machine
             run.step()
             run.flush()
             dist.barrier()

@@ -16,8 +16,10 @@ import pytest
 from starlette.testclient import TestClient
 
 import steplog as sl
-from steplog.store import Event, Rows, Writer, crashes
-from steplog.store.schema import LogRecord
+from steplog.store.format import crashes
+from steplog.store.format.rows import Rows
+from steplog.store.format.schema import Event, LogRecord
+from steplog.store.write.writer import Writer
 from steplog.viewer import logs, make_app, serve, track
 
 
@@ -97,7 +99,7 @@ def test_stored_extremes_and_the_worst_rank_are_in_the_band(tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_live_updates_add_up_to_what_the_store_holds(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(track, "FEWEST_BUCKETS", 64)
-    monkeypatch.setattr("steplog.store.sealing.WORTH_BYTES", 1)
+    monkeypatch.setattr("steplog.store.write.sealing.WORTH_BYTES", 1)
     rng, step = random.Random(seed), 1
     writer = add(begin(tmp_path / "a"), [(1, {"y": 0.0})])
     web, shown, cursor, partial = client(tmp_path), [], "", 0
@@ -207,7 +209,7 @@ def test_restarts_and_health_events_are_placed_on_the_axis(resumed, x, stall, re
 
 
 def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, monkeypatch, request):
-    monkeypatch.setattr("steplog.store.mirror.ROUND_SECONDS", 0.02)
+    monkeypatch.setattr("steplog.store.mirror.keeper.ROUND_SECONDS", 0.02)
     url, image = f"memory://{tmp_path.name}", sl.Image(np.eye(2))
     fsspec.filesystem("memory").mkdir(url)
     request.addfinalizer(lambda: fsspec.filesystem("memory").rm(url, recursive=True))
@@ -284,7 +286,7 @@ def test_a_job_that_left_only_a_crash_file_is_a_failed_run_with_its_lines(tmp_pa
 
 @pytest.mark.parametrize("sealed", [False, True])
 def test_histograms_images_and_text_are_typed_and_served(tmp_path, monkeypatch, sealed):
-    monkeypatch.setattr("steplog.store.sealing.WORTH_BYTES", 1 if sealed else 2**30)
+    monkeypatch.setattr("steplog.store.write.sealing.WORTH_BYTES", 1 if sealed else 2**30)
     image = sl.Image(np.eye(4))
     values = {"h": sl.Histogram([0, 1, 4], [2, 6]), "i": image, "t": "<b>", "y": 1.0}
     end(add(begin(tmp_path / "a"), [(1, values), (2, values)]))

@@ -11,8 +11,8 @@ from typing import ParamSpec
 
 import typer
 
-from steplog.store.files import without_password
-from steplog.store.summary import printable
+from steplog._base.escaping import printable
+from steplog.store.format.files import without_password
 
 FAILED, INTERRUPTED = 1, 130
 

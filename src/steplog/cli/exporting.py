@@ -11,13 +11,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from steplog._base.escaping import printable
 from steplog.cli.errors import say
 from steplog.cli.finding import choose, find_run
 from steplog.cli.output import STDOUT, check_output, opened
 from steplog.cli.screen import as_json
-from steplog.store import RunReader
-from steplog.store.arrow import from_numbers, from_texts
-from steplog.store.summary import printable
+from steplog.store.format.arrow import from_numbers, from_texts
+from steplog.store.read.reader import RunReader
 
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")

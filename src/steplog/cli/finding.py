@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 
 from steplog.cli.errors import say
-from steplog.store import RunReader, list_runs, open_run
-from steplog.store.files import open_folder, without_password
-from steplog.store.overview import overview
+from steplog.store.format.files import open_folder, without_password
+from steplog.store.read.overview import overview
+from steplog.store.read.reader import RunReader, list_runs, open_run
 
 
 def find_runs(paths: Sequence[str]) -> list[RunReader]:

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from steplog.cli.best import Best, Goal, best_of, goals
+from steplog.analysis.best import Best, Goal, best_of, goals
 from steplog.cli.errors import say
 from steplog.cli.finding import find_runs, hint, labels, no_runs
 from steplog.cli.screen import GAP, Cell, Screen, ago, as_json, status_style
-from steplog.store import RunReader
-from steplog.store.files import without_password
-from steplog.store.notebook import setting
-from steplog.store.overview import Overview, condition, differing, flattened, overview
-from steplog.store.summary import cell
+from steplog.display.notebook import setting
+from steplog.display.summary import cell
+from steplog.store.format.files import without_password
+from steplog.store.read.overview import Overview, condition, differing, flattened, overview
+from steplog.store.read.reader import RunReader
 
 _SETTING_WIDTH = 24
 _LEAST_RUN_WIDTH = 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from steplog.store import RunReader
-from steplog.store.schema import attempts_in
+from steplog._base.files import replacing
+from steplog.store.format.schema import attempts_in
+from steplog.store.read.reader import RunReader
 
 STDOUT = "-"
 
@@ -44,12 +46,7 @@ def opened(output: str, force: bool) -> Iterator[BinaryIO]:
             yield file
         return
     target = target.resolve()
-    draft = target.with_name(f".steplog-{os.urandom(4).hex()}.tmp") if force else target
-    with draft.open("xb") as file:
-        try:
-            yield file
-            file.close()
-            draft.replace(target)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+    with replacing(target) as draft, draft.open("wb") as file:
+        yield file
+        if not force and target.exists():  # Another command has written it meanwhile.
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), output)

@@ -16,16 +16,16 @@ from importlib.resources import files
 from bokeh.embed import json_item
 from bokeh.resources import Resources
 
-from steplog.cli.best import goals
+from steplog._base.escaping import printable
+from steplog._base.secrets import describe_masking, mask_config, mask_text
+from steplog.analysis.best import goals
 from steplog.cli.errors import say
 from steplog.cli.finding import choose, find_runs, no_runs
 from steplog.cli.listing import Entry, best_text, count_names, measure, survey
 from steplog.cli.output import STDOUT, check_output, opened
-from steplog.store.charts import COLORS, MAX_POINTS, chart
-from steplog.store.notebook import escaped, findings, setting, table
-from steplog.store.overview import differing, flattened
-from steplog.store.secrets import describe_masking, mask_config, mask_text
-from steplog.store.summary import printable
+from steplog.display.charts import COLORS, MAX_POINTS, chart
+from steplog.display.notebook import escaped, findings, setting, table
+from steplog.store.read.overview import differing, flattened
 
 _MOST_CHARTS = 60  # Unless the user chose them.
 _MOST_KEYS = 6  # In the table of runs.

@@ -19,8 +19,8 @@ from rich.color import ColorSystem
 from rich.console import Console
 from rich.style import Style
 
-from steplog.store.schema import spelled
-from steplog.store.summary import printable
+from steplog._base.escaping import encodable, printable
+from steplog.store.format.schema import spelled
 
 GAP = 2
 STATUS_STYLES = {"running": "cyan", "finished": "green", "failed": "red"}
@@ -40,7 +40,7 @@ class Screen:
 
     def clean(self, text: str) -> str:
         text = printable(text)
-        return text if self.unicode else text.encode("ascii", "backslashreplace").decode()
+        return text if self.unicode else encodable(text, "ascii")
 
     def paint(self, text: str, style: str = "") -> str:
         text = self.clean(text)

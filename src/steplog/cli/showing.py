@@ -13,12 +13,13 @@ from rich.cells import chop_cells
 
 from steplog.cli.finding import choose, find_run, place
 from steplog.cli.screen import GAP, Cell, Screen, ago, as_json, status_style
-from steplog.cli.sparkline import ASCII, BLOCKS, NONFINITE, sparkline
-from steplog.store import RunReader, Series
-from steplog.store.files import without_password
-from steplog.store.notebook import setting
-from steplog.store.overview import Overview, condition, flattened, overview
-from steplog.store.summary import cell, statistics
+from steplog.display.notebook import setting
+from steplog.display.sparkline import ASCII, BLOCKS, NONFINITE, sparkline
+from steplog.display.summary import cell, statistics
+from steplog.store.format.files import without_password
+from steplog.store.read.overview import Overview, condition, flattened, overview
+from steplog.store.read.reader import RunReader
+from steplog.store.read.series import Series
 
 _MOST_SERIES, _MOST_EVENTS = 60, 10
 _LEAST_SPARK, _MOST_SPARK = 16, 60

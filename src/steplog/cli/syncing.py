@@ -33,11 +33,11 @@ def sync(
     ] = False,
 ) -> None:
     """Send TensorBoard, W&B or MLflow what it lacks of a run."""
-    from steplog.cli import syncing_targets as targets
+    from steplog._base.secrets import describe_masking, mask_config
     from steplog.cli.errors import say
     from steplog.cli.finding import find_run, place
     from steplog.cli.screen import Screen
-    from steplog.store.secrets import describe_masking, mask_config
+    from steplog.sync import targets as targets
 
     if to is Service.tensorboard and (project or id):
         raise typer.BadParameter("TensorBoard has no --project or --id. Pass --dir.")

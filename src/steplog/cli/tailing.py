@@ -13,11 +13,11 @@ import msgspec
 from steplog.cli.errors import say
 from steplog.cli.finding import find_run
 from steplog.cli.screen import Screen, as_json
-from steplog.store import RunReader, roles
-from steplog.store.overview import LogCursor
-from steplog.store.parts import Moved
-from steplog.store.reader import _level_number
-from steplog.store.schema import LogRecord
+from steplog.store.format import roles
+from steplog.store.format.schema import LogRecord
+from steplog.store.read.overview import LogCursor
+from steplog.store.read.parts import Moved
+from steplog.store.read.reader import RunReader, _level_number
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 

@@ -13,13 +13,13 @@ CPU tensors take the same path, with the buffer serving as the host's copy.
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from steplog._base.process import at_fork
 from steplog.devices import pinned
 from steplog.devices.pending import Pending, lock, unshipped
 
@@ -209,10 +209,7 @@ def _start_afresh() -> None:
     lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh
-    )
+at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh)
 
 
 def lane_of(tensor: torch.Tensor) -> Lane:

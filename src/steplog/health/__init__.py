@@ -1,16 +1,12 @@
 """A run's own checks: system series, non-finite values, stalls and stragglers."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from steplog.recording.extensions import Extension
-    from steplog.recording.session import Session
+from steplog.runtime.session import Session
+from steplog.runtime.worker.engine import Engine
+from steplog.runtime.worker.extensions import Extension
 
 
-def attach(session: Session) -> Extension:
+def monitor_of(session: Session, engine: Engine) -> Extension:
     """Return one rank's health checks. They load here, to keep `import steplog` quick."""
     from steplog.health.monitor import Monitor
 
-    return Monitor(session)
+    return Monitor(session, engine)

@@ -11,18 +11,17 @@ import numpy as np
 
 from steplog.health import nonfinite, notes, stalls, stragglers, system
 from steplog.health.finding import Finding, as_warning
-from steplog.merging.folder import Finished
-from steplog.recording.extensions import Extension
-from steplog.recording.leader import Leader
-from steplog.recording.session import Session
-from steplog.store import Event, Rows
+from steplog.merging.protocol.messages import Closed
+from steplog.merging.reducer import Finished
+from steplog.runtime.session import Session
+from steplog.runtime.worker.engine import Engine
+from steplog.runtime.worker.extensions import Extension
+from steplog.runtime.worker.leader import Leader
+from steplog.store.format.rows import Rows
+from steplog.store.format.schema import Event
 
-#: Seconds until the first system sample, and between later ones.
-FIRST_SAMPLE, SAMPLE_EVERY = 2.0, 10.0
 #: Seconds that a sample waits on rank 0 for those of the other ranks.
 _GATHER = 2.0
-#: Seconds between comparisons of timed sections, in a world of up to 256 ranks.
-PERIOD = 2.0
 
 
 class Monitor(Extension):
@@ -30,14 +29,14 @@ class Monitor(Extension):
 
     topic = "health"
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        assert session.engine is not None
-        self._world_size = size = session.engine.world_size
-        self._leader = session.engine if isinstance(session.engine, Leader) else None
-        self._lookout = nonfinite.Lookout()
+    def __init__(self, session: Session, engine: Engine) -> None:
+        super().__init__(session.stream)
+        self._session, self._settings = session, session.plan.settings
+        self._world_size = size = engine.world_size
+        self._leader = engine if isinstance(engine, Leader) else None
+        self._scan = nonfinite.NonFiniteScan()
         self._sections = stragglers.Sections()
-        self._period = PERIOD * max(1, size / 256)
+        self._period = self._settings.straggler_period * max(1, size / 256)
         self._opened = time.monotonic()
         self._period_ends = self._opened + self._period
         self._stop = threading.Event()
@@ -45,20 +44,20 @@ class Monitor(Extension):
         self._compiled = system.compiler()
         self._grouped_at = -math.inf
 
-        self._firsts = nonfinite.Firsts(size)
+        self._firsts = nonfinite.Firsts(size, self._settings.patience)
         self._stragglers = stragglers.Stragglers()
         # At a prompt, a pause only means that nobody is typing.
         interactive = size == 1 and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
-        self._stalls = None if interactive else stalls.Stalls()
+        self._stalls = None if interactive else stalls.Stalls(self._settings.stall_floor)
         self._samples: dict[int, dict[str, float]] = {}
         self._sampled_at = 0.0
 
     # Every rank.
 
     def tick(self, now: float) -> None:
-        if self.session.book.stopped_at is not None:
+        if self._session.book.stopped_at is not None:
             self._grouped_at = now
-        if self._sampler is None and now - self._opened >= FIRST_SAMPLE / 2:
+        if self._sampler is None and now - self._opened >= self._settings.first_sample / 2:
             self._sampler = threading.Thread(
                 target=self._sample, name="steplog-health", daemon=True
             )
@@ -73,31 +72,33 @@ class Monitor(Extension):
     def _sample(self) -> None:
         try:
             reader = system.System()
-            pause = FIRST_SAMPLE / 2
+            pause = self._settings.first_sample / 2
             while not self._stop.wait(pause):
                 self._compiled = system.compiler()
                 self.send(notes.encode(notes.Sample(reader.read())))
-                pause = SAMPLE_EVERY
+                pause = self._settings.sample_every
         except Exception as error:
-            self.session.notices.tell(f"The system/ series end here: reading one raised {error!r}.")
+            self._session.notices.tell(
+                f"The system/ series end here: reading one raised {error!r}."
+            )
 
     def observe(self, finished: Finished) -> bytes | None:
         if self._world_size > 1:
             self._sections.add(finished)
-        firsts = self._lookout.firsts(finished)
+        firsts = self._scan.firsts(finished)
         return notes.encode(notes.NonFinite(firsts)) if firsts else None
 
     def called(self) -> None:
         # A rank that has just left a group needs some time to finish its next step.
-        in_group = time.monotonic() - self._grouped_at < stalls.FLOOR / 2
-        self.send(notes.encode(stalls.whereabouts(self.session.book.owner, in_group)))
+        in_group = time.monotonic() - self._grouped_at < self._settings.stall_floor / 2
+        self.send(notes.encode(stalls.whereabouts(self._session.book.owner, in_group)))
 
-    def closing(self) -> None:
+    def closing(self, outcome: Closed) -> None:
         self._stop.set()
         if (compiled := system.compiler()) and compiled != self._compiled:
             self.send(notes.encode(notes.Sample(compiled)))
 
-    def closed(self) -> None:
+    def closed(self, answered: bool) -> None:
         self._stop.set()
         if self._sampler is not None and self._sampler.is_alive():
             self._sampler.join(0.2)
@@ -115,6 +116,11 @@ class Monitor(Extension):
                 self._firsts.add(rank, note.firsts, now)
             case notes.Whereabouts() if self._stalls is not None:
                 self._stalls.add(rank, note)
+
+    def grown(self) -> None:
+        assert self._leader is not None
+        self._world_size = self._leader.world_size
+        self._firsts = nonfinite.Firsts(self._world_size, self._settings.patience)
 
     def stored(self, rows: Rows) -> None:
         self._firsts.add_rows(rows, time.monotonic())
@@ -143,12 +149,12 @@ class Monitor(Extension):
     def _store_samples(self, leader: Leader) -> None:
         samples, self._samples = self._samples, {}
         # An evaluation job must not overwrite what training stored at the same step.
-        if not samples or leader.sink is None or not leader.sink.begun:
+        if not samples or leader.outlet is None or not leader.outlet.begun:
             return
         by_name: dict[str, dict[int, float]] = {}
         for rank in sorted(samples):
             for name, value in samples[rank].items():
-                if name not in self.session.book.claims:
+                if name not in self._session.book.claims:
                     by_name.setdefault(name, {})[rank] = value
         if not by_name:
             return
@@ -158,11 +164,11 @@ class Monitor(Extension):
         rows.low = np.array([min(each.values()) for each in found], np.float64)
         rows.high = np.array([max(each.values()) for each in found], np.float64)
         rows.high_rank = np.array([max(each, key=each.__getitem__) for each in found], np.int32)
-        leader.sink.add_system(rows)
+        leader.outlet.add_system(rows)
 
     def _report(self, leader: Leader, findings: list[Finding]) -> None:
-        if not findings or leader.sink is None:
+        if not findings or leader.outlet is None:
             return
         for finding in findings:
-            leader.sink.writer.add_event(Event(time=time.time(), **vars(finding)))
-        self.session.notices.tell(as_warning(findings))
+            leader.outlet.writer.add_event(Event(time=time.time(), **vars(finding)))
+        self._session.notices.tell(as_warning(findings))

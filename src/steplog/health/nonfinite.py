@@ -13,21 +13,19 @@ from itertools import pairwise
 
 import numpy as np
 
+from steplog._base.formatting import name_ranks
 from steplog.health.finding import Finding
 from steplog.health.notes import First
-from steplog.merging import cells
-from steplog.merging.folder import Finished
-from steplog.merging.outputs import PATIENCE, name_ranks
-from steplog.merging.specs import Kind
-from steplog.store import Rows
+from steplog.merging.kernels import cells
+from steplog.merging.protocol.specs import Kind
+from steplog.merging.reducer import Finished
+from steplog.store.format.rows import Rows
 
 #: Seconds that a finding waits for the other ranks' word on its step, if that is not committed.
 _PATIENCE = 2.0
-#: A group's findings wait for its row, which comes within `PATIENCE` unless the group failed.
-_GROUP_PATIENCE = PATIENCE + _PATIENCE
 
 
-class Lookout:
+class NonFiniteScan:
     """One rank's side."""
 
     def __init__(self) -> None:
@@ -78,8 +76,9 @@ class _Waiting:
 class Firsts:
     """Rank 0's side: one finding for each name, at its earliest step, in the order logged."""
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self, world_size: int, patience: float) -> None:
+        """A group's findings wait for its row, which comes within `patience` unless it failed."""
+        self._world_size, self._for_group = world_size, patience
         self._waiting: dict[str, _Waiting] = {}
         self._reported: set[str] = set()
         #: By step and rank, the names in the order in which that rank logged them.
@@ -123,7 +122,7 @@ class Firsts:
         for (step, awaits_group), batch in sorted(batches.items()):
             waited = now - min(held.since for held in batch.values())
             if awaits_group:
-                is_due = committed == math.inf or waited >= _GROUP_PATIENCE
+                is_due = committed == math.inf or waited >= self._for_group + _PATIENCE
             else:
                 is_due = step <= committed or waited >= _PATIENCE
             if is_due:

@@ -9,13 +9,14 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from steplog._base.escaping import encodable
+from steplog._base.formatting import name_ranks
 from steplog.health.finding import Finding
 from steplog.health.notes import Whereabouts
-from steplog.merging.outputs import name_ranks
 
-#: A pause is a stall after at least this many seconds, this many times the usual step, and twice
-#: the longest pause that has ended well. Compiling and saving may take `SLOW` times as long.
-FLOOR, TIMES_USUAL, SLOW = 30.0, 10.0, 20.0
+#: A pause is a stall after at least `stall_floor` seconds, this many times the usual step, and
+#: twice the longest pause that has ended well. Compiling and saving may take `SLOW` times as long.
+TIMES_USUAL, SLOW = 10.0, 20.0
 #: Seconds that the ranks have to say where they are.
 ANSWER_WITHIN = 5.0
 
@@ -48,13 +49,14 @@ def whereabouts(stepper: int, in_group: bool) -> Whereabouts:
         return any(place in file for file in files for place in places)
 
     excuse = "group" if in_group or inside(_DEBUGGERS) else "slow" if inside(_SLOW_FILES) else ""
-    return Whereabouts("".join(parts).encode(errors="backslashreplace").decode(), excuse)
+    return Whereabouts(encodable("".join(parts)), excuse)
 
 
 class Stalls:
     """Rank 0's side. It is told the time, so that a test need not wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, floor: float) -> None:
+        self._floor = floor
         self._step: int | None = None
         self._since = 0.0
         self._gaps: deque[float] = deque(maxlen=101)
@@ -64,7 +66,7 @@ class Stalls:
         self._answers: dict[int, Whereabouts] = {}
 
     def _limit(self) -> float:
-        return max(FLOOR, TIMES_USUAL * statistics.median(self._gaps), 2 * self._longest)
+        return max(self._floor, TIMES_USUAL * statistics.median(self._gaps), 2 * self._longest)
 
     def must_ask(self, step: int, now: float) -> bool:
         """Take the step that all ranks have finished; say whether to ask them where they are."""

@@ -7,17 +7,20 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from steplog.importers.delimited import read_csv
-from steplog.importers.events import read_events
-from steplog.importers.hparams import read_hparams
+from steplog._base.secrets import describe_masking, mask_config
 from steplog.importers.points import Points
-from steplog.importers.records import read_json_lines, read_trainer_state
 from steplog.importers.restarts import find_restarts, note_repeats
 from steplog.importers.source import Imported, Progress, Source, SourceError
+from steplog.importers.tensorboard.events import read_events
+from steplog.importers.tensorboard.hparams import read_hparams
+from steplog.importers.text.delimited import read_csv
+from steplog.importers.text.records import read_json_lines, read_trainer_state
 from steplog.importers.writing import write_attempt
-from steplog.store import check_run_dir
-from steplog.store.schema import HistogramRecord, ImageRecord, TextRecord, attempts_in
-from steplog.store.secrets import describe_masking, mask_config
+from steplog.store.format.paths import check_run_dir
+from steplog.store.format.schema import attempts_in
+from steplog.values.histogram import HistogramRecord
+from steplog.values.image import ImageRecord
+from steplog.values.text import TextRecord
 
 
 def convert(

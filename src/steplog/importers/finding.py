@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from steplog.importers.delimited import looks_like_csv_log
-from steplog.importers.records import looks_like_json_lines_log
 from steplog.importers.source import Kind, Source, SourceError, is_events
-from steplog.importers.textfiles import read_start
-from steplog.store.files import without_password
-from steplog.store.schema import attempts_in
+from steplog.importers.text.delimited import looks_like_csv_log
+from steplog.importers.text.records import looks_like_json_lines_log
+from steplog.importers.text.textfiles import read_start
+from steplog.store.format.files import without_password
+from steplog.store.format.schema import attempts_in
 
 _STATE = "trainer_state.json"
 _KINDS: dict[str, Kind] = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}

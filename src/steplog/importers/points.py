@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from steplog._base.escaping import encodable
 from steplog.importers.source import SourceError
-from steplog.store.schema import ImageRecord, StoredObject, encodable, image_name
+from steplog.store.format.schema import StoredObject, image_name
+from steplog.values.image import ImageRecord
 
 MAX_POINTS = 100_000_000
 MAX_NAMES = 1_000_000

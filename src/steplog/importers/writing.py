@@ -12,19 +12,19 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from steplog._base.escaping import encodable
 from steplog.importers.points import Points
-from steplog.store.columns import OBJECT, ROW, Columns
-from steplog.store.disk import AttemptFiles
-from steplog.store.schema import (
+from steplog.store.format.schema import (
     FORMAT_VERSION,
     MANIFEST,
-    ImageRecord,
     Manifest,
     Start,
-    encodable,
     pack_config,
     segment_name,
 )
+from steplog.store.write.columns import OBJECT, ROW, Columns
+from steplog.store.write.disk import AttemptFiles
+from steplog.values.image import ImageRecord
 
 SEGMENT_POINTS = 1_000_000
 
@@ -33,7 +33,7 @@ def write_attempt(
     run: Path, name: str, points: Points, first: int, stop: int, from_step: int | None
 ) -> None:
     """Add the points from place `first` up to `stop`, hiding earlier ones from `from_step` on."""
-    from steplog.store.segment_writing import encode_segment
+    from steplog.store.write.segment_writing import encode_segment
 
     files, names, data = AttemptFiles(run), list(points.ids), points.all()
     with_objects = np.sort(np.fromiter(points.objects, np.int64))

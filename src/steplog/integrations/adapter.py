@@ -16,12 +16,12 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from steplog.merging import checkpoint
-from steplog.merging.catalog import Catalog
-from steplog.merging.windows import Moment, Windows
-from steplog.recording import groups, scope
+from steplog._base import notices
+from steplog.merging.ledger import checkpoint
+from steplog.merging.ledger.catalog import Catalog
+from steplog.merging.ledger.windows import Moment, Windows
+from steplog.recording import groups, hosting
 from steplog.recording.config import as_config
-from steplog.recording.notices import Notices
 from steplog.recording.run import Run
 
 _IMPORTED = time.time_ns()
@@ -85,23 +85,23 @@ class Adapter:
     @property
     def live(self) -> Run | None:
         """The run, if it is open in this process."""
-        return None if self.run is None or self.run._session.closed else self.run
+        return self.run if self.run is not None and hosting.is_open(self.run) else None
 
     def open(self) -> Run:
         """Return the run, open and current: another trainer may have opened one since."""
         if (run := self.live) is None:
             earlier = self._earlier = (
-                None if not self.run or self.run._session.inherited else self.run
+                None if not self.run or hosting.is_inherited(self.run) else self.run
             )
             # A second attempt belongs in the folder that the first one chose.
             if earlier is not None and self.dir is None:
-                self.dir = earlier._session.waiters.folder or earlier._dir
+                self.dir = hosting.known_folder(earlier)
             run = self.run = Run(self.dir, **self.options)
             self._stepped = self._emptied = False
             if self._lost_loggers:
                 self.warn("loggers", "Loggers that were in use are not pickled, so get no rows.")
-        elif scope.frames()[0].session is not run._session:
-            run._make_current()
+        else:
+            hosting.make_current(run)
         return run
 
     def fail(self, error: BaseException) -> None:
@@ -109,8 +109,10 @@ class Adapter:
             run.__exit__(type(error), error, error.__traceback__)
 
     def warn(self, cause: str, message: str) -> None:
-        notices = Notices() if self.run is None else self.run._session.notices
-        notices.say(cause, message)
+        if self.run is None:
+            notices.warn(message)
+        else:
+            hosting.warn(self.run, cause, message)
 
     def advance(self, step: int) -> None:
         """End the steps up to the framework's `step`. During accumulation there are none."""
@@ -151,7 +153,7 @@ class Adapter:
         """Store a framework's settings. Those that the user gave for the run win."""
         if (run := self.live) is not None:
             try:
-                run._configure(as_config(config, "config") | self._config)
+                hosting.add_config(run, as_config(config, "config") | self._config)
             except (TypeError, ValueError) as error:
                 self.warn("config", f"The framework's settings are not stored: {error}")
 

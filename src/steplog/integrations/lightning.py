@@ -26,12 +26,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
 
-from steplog import store
 from steplog.integrations.adapter import Adapter
 from steplog.integrations.own_steps import OwnSteps
 from steplog.integrations.patching import wrap
 from steplog.recording.groups import discarding
 from steplog.recording.run import Run
+from steplog.store.format.paths import new_run_dir
 
 _KEY, _OWN_STEPS = "steplog", "steplog_own_steps"
 
@@ -55,7 +55,7 @@ class LightningCallback(Callback):
         self._adapter = Adapter("LightningCallback", dir, prefix, {"loggers": [], **options})
         # Spawned ranks end with each `fit` or `test`, and cannot hand a folder to the next ones.
         root = os.environ.get("STEPLOG_DIR") or "runs"
-        self._dir_if_spawned = store.new_run_dir(root, options.get("name")) if dir is None else None
+        self._dir_if_spawned = new_run_dir(root, options.get("name")) if dir is None else None
         self._own_steps = OwnSteps(self._adapter)
         #: The module into which an evaluation has loaded a checkpoint, and the checkpoint's step.
         self._loaded: tuple[weakref.ref[LightningModule], int] | None = None

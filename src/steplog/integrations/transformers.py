@@ -19,7 +19,7 @@ from transformers.trainer_callback import ExportableState
 from steplog.integrations.adapter import Adapter
 from steplog.integrations.patching import clean_copies, wrap
 from steplog.recording.run import Run
-from steplog.recording.scope import shared_with_new_threads
+from steplog.runtime.scope import shared_with_new_threads
 
 #: The callback's class name, which is its key in `trainer_state.json`.
 _KEY = "SteplogCallback"

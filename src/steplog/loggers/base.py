@@ -5,7 +5,10 @@ A "trainer" is anything with `model_dir`, `global_step` and `device`; a `Run` is
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
+
+from steplog._base.notices import Notices
 
 
 class Callback:
@@ -49,6 +52,20 @@ class Callback:
 
     def finalize(self, trainer: Any) -> None:
         """Called once, last: release files, connections and threads here."""
+
+
+def call_hook(callbacks: Iterable[Callback], hook: str, notices: Notices, *arguments: Any) -> None:
+    """Call a hook of each. One that raises costs only a warning."""
+    for callback in callbacks:
+        try:
+            getattr(callback, hook)(*arguments)
+        except Exception as error:
+            who = f"{type(callback).__name__}.{hook}"
+            notices.say(
+                who,
+                f"{who} raised {error!r}, so what it does may be missing. The store and other "
+                "loggers are not affected.",
+            )
 
 
 class Logger(Callback, ABC):

@@ -16,9 +16,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from steplog._base.escaping import spell
+from steplog._base.files import replacing
 from steplog.loggers.files import FileLogger, Tail, column
-from steplog.store import Histogram, Image, Value
-from steplog.store.schema import spell
+from steplog.values import Histogram, Image, Value
 
 #: What a spreadsheet would run. Text that looks guarded is guarded again, so names stay distinct.
 _FORMULA = re.compile(r"'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -117,8 +118,7 @@ def _header(path: Path) -> list[str]:
 
 def _widen(path: Path, columns: list[str], added: int) -> None:
     path = path.resolve()  # A link stays a link.
-    wider = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
+    with replacing(path) as wider:
         with open(path, "rb") as old, open(wider, "wb", buffering=2**20) as new:
             records, end = _records(old), b"," * added + b"\r\n"
             next(records, None)
@@ -127,6 +127,3 @@ def _widen(path: Path, columns: list[str], added: int) -> None:
             new.flush()
             os.fsync(new.fileno())  # Or a power cut could leave an empty file for the history.
         shutil.copymode(path, wider)
-        os.replace(wider, path)
-    finally:
-        wider.unlink(missing_ok=True)

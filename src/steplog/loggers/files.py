@@ -23,7 +23,7 @@ from typing import Any
 from steplog.loggers.base import Logger
 from steplog.loggers.copying import Copyable
 from steplog.loggers.values import plain_row
-from steplog.store import Value
+from steplog.values import Value
 
 #: Values that may wait in memory. A picture, histogram or text counts for `_LARGE` of them.
 _MAX_WAITING, _LARGE = 50_000, 500

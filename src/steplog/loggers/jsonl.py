@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from steplog._base.escaping import spell
 from steplog.loggers.files import FileLogger, Tail, column
-from steplog.store import Histogram, Image, Value
-from steplog.store.schema import spell
+from steplog.values import Histogram, Image, Value
 
 _OPENING = b'{"step":'
 _BLOCK = 2**16

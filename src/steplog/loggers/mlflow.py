@@ -18,11 +18,12 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from steplog._base.escaping import encodable
 from steplog.loggers.renaming import HISTOGRAM, Keys, as_path
 from steplog.loggers.service import ServiceLogger
 from steplog.loggers.values import as_float
-from steplog.store import Histogram, Image, Value
-from steplog.store.schema import encodable, leaves
+from steplog.store.format.schema import leaves
+from steplog.values import Histogram, Image, Value
 
 _BATCH = 1000
 _DELAY = 2.0

@@ -6,10 +6,10 @@ from numbers import Integral, Real
 from time import perf_counter
 from typing import Any
 
+from steplog._base.formatting import clock
 from steplog.loggers.base import Logger
-from steplog.loggers.display import Display
-from steplog.loggers.rates import SampleRate
-from steplog.loggers.status import clock
+from steplog.loggers.console.display import Display
+from steplog.loggers.console.rates import SampleRate
 
 #: The names that a row of the health checks can begin with. Those rows are not shown.
 _SYSTEM_ROW = frozenset({"system/cpu_percent", "system/recompiles"})

@@ -11,16 +11,16 @@ import importlib
 import json
 import logging
 import operator
-import os
 import time
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
+from steplog._base.files import write_whole
 from steplog.loggers.base import Logger
 from steplog.loggers.copying import Copyable
 from steplog.loggers.values import plain_row
-from steplog.store import Value
+from steplog.values import Value
 
 
 def library(service: str, who: str) -> Any:
@@ -116,11 +116,9 @@ class ServiceLogger(Copyable, Logger):
             return
         others = [each for each in known if not each.items() <= address.items()]
         path = self._folder / f"{self._SERVICE}-runs.json"
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps([address, *others]))
-            draft.replace(path)
+            write_whole(path, json.dumps([address, *others]).encode())
         except OSError as error:
             self._say("id", f"cannot write {path} ({error}). A resume may start a new remote run.")
 

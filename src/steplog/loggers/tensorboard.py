@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from steplog.loggers.files import FileLogger
-from steplog.store import Value
+from steplog.values import Value
 
 if TYPE_CHECKING:
     from steplog.loggers.tensorboard_events import EventFolder

@@ -28,7 +28,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from steplog.loggers.files import Tail
 from steplog.loggers.values import as_float
-from steplog.store import Histogram, Image, Value
+from steplog.values import Histogram, Image, Value
 
 _MAX_HELD = 1000
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By the colour type in a PNG's header.

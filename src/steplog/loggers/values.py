@@ -5,8 +5,8 @@ from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
-from steplog.store import Histogram, Image, Value
-from steplog.store.schema import encodable
+from steplog._base.escaping import encodable
+from steplog.values import Histogram, Image, Value
 
 
 def plain_row(who: str, metrics: dict[str, Any]) -> dict[str, Value]:
@@ -15,7 +15,7 @@ def plain_row(who: str, metrics: dict[str, Any]) -> dict[str, Value]:
 
 def _plain(who: str, name: str, value: Any) -> Value:
     if type(value) in (float, int) or isinstance(value, Histogram | Image):
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, str):
         return encodable(value)
     shape = getattr(value, "shape", None)

@@ -22,7 +22,7 @@ from typing import Any
 
 from steplog.loggers.renaming import WANDB_STEP, for_wandb
 from steplog.loggers.service import ServiceLogger
-from steplog.store import Histogram, Image, Value
+from steplog.values import Histogram, Image, Value
 
 #: The key of the run's status in the summary.
 STATUS = "steplog/status"

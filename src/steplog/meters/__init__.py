@@ -1,7 +1,6 @@
 """Mergeable statistics. No I/O, no ranks, and no import of torch or JAX."""
 
-from .base import BaseMeter, class_name
-from .blueprints import UnknownMeter, blueprint, build, merge_into
+from .base import BaseMeter, UnknownMeter, blueprint, build, class_name, merge_into
 from .codec import from_json, to_json
 from .data import ATOMS, plain
 from .distribution import DistributionMeter

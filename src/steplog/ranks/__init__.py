@@ -7,7 +7,7 @@ from steplog.ranks.identity import (
     ranks_of,
     ranks_started_here,
 )
-from steplog.ranks.link import Link, find_link
+from steplog.ranks.link import Link, find_link, next_channel
 from steplog.ranks.sampler import ShardSampler
 from steplog.ranks.startup import get_device, initialize_distributed_training
 from steplog.ranks.transport import Hub, LinkError, Spoke
@@ -24,6 +24,7 @@ __all__ = [
     "get_world_size",
     "identity_may_change",
     "initialize_distributed_training",
+    "next_channel",
     "ranks_of",
     "ranks_started_here",
 ]

@@ -6,9 +6,11 @@ connection, which takes seconds when a name server drops the question. Only the 
 the connection. No operation waits for a key.
 """
 
+import itertools
 import socket
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from steplog._base.process import at_fork
@@ -108,15 +110,22 @@ class JaxLink(Link):
 _links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
 _jax_link: "weakref.ref[JaxLink] | None" = None  # JAX's client cannot be a weak key.
 _inherited: list[Link] = []
+_channels: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 def _start_afresh() -> None:
     # A forked child must not talk on its parent's socket, nor end the parent's server.
     _inherited.extend(_links.values())
     _links.clear()
+    _channels.clear()
 
 
 at_fork(after_in_child=_start_afresh)
+
+
+def next_channel(kind: str) -> str:
+    """Name this process's next channel of a kind. Ranks pair theirs by the order of opening."""
+    return f"{kind}-{next(_channels[kind])}"
 
 
 def find_link() -> Link | None:

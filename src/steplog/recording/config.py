@@ -8,17 +8,12 @@ import enum
 import os
 from collections.abc import Callable, Mapping, Set
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 
-from steplog import ranks
+from steplog._base.escaping import encodable
 from steplog._base.process import is_instance
-from steplog.store.schema import encodable
-
-if TYPE_CHECKING:
-    from steplog.recording.session import Session
 
 MAX_VALUES = 500_000
 MAX_CHARACTERS = 16_000_000
@@ -29,25 +24,13 @@ _MAX_ARRAY = 1000
 _TOO_LARGE = 10**MAX_DIGITS
 _USE_A_FILE = "Keep large data in a file, and put its path in the config."
 
-#: The masked keys that each run has named.
-_said: WeakKeyDictionary[Session, set[str]] = WeakKeyDictionary()
 
+def masked(config: Any, call: str, held: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return `config`, masked, over the top-level keys that are `held`; and the masked keys."""
+    from steplog._base import secrets  # here, since its patterns take a while to compile
 
-def stored_config(
-    config: Any, call: str, session: Session, held: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    """Return what a run stores: `config`, masked, over the top-level keys that it has `held`."""
-    from steplog.store import secrets  # here, since its patterns take a while to compile
-
-    masked, keys = secrets.mask_config(as_config(config, call))
-    whole = as_config(held | masked, call) if held else masked  # The limits are for the whole.
-    said = _said.setdefault(session, set())
-    if (new := [key for key in keys if key not in said]) and (
-        session.local or not ranks.get_rank()
-    ):
-        said.update(new)
-        session.notices.tell(secrets.describe_masking(new))
-    return whole
+    values, keys = secrets.mask_config(as_config(config, call))
+    return as_config(held | values, call) if held else values, keys  # The limits are for the whole.
 
 
 def as_config(config: Any, call: str) -> dict[str, Any]:
@@ -66,7 +49,7 @@ def as_config(config: Any, call: str) -> dict[str, Any]:
 
 class _PastLimit(Exception):
     def __init__(self, problem: str, path: tuple[str, ...], cure: str) -> None:
-        from steplog.store.secrets import mask_text
+        from steplog._base.secrets import mask_text
 
         where = f' under "{mask_text(".".join(path)):.80}"' if path else ""
         super().__init__(f"{problem}, and this one passes that{where}. {cure}")

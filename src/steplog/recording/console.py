@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import os
 import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 from steplog import meters, ranks
-from steplog.recording import process, writes
-from steplog.recording.names import named
-from steplog.recording.notices import general
+from steplog._base.notices import general
+from steplog.recording import writes
+from steplog.recording.compile.tracing import outside_graph
 from steplog.recording.run import Run
-from steplog.recording.session import Session
-from steplog.recording.texts import open_session
-from steplog.recording.tracing import outside_graph
+from steplog.runtime import process, scope
+from steplog.runtime.names import named
+from steplog.runtime.session import Session
 from steplog.text import lines, outputs, router
 
 
@@ -37,18 +38,18 @@ _accuracy_counts = weakref.WeakKeyDictionary()
 
 
 def _is_first_rank() -> bool:
-    session = open_session()
-    return (session is not None and session.local) or ranks.get_rank() == 0
+    session = scope.current_run()
+    return (session is not None and session.plan.local) or ranks.get_rank() == 0
 
 
 def _session(call: str) -> Session | None:
     """Return the run that keeps rank 0's lines, opening the default one if need be."""
     global _default
-    if (session := open_session()) is not None:
+    if (session := scope.current_run()) is not None:
         return session
     if process.forked_from_run:
         general.say(
-            f"forked {process.generation}",
+            f"forked {os.getpid()}",
             f"{call} was called in a forked process: it prints, but the run does not store it.",
         )
         return None

@@ -11,54 +11,48 @@ from types import TracebackType
 from typing import Any, Self
 
 from steplog import ranks
-from steplog.merging.folder import Open
-from steplog.merging.messages import GroupId, Left, Release
-from steplog.recording import process, scope, values
-from steplog.recording.books import Book
-from steplog.recording.names import Claims, check_name, named
-from steplog.recording.scope import Frame, thread
-from steplog.recording.session import Session
-from steplog.recording.stream import END
-from steplog.recording.tracing import outside_graph
-from steplog.recording.waiting import Waiter
+from steplog.merging.protocol.messages import GroupId, Left, Release
+from steplog.merging.reducer import Open
+from steplog.recording import capture
+from steplog.recording.compile.registry import shield
+from steplog.recording.compile.tracing import outside_graph
+from steplog.runtime import process, scope
+from steplog.runtime.books import Book
+from steplog.runtime.names import Claims, check_name, named
+from steplog.runtime.plan import Plan
+from steplog.runtime.scope import Frame, thread
+from steplog.runtime.session import Session
+from steplog.runtime.shutdown.closing import Closer
+from steplog.runtime.stream import END
+from steplog.runtime.waiting import Waiter
 
-_TIMEOUT = 600.0
 #: Set while older weights are evaluated: the step at which groups are stored.
 stored_at = ContextVar[int | None]("stored_at", default=None)
 #: The sessions of groups that are entered with no run open: shared with other ranks, and local.
-_without_run: dict[bool, Session] = {}
+_without_run: dict[bool, tuple[Session, Closer]] = {}
 
 
 def _session_without_run(local: bool) -> Session:
     local = local or ranks.get_world_size() == 1
     with process.lock:
-        session = _without_run.get(local)
-        if session is not None and not session.closed and not local:
-            link, now = session.bind().link, ranks.find_link()
-            if now is not None and now is not link:  # The process group has been made anew.
-                _close(session, None)
-        if session is None or session.closed:
-            session = Session(is_run=False, local=local, log_every=1, timeout=_TIMEOUT)
-            _without_run[local] = session
-            process.close_at_exit(session, lambda error: _close(session, error, exiting=True))
-            session.bind()
+        if (found := _without_run.get(local)) is not None and not found[0].closed:
+            session, closer = found
+            link, now = session.bind().link, None if local else ranks.find_link()
+            if now is None or now is link:
+                return session
+            closer.close(None)  # The process group has been made anew.
+        session = Session(Plan(None, local))
+        _without_run[local] = session, Closer(session)
+        session.bind()
         return session
 
 
-def _close(session: Session, error: BaseException | None, *, exiting: bool = False) -> None:
-    process.closed(session)
-    if exiting:  # Nobody is left to read a result.
-        for entry in list(session.entries):
-            if isinstance(entry, _Entry) and not entry.is_open:
-                session.entries.discard(entry)
-    session.close(error)
-
-
-class _Entry:
+class _GroupVisit:
     """One time in a group. Rank 0 keeps the result for as long as this object may ask for it."""
 
     def __init__(self, name: str, local: bool, divert: bool) -> None:
         """Changes nothing that `leave` would have to undo."""
+        shield()
         frames = scope.frames()
         outer = frames[-1] if frames else None
         self._session = session = outer.session if outer else _session_without_run(local)
@@ -67,7 +61,7 @@ class _Entry:
         path = prefix + check_name(name, prefix)
         self._id = GroupId(path, 0, session.bind().rank if local else -1)
         claims = outer.book.claims if outer else Claims()
-        self._book = Book(next(session.book_numbers), path, session.stream, claims)
+        self._book = Book(next(session.visits.book_numbers), path, session.stream, claims)
         fed = scope.current() if divert else None
         self._stopped = [book for book in fed.books if book.runs_here()] if fed else []
         self._frame = Frame(session, self._book, divert, local)
@@ -78,9 +72,9 @@ class _Entry:
 
     def enter(self) -> None:
         session, key = self._session, (self._id.path, self._frame.local)
-        counts, entries = session.group_counts, session.stream.entries
+        counts, entries = session.visits.counts, session.stream.entries
         with session.lock:
-            session.entries.add(self)
+            session.visits.alive.add(self)
             self._id = self._id._replace(entry=counts[key] + 1)
             entry = session.stream.entry(Open(self._book.number, self._id))
             counts[key], self.is_open, entries[END] = self._id.entry, True, entry
@@ -123,22 +117,24 @@ class _Entry:
     def compute(self) -> dict[str, Any]:
         call = f'group("{self._id.path}").compute()'
         if self.is_open:
-            raise RuntimeError(f"{call} was called inside the group. Call it after the with block.")
+            raise RuntimeError(
+                f"{call} was called inside the group. LogCall it after the with block."
+            )
         if self._failed:
             raise RuntimeError(f"{call} has no result: the group was left by an exception.")
         session = self._session
         if self._request is None:
             if session.closed:
-                raise RuntimeError(f"{call} has no result: its run has ended. Call it earlier.")
+                raise RuntimeError(f"{call} has no result: its run has ended. LogCall it earlier.")
             self._request = session.request("group", self._id)
         try:
-            answer = session.wait(call, *self._request, cure="group")
+            answer = session.answer(call, *self._request, cure="group")
         except BaseException:
             if not self._request[1].done.is_set():
                 self._request = None
             raise
         self._release()
-        return values.computed(answer.values)
+        return capture.computed(answer.values)
 
 
 class Group:
@@ -146,18 +142,18 @@ class Group:
 
     def __init__(self, name: str, local: bool, divert: bool) -> None:
         self._arguments = (name, local, divert)
-        self._entry: _Entry | None = None
+        self._visit: _GroupVisit | None = None
 
     @outside_graph
     def __enter__(self) -> Self:
         try:
-            if self._entry is not None and self._entry.is_open:
-                raise ValueError("this group object is already entered. Call group() again.")
-            self._entry = _Entry(*self._arguments)
+            if self._visit is not None and self._visit.is_open:
+                raise ValueError("this group object is already entered. LogCall group() again.")
+            self._visit = _GroupVisit(*self._arguments)
         except (TypeError, ValueError) as error:
             raise named(error, "group", self._arguments[0]) from None
         try:
-            self._entry.enter()
+            self._visit.enter()
             return self
         except BaseException:
             self._leave(failed=True)
@@ -177,15 +173,15 @@ class Group:
             raise
 
     def _leave(self, failed: bool) -> None:
-        if self._entry is not None:
-            self._entry.leave(failed)
+        if self._visit is not None:
+            self._visit.leave(failed)
 
     @outside_graph
     def compute(self) -> dict[str, Any]:
         """Wait until every rank has left the group, and return its values by their bare names."""
-        if self._entry is None:
+        if self._visit is None:
             raise RuntimeError("group(...).compute() needs the group to be entered: use `with`.")
-        return self._entry.compute()
+        return self._visit.compute()
 
 
 @contextlib.contextmanager

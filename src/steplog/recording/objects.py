@@ -12,18 +12,18 @@ import numpy as np
 
 from steplog import devices, meters
 from steplog.devices import Pending
-from steplog.merging.folder import Use
-from steplog.merging.specs import Kind
+from steplog.merging.protocol.specs import Kind
+from steplog.merging.reducer import Use
 from steplog.meters import BaseMeter
-from steplog.recording import replicas, scalars, timers, values
-from steplog.recording.books import Live
-from steplog.recording.names import named
-from steplog.recording.recorder import Call, active, declare, evaluated, skips
-from steplog.recording.scope import Scope
-from steplog.recording.stream import END, Later
-from steplog.recording.tracing import in_graph
+from steplog.recording import capture, replicas, scalars, timers
+from steplog.recording.compile.tracing import in_graph
+from steplog.recording.recorder import LogCall, active, declare, evaluated, skips
+from steplog.runtime.books import Live
+from steplog.runtime.names import named
+from steplog.runtime.scope import Scope
+from steplog.runtime.stream import END, Later
 
-_DISTRIBUTION = Call("log_distribution", Kind.DISTRIBUTION)
+_DISTRIBUTION = LogCall("log_distribution", Kind.DISTRIBUTION)
 
 
 def _queue(
@@ -93,15 +93,15 @@ def log_gathered(name: str, value: Any, reset: bool = True, priority: float = 10
     value = evaluated(value)
     needs: list[Pending] = []
     try:
-        copy = values.plain_snapshot(value, needs)
+        copy = capture.plain_snapshot(value, needs)
         scope = replicas.of_value(scope, value)
         codes = scope.codes(name, Kind.GATHER, None, reset, priority)
     except (TypeError, ValueError) as error:
         raise named(error, "log_gathered", name) from None
-    notices = scope.session.notices  # which knows the rank by the time that the worker calls
+    session = scope.session  # which knows the rank by the time that the worker calls
 
     def add(meter: Any) -> None:
-        meter.log(values.arrived(copy), notices.rank)
+        meter.log(capture.arrived(copy), session.rank)
 
     for code in codes:
         _queue(scope, name, code, needs, add)
@@ -140,7 +140,7 @@ def log_meter(
     force_log: bool = False,
     **kwargs: Any,
 ) -> None:
-    """Call `log(**kwargs)` on the meter that `meter_factory()` makes for each step and rank.
+    """LogCall `log(**kwargs)` on the meter that `meter_factory()` makes for each step and rank.
 
     Callable arguments are lazy, unless `force_log`. If any argument holds a torch or JAX array,
     the call is made later, on the worker, with a copy on the host.
@@ -198,7 +198,7 @@ def _codes(
     scope: Scope, name: str, fresh: BaseMeter, reset: bool, priority: float, kwargs: dict[str, Any]
 ) -> tuple[float, ...]:
     blueprint = ""
-    if not (isinstance(name, str) and name in scope.slots):
+    if not (isinstance(name, str) and name in scope.declared):
         blueprint = meters.to_json(meters.blueprint(fresh))
         _arguments(fresh, kwargs)
     meter_class = meters.class_name(type(fresh))
@@ -216,7 +216,7 @@ def _feed(
 ) -> None:
     session = scope.session
     needs: list[Pending] = []
-    kwargs = values.snapshot(kwargs, needs)
+    kwargs = capture.snapshot(kwargs, needs)
     codes = _codes(scope, name, fresh, reset, priority, kwargs)
     # Under the lock, so that a step cannot end, and the worker read the meter, during the call.
     with session.lock:
@@ -239,4 +239,4 @@ def _feed(
 
 
 def _log_later(kwargs: dict[str, Any], meter: BaseMeter) -> None:
-    meter.log(**values.arrived(kwargs))
+    meter.log(**capture.arrived(kwargs))

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from steplog import devices
+from steplog._base.notices import general
 from steplog.devices import Pending, autograd
-from steplog.merging.cells import LIMB, addend
-from steplog.merging.specs import Kind
-from steplog.recording import process, replicas, signals, values
-from steplog.recording import scope as scopes
-from steplog.recording.names import named
-from steplog.recording.notices import general
-from steplog.recording.scope import Scope, current, thread
-from steplog.recording.stream import NUMBERS, Awaited, Number, interleave
+from steplog.merging.kernels.cells import LIMB, addend
+from steplog.merging.protocol.specs import Kind
+from steplog.recording import capture, replicas
+from steplog.recording.compile.registry import shield
+from steplog.runtime import process
+from steplog.runtime import scope as scopes
+from steplog.runtime.names import named
+from steplog.runtime.scope import Scope, current, thread
+from steplog.runtime.shutdown import signals
+from steplog.runtime.stream import NUMBERS, Awaited, Number, interleave
 
 #: Kinds that stay true when lazy values are only sampled.
 _SAMPLED = frozenset({Kind.AVERAGE, Kind.EXPONENT, Kind.STD, Kind.LAST})
@@ -26,7 +30,7 @@ _SUMMED = frozenset({Kind.SUM, Kind.RATE})
 _MAX_SKIPPED = 4096
 
 
-class Call(NamedTuple):
+class LogCall(NamedTuple):
     """A `log_*` function, as error messages name it, and the kind of meter that it feeds."""
 
     function: str
@@ -41,12 +45,14 @@ def active(function: str) -> Scope | None:
         if autograd.on_engine_thread() and not scopes.main.stale:
             main: Scope = scopes.main  # which is waiting in backward(), perhaps inside a group
             return main
+    if thread.scope.stale:
+        shield()
     scope = current()
     if scope is None and signals.terminating:
         signals.stand_still()
     elif scope is None and process.forked_from_run:
         general.say(
-            f"forked {process.generation}",
+            f"forked {os.getpid()}",
             f"{function}() was called in a forked process, such as a DataLoader worker, and values "
             "logged there are not stored. Return them with the batch, and log them in the parent.",
         )
@@ -69,7 +75,7 @@ def skips(scope: Scope, name: str, reset: bool, again: Callable[[], None]) -> bo
 
 
 def record(
-    call: Call,
+    call: LogCall,
     name: str,
     value: Any,
     weight: Any,
@@ -124,7 +130,7 @@ def evaluated(value: Any) -> Any:
 
 
 def declare(
-    scope: Scope, call: Call, name: str, round: int | None, reset: bool, priority: float
+    scope: Scope, call: LogCall, name: str, round: int | None, reset: bool, priority: float
 ) -> tuple[float, ...]:
     """Return a name's codes; raise, naming the call, if the name means something else."""
     try:
@@ -135,7 +141,7 @@ def declare(
 
 def _record(
     scope: Scope,
-    call: Call,
+    call: LogCall,
     name: str,
     value: Any,
     weight: Any,
@@ -144,8 +150,8 @@ def _record(
     priority: float,
 ) -> None:
     try:
-        number = values.number(value)
-        weight = weight if weight is ONE else values.weight(weight)
+        number = capture.number(value)
+        weight = weight if weight is ONE else capture.weight(weight)
         if isinstance(number, Pending):
             scope = replicas.of_value(scope, value)
         codes = scope.codes(name, call.kind, round, reset, priority)
@@ -175,7 +181,7 @@ def append(
             scope.extend((code, number, weight))
 
 
-_LOG_DICT = Call("log_dict", Kind.AVERAGE)
+_LOG_DICT = LogCall("log_dict", Kind.AVERAGE)
 
 
 def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
@@ -210,7 +216,7 @@ def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
 def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
     name = next(iter(metrics))
     try:
-        captured = weight if weight is ONE else values.weight(weight)
+        captured = weight if weight is ONE else capture.weight(weight)
         if weight is not ONE and _record_familiar(scope, metrics, captured):
             return
         arrays = {name: value for name, value in metrics.items() if devices.is_array(value)}
@@ -222,7 +228,7 @@ def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
                     numbers[name] = devices.Derived(itemgetter(position), together)
         for name, value in metrics.items():
             if name not in numbers:
-                numbers[name] = values.number(value)
+                numbers[name] = capture.number(value)
         entries = []
         for name, value in metrics.items():
             own = replicas.of_value(scope, value) if name in arrays else scope

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 from steplog import devices, ranks
-from steplog.recording import scope as scopes
-from steplog.recording.scope import Replicas, Scope, thread
-from steplog.recording.tracing import as_block_in_graph
+from steplog.recording.compile.tracing import as_block_in_graph
+from steplog.runtime import scope as scopes
+from steplog.runtime.scope import Replicas, Scope, thread
 
 
 @lru_cache(maxsize=256)
@@ -25,7 +25,7 @@ def _within(outer: Replicas, members: tuple[int, ...]) -> Replicas:
 def of_value(scope: Scope, value: Any) -> Scope:
     """Return the scope for a value that may itself know that other ranks hold it: a DTensor."""
     members = devices.holders(value)
-    if members is None or scope.session.local:
+    if members is None or scope.session.plan.local:
         return scope
     return scope.replicated(_within(scope.replicas, members))
 

@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from steplog import devices, ranks, store
-from steplog.loggers import Callback, Logger, ProgressLogger, share_terminal
-from steplog.merging import checkpoint
-from steplog.merging.messages import Answer, Topic
-from steplog.recording import engine, extensions, process, scope, signals, values, writes
-from steplog.recording.config import as_config, stored_config
-from steplog.recording.ending import Ending
-from steplog.recording.late_ranks import LateRanks
-from steplog.recording.leader import Leader
-from steplog.recording.notices import general
-from steplog.recording.session import Session
-from steplog.recording.sink import Sink
-from steplog.recording.stream import END
-from steplog.recording.texts import Texts
-from steplog.recording.tracing import outside_graph
-from steplog.recording.waiting import FOLDER_TOKEN
+from steplog import devices, ranks
+from steplog._base.notices import general
+from steplog._base.settings import DEFAULT
+from steplog.health import monitor_of
+from steplog.loggers import Callback, ProgressLogger
+from steplog.merging.ledger import checkpoint
+from steplog.merging.protocol.messages import Answer, Topic
+from steplog.recording import capture, writes
+from steplog.recording.compile.registry import shield
+from steplog.recording.compile.tracing import outside_graph
+from steplog.recording.config import as_config, masked
+from steplog.runtime import process, scope
+from steplog.runtime.plan import Config, Plan, Target
+from steplog.runtime.session import Session
+from steplog.runtime.shutdown import signals
+from steplog.runtime.shutdown.closing import Closer
+from steplog.runtime.stream import END
+from steplog.runtime.texts import RunLines, Texts
+from steplog.runtime.waiting import FOLDER_TOKEN
+from steplog.runtime.worker.leader import Leader
+from steplog.runtime.worker.thread import worker
+from steplog.store.format.paths import check_run_dir, new_run_dir
+from steplog.text import router
 
 _MAX_STEP = 2**53 - 1
 #: Stands for `math.inf`, which the threading module's waits refuse.
@@ -73,6 +79,9 @@ class Run:
         health: Store `system/` series, and report NaNs, stalls and stragglers.
     """
 
+    #: Tests set others, in a subclass.
+    _settings = DEFAULT
+
     def __init__(
         self,
         dir: str | os.PathLike[str] | None = None,
@@ -97,93 +106,49 @@ class Run:
             raise ValueError(f"Run: timeout must be a positive number of seconds, got {timeout!r}.")
         if not local:
             ranks.get_rank()  # A launcher's malformed setting must raise before the run is current.
-        self._session = Session(
-            is_run=True,
-            local=bool(local),
-            log_every=_whole("Run", "log_every", log_every, 1),
-            timeout=float(min(timeout, _MAX_TIMEOUT)),
-        )
-        if health and extensions.health is not None:
-            self._session.extension_factories.append(extensions.health)
-        self._name, self._append = name, append
-        self._config = stored_config(config, "Run", self._session)
-        #: When `update_config` last set each key.
-        self._updated: dict[str, float] = {}
-        self._callbacks = _callbacks(loggers)
+        log_every, callbacks = _whole("Run", "log_every", log_every, 1), _callbacks(loggers)
+        folder = new_run_dir(os.environ.get("STEPLOG_DIR") or "runs", name) if dir is None else dir
+        check_run_dir(folder)
+        self._dir, self._folder_made = Path(os.path.abspath(os.path.expanduser(folder))), False
+        if mirror is not None:
+            from steplog.store.mirror.remote import check_mirror_url
 
-        self._chosen, self._folder_made = dir is None, False
-        if dir is None:
-            dir = store.new_run_dir(os.environ.get("STEPLOG_DIR") or "runs", name)
-        store.check_run_dir(dir)
-        self._dir = Path(os.path.abspath(os.path.expanduser(dir)))
-        self._mirror = None if mirror is None else store.check_mirror_url(mirror, self._dir)
-        self._ending = Ending(self._session, os.path.realpath(self._dir), self._finalize)
-        self._session.extension_factories.append(
-            functools.partial(Texts, folder=self._dir, chosen=self._chosen)
-        )
-        self._session.extension_factories.append(LateRanks)
+            mirror = check_mirror_url(mirror, self._dir)
+        self._target = Target(self._dir, dir is None, name, mirror, append, callbacks, self)
+        timeout = float(min(timeout, _MAX_TIMEOUT))
+        plan = Plan(self._target, bool(local), log_every, timeout, self._settings)
+        self._session = Session(plan, [monitor_of, Texts] if health else [Texts])
+        #: The masked keys that have been named.
+        self._masked: set[str] = set()
+        self._crowded = 3 * plan.settings.max_entries
+        self._configure(config, "Run")
+
+        self._closer = Closer(self._session)
         try:
+            router.add_sink(RunLines(self._session))
             self._make_current()
-            self._session.start(self._on_bound)
-            signals.watch(self._ending)
+            self._session.start()
+            signals.watch(self._closer)
         except BaseException as error:  # Nobody gets the run, so nobody else could close it.
-            self._ending.close(error)
+            self._closer.close(error)
             raise
 
     def _make_current(self) -> None:
+        shield()
         scope.open_run(self._session)
 
-    def _on_bound(self, rank: int, world_size: int) -> tuple[Sink | None, Callable[[], None]]:
-        """Return this rank's sink, and what to do once the session is ready for use."""
-        if rank:
-            self._callbacks = []
-            return None, self._share_terminal
-        warn = self._session.notices.tell
-        mirror = store.Mirror(self._mirror, self._dir, warn) if self._mirror else None
+    def _configure(self, config: Any, call: str, *, overrides: bool = False) -> None:
+        """Add top-level keys. Only with `overrides` do they change another attempt's config."""
+        session, changes = self._session, as_config(config, call)
+        values, keys = masked(changes, call, session.config.values)
+        times = dict.fromkeys(changes if overrides else (), time.time())
+        session.configure(Config(values, session.config.updated | times))
+        new = [key for key in keys if key not in self._masked]
+        if new and (session.plan.local or not ranks.get_rank()):
+            from steplog._base.secrets import describe_masking
 
-        last: store.Writer | None = None
-
-        def new_writer(after: threading.Event | None) -> store.Writer:
-            nonlocal last
-            last = store.Writer(
-                self._dir,
-                name=self._name,
-                config=self._config,
-                rank_count=leader.world_size if (leader := self._session.engine) else world_size,
-                append=self._append,
-                after=after,
-                warn=warn,
-                taken=mirror.last_number if mirror else None,
-                updated=self._updated,
-                side=last is not None and last.is_side_job,  # A rollback does not change the role.
-            )
-            return last
-
-        loggers = [callback for callback in self._callbacks if isinstance(callback, Logger)]
-        announce = str(self._dir) if self._chosen else None
-        sink = Sink(new_writer, loggers, warn, announce, mirror, append=self._append)
-        return sink, lambda: self._set_up_loggers(sink)
-
-    def _set_up_loggers(self, sink: Sink) -> None:
-        try:
-            self._call_hook("setup", self._callbacks)
-        finally:
-            sink.loggers_ready.set()
-
-    def _share_terminal(self) -> None:
-        undo = share_terminal()
-        # After a failure this rank has yet to print its traceback, beside rank 0's display.
-        self._ending.undo.append(lambda: None if self._session.hurried else undo())
-
-    def _call_hook(self, hook: str, callbacks: list[Callback]) -> None:
-        for callback in callbacks:
-            try:
-                getattr(callback, hook)(self)
-            except Exception as error:
-                self._session.notices.tell(
-                    f"{type(callback).__name__}.{hook} raised {error!r}, so it may miss rows. The "
-                    "store and other loggers are not affected."
-                )
+            self._masked.update(new)
+            session.notices.tell(describe_masking(new))
 
     @property
     def global_step(self) -> int:
@@ -202,13 +167,13 @@ class Run:
     def model_dir(self) -> Path:
         """The run's folder. If rank 0 chose it, other ranks wait for it the first time."""
         session = self._session
-        if not self._chosen or not session.bind().rank:
+        if not self._target.chosen or not session.bind().rank:
             return self._made(self._dir)
         if session.waiters.folder is None:
             waiter = session.waiters.expect(FOLDER_TOKEN)
-            process.worker.wake()
+            worker.wake()
             if session.waiters.folder is None:
-                session.wait("run.model_dir", FOLDER_TOKEN, waiter)
+                session.answer("run.model_dir", FOLDER_TOKEN, waiter)
             session.waiters.abandon(FOLDER_TOKEN)
         return self._made(Path(str(session.waiters.folder)))
 
@@ -223,14 +188,14 @@ class Run:
     @property
     def latest(self) -> dict[str, Any]:
         """The values stored at the newest step. Never waits; empty on ranks other than 0."""
-        sink = self._session.sink
-        return dict(sink.latest) if sink is not None else {}
+        outlet = self._session.outlet
+        return dict(outlet.latest) if outlet is not None else {}
 
     def _usable(self, call: str) -> bool:
         """Raise if the run is closed; say whether this process may use it."""
         if self._session.inherited:
             general.say(
-                f"forked {process.generation}",
+                f"forked {os.getpid()}",
                 f"{call} was called in a forked process, where it does nothing: the run belongs to "
                 "the parent.",
             )
@@ -250,7 +215,7 @@ class Run:
             if not self._usable("run.step()"):
                 return
             if not session.stepped or signals.stale:
-                signals.watch(self._ending)  # A handler may have been set meanwhile.
+                signals.watch(self._closer)  # A handler may have been set meanwhile.
             session.before_step(to or session.step + 1)
         if devices.unshipped:
             session.ship()
@@ -263,7 +228,7 @@ class Run:
                 mark = (-step, now, clock)
                 session.step, session.serial, stream.entries[END] = step, session.serial + 1, mark
         # After the mark: a step that returns must stand before the `Closed` of a termination.
-        if stream.busy_since or stream.abandoned or len(stream.entries) > 3 * engine.MAX_ENTRIES:
+        if stream.busy_since or stream.abandoned or len(stream.entries) > self._crowded:
             (session.engine or session.bind()).make_room()
         if signals.terminating:
             signals.stand_still()
@@ -292,27 +257,20 @@ class Run:
     def update_config(self, mapping: Any) -> None:
         """Add or replace top-level keys of the stored config. Rank 0's calls count."""
         if self._usable("run.update_config()"):
-            changes = as_config(mapping, "run.update_config()")
-            self._configure(changes, dict.fromkeys(changes, time.time()))
-
-    def _configure(self, changes: dict[str, Any], times: dict[str, float] | None = None) -> None:
-        """Add to `config=`, which without `times` leaves another attempt's config alone."""
-        self._config = stored_config(changes, "run.update_config()", self._session, self._config)
-        self._updated = self._updated | (times or {})
-        self._session.to_sink(lambda sink: sink.writer.set_config(self._config, self._updated))
+            self._configure(mapping, "run.update_config()", overrides=True)
 
     def _ask(self, call: str, topic: Topic) -> Answer:
         session = self._session
         if session.inherited:
-            raise RuntimeError(f"{call} was called in a forked process. Call it in the parent.")
+            raise RuntimeError(f"{call} was called in a forked process. LogCall it in the parent.")
         if not session.closed:
-            return session.wait(call, *session.request(topic))
+            return session.answer(call, *session.request(topic))
         signals.stand_still()
         if isinstance(session.engine, Leader) and session.engine.done.is_set():
             return session.engine.ledger.timeline.answer(topic)
-        if session.final is None or session.final.error:
+        if (final := self._closer.final) is None or final.error:
             raise RuntimeError(f"{call}: the run did not close cleanly. Read it with open_run().")
-        return session.final
+        return final
 
     @outside_graph
     def compute(self) -> dict[str, Any]:
@@ -320,7 +278,7 @@ class Run:
 
         Waits until every rank has finished them. Any subset of ranks may call it.
         """
-        return values.computed(self._ask("run.compute()", "compute").values)
+        return capture.computed(self._ask("run.compute()", "compute").values)
 
     @outside_graph
     def state_dict(self) -> dict[str, Any]:
@@ -356,15 +314,12 @@ class Run:
         """Wait until the rows up to this rank's step are on disk, and given to the loggers."""
         if not self._session.closed:
             self._ask("run.flush()", "flush")
-        elif not self._session.inherited and (sink := self._session.sink) and (loss := sink.loss()):
+        elif not self._session.inherited and (out := self._session.outlet) and (loss := out.loss()):
             raise RuntimeError(f"run.flush(): {loss}.")
 
     def close(self) -> None:
         """Store what is left and end the attempt. Safe to repeat; also happens at exit."""
-        self._ending.close(None)
-
-    def _finalize(self, busy: list[Logger]) -> None:
-        self._call_hook("finalize", [each for each in self._callbacks if each not in busy])
+        self._closer.close(None)
 
     def __enter__(self) -> Self:
         return self
@@ -375,7 +330,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._ending.close(error)
+        self._closer.close(error)
 
     def __repr__(self) -> str:
         return f"Run({str(self._dir)!r}, global_step={self.global_step})"

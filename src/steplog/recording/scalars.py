@@ -10,22 +10,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from steplog.devices import autograd
-from steplog.merging.specs import Kind
+from steplog.merging.protocol.specs import Kind
 from steplog.meters import DelayedScalar
-from steplog.recording import scope as scopes
-from steplog.recording.recorder import ONE, Call, record, record_dict
-from steplog.recording.stream import NUMBERS
-from steplog.recording.tracing import in_graph
+from steplog.recording.compile.tracing import in_graph
+from steplog.recording.recorder import ONE, LogCall, record, record_dict
+from steplog.runtime import scope as scopes
+from steplog.runtime.stream import NUMBERS
 
-_AVERAGED = Call("log_averaged", Kind.AVERAGE)
-_EXPONENT = Call("log_averaged_exponent", Kind.EXPONENT)
-_STD = Call("log_std", Kind.STD)
-_SUMMED = Call("log_summed", Kind.SUM)
-_MAX = Call("log_max", Kind.MAX)
-_MIN = Call("log_min", Kind.MIN)
-_LAST = Call("log_last", Kind.LAST)
-_NORM = Call("log_sharded_norm", Kind.NORM)
-_RATE = Call("log_rate", Kind.RATE)
+_AVERAGED = LogCall("log_averaged", Kind.AVERAGE)
+_EXPONENT = LogCall("log_averaged_exponent", Kind.EXPONENT)
+_STD = LogCall("log_std", Kind.STD)
+_SUMMED = LogCall("log_summed", Kind.SUM)
+_MAX = LogCall("log_max", Kind.MAX)
+_MIN = LogCall("log_min", Kind.MIN)
+_LAST = LogCall("log_last", Kind.LAST)
+_NORM = LogCall("log_sharded_norm", Kind.NORM)
+_RATE = LogCall("log_rate", Kind.RATE)
 
 
 @in_graph
@@ -155,5 +155,5 @@ def log_rate(
 
 @in_graph
 def log_dict(metrics: Mapping[str, DelayedScalar], weight: DelayedScalar = ONE) -> None:
-    """Call `log_averaged` for each item, with one device copy for all."""
+    """LogCall `log_averaged` for each item, with one device copy for all."""
     record_dict(metrics, weight)

@@ -8,15 +8,15 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from steplog import devices
-from steplog.merging.specs import Kind
-from steplog.recording.names import named
-from steplog.recording.recorder import ONE, Call, active, append, declare
-from steplog.recording.tracing import in_graph, outside_graph
+from steplog.merging.protocol.specs import Kind
+from steplog.recording.compile.tracing import in_graph, outside_graph
+from steplog.recording.recorder import ONE, LogCall, active, append, declare
+from steplog.runtime.names import named
 
-_START = Call("log_event_start", Kind.STOPWATCH)
-_END = Call("log_event_end", Kind.STOPWATCH)
-_OCCURRENCE = Call("log_event_occurence", Kind.FREQUENCY)
-_TIMED = Call("timed", Kind.STOPWATCH)
+_START = LogCall("log_event_start", Kind.STOPWATCH)
+_END = LogCall("log_event_end", Kind.STOPWATCH)
+_OCCURRENCE = LogCall("log_event_occurence", Kind.FREQUENCY)
+_TIMED = LogCall("timed", Kind.STOPWATCH)
 
 
 class NeverStartedError(AssertionError, ValueError):
@@ -44,7 +44,7 @@ def log_event_end(
     timers = scope.books[-1].timers
     if isinstance(name, str) and name not in timers:
         error = NeverStartedError(
-            "Stopwatch was never started. Call log_event_start first, in the same run or group."
+            "Stopwatch was never started. LogCall log_event_start first, in the same run or group."
         )
         raise named(error, _END.function, name)
     codes = declare(scope, _END, name, round, reset, priority)

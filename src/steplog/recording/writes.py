@@ -2,66 +2,33 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from steplog.devices import Pending
-from steplog.merging.messages import Write
-from steplog.merging.rows import MAX_TEXT
-from steplog.recording import values
-from steplog.recording.names import check_name, named
-from steplog.recording.session import Session
-from steplog.recording.stream import Later
-from steplog.store import Histogram, Image
-from steplog.store.schema import encodable
+from steplog.merging.protocol.messages import Write
+from steplog.recording import capture
+from steplog.runtime.names import check_name, named
+from steplog.runtime.session import Session
+from steplog.runtime.stream import Later
+from steplog.values import CLASSES, type_of
 
 _SOURCE = "run.write()"
-MAX_BINS = 100_000  # `log_distribution` gives at most 65,536.
-_MAX_COUNT = 2**63 - 1
-
-
-def _text(text: str, what: str) -> str:
-    if len(text) > MAX_TEXT:
-        raise ValueError(
-            f"{what} may have {MAX_TEXT:,} characters, and this has {len(text):,}. Shorten it, or "
-            "save it as a file in run.model_dir."
-        )
-    return encodable(text)
-
-
-def _image(image: Image) -> Image:
-    image = copy.copy(image)  # The pixels never change, but the caption may.
-    if image.caption is not None:
-        image.caption = _text(str(image.caption), "a caption")
-    return image
-
-
-def _histogram(histogram: Histogram) -> Histogram:
-    if len(histogram.counts) > MAX_BINS:
-        raise ValueError(
-            f"a histogram may have {MAX_BINS:,} bins, and this has {len(histogram.counts):,}. Use "
-            "fewer, or pass the values to log_distribution."
-        )
-    if max((histogram.nonfinite, *histogram.counts)) > _MAX_COUNT:
-        raise ValueError("a histogram's counts must be below 2**63. Scale them down.")
-    return histogram
 
 
 def _captured(value: Any) -> tuple[str, Any]:
     """Return what sort of series the value belongs in, and a copy of it."""
-    if isinstance(value, str):
-        return "text", _text(value, "a text")
-    if isinstance(value, Image):
-        return "an image", _image(value)
-    if isinstance(value, Histogram):
-        return "a histogram", _histogram(value)
+    if (kind := type_of(value)) is not None:
+        return kind.noun, kind.capture(value)
     try:
-        return "a number", values.number(value)
+        return "a number", capture.number(value)
     except TypeError as error:
         got = str(error).partition(". ")[0].removeprefix("expected a scalar, ")
-        raise TypeError(f"expected a number, str, Image or Histogram, {got}. Convert it.") from None
+        *most, last = (each.__name__ for each in CLASSES)
+        raise TypeError(
+            f"expected a number, {', '.join(most)} or {last}, {got}. Convert it."
+        ) from None
 
 
 def _finished(value: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from steplog.runners import continuations
 from steplog.runners.checks import positive
 from steplog.runners.common import Postprocess, Runner, mean_probability, widened
 from steplog.runners.executors import BaseRunner, NextExecute
+from steplog.runners.generation import continuations
+from steplog.runners.generation.searches import Beam, Greedy, Move, Search
 from steplog.runners.parts import Context, GenericModelPart, value
-from steplog.runners.searches import Beam, Greedy, Move, Search
 
 #: Settings by which `generate` changes a model's scores, with the values that change nothing.
 _UNAPPLIED = {

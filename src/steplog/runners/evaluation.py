@@ -14,22 +14,24 @@ import torch
 import torch.distributed as dist
 
 from steplog import ranks
-from steplog.recording import scope, writes
+from steplog.recording import writes
 from steplog.recording.groups import discarding, group
 from steplog.recording.scalars import log_last
-from steplog.runners import randomness, untouched
-from steplog.runners.batches import Turns
+from steplog.runners import randomness
 from steplog.runners.checks import positive
-from steplog.runners.collation import Batch, Collator, to_device
+from steplog.runners.data.batches import Turns
+from steplog.runners.data.collation import Batch, Collator, to_device
 from steplog.runners.executors import BaseRunner
-from steplog.runners.gathering import Done, Gathering
 from steplog.runners.models import device_of, pad_token_of, unbound
 from steplog.runners.parts import reachable
-from steplog.runners.progress import Progress
+from steplog.runners.passes import untouched
+from steplog.runners.passes.gathering import Done, Gathering
+from steplog.runners.passes.progress import Progress
+from steplog.runners.passes.scores import score
 from steplog.runners.results import concatenate, detached, reduce_execution_results
 from steplog.runners.rounds import execute
-from steplog.runners.scores import score
-from steplog.store import Image
+from steplog.runtime import scope
+from steplog.values import Image
 
 
 @dataclass
@@ -246,6 +248,6 @@ def _store(evaluation: Evaluation) -> None:
         else:
             others[name] = figure
     current = scope.current()
-    if others and current is not None and current.session.is_run:
+    if others and current is not None and current.session.plan.target is not None:
         named = {current.books[0].prefix + name: figure for name, figure in others.items()}
         writes.write(current.session, named, current.session.step, "evaluate")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from steplog.meters import AverageMeter, DistributionMeter
-from steplog.store import Histogram
+from steplog.values import Histogram
 
 
 @dataclass

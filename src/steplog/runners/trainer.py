@@ -14,16 +14,19 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from steplog.loggers import Callback, Logger, ProgressLogger
+from steplog.recording import hosting
 from steplog.recording.run import Run
-from steplog.runners import checkpoints, randomness, untouched
+from steplog.runners import randomness
 from steplog.runners.checks import positive
-from steplog.runners.collation import Collator
+from steplog.runners.data.collation import Collator
+from steplog.runners.data.feeding import Feeding
 from steplog.runners.evaluation import Evaluation, check_runners, evaluate
 from steplog.runners.executors import BaseRunner
-from steplog.runners.feeding import Feeding
 from steplog.runners.models import ddp_of, device_of, pad_token_of
+from steplog.runners.passes import untouched
 from steplog.runners.rounds import execute
-from steplog.runners.updates import Updater
+from steplog.runners.training import checkpoints
+from steplog.runners.training.updates import Updater
 
 #: How many trainers each run has had. Each has checkpoints of its own.
 _trainers: WeakKeyDictionary[Run, int] = WeakKeyDictionary()
@@ -81,7 +84,7 @@ class Trainer(Updater):
                     f"Trainer: callbacks must be Callback instances, got {each!r:.60}. A logger "
                     "goes to Run(loggers=[...]), where it gets the rows too."
                 )
-        self._local = run._session.local or not (dist.is_available() and dist.is_initialized())
+        self._local = hosting.is_local(run) or not (dist.is_available() and dist.is_initialized())
         self._rank, size = (0, 1) if self._local else (dist.get_rank(), dist.get_world_size())
         wrappers = untouched.sharded_modules(model) if ddp_of(model) is None else [model]
         averaged = [each for wrapper in wrappers for each in wrapper.parameters()]
@@ -100,7 +103,7 @@ class Trainer(Updater):
         self._folder = "checkpoints" if number == 1 else f"checkpoints-{number}"
         for each in self._callbacks:
             each.setup(self)
-            run._ending.undo.insert(0, lambda each=each: self._guarded(each, "finalize"))  # type: ignore[misc]
+            hosting.finalize_at_close(run, each, self)
 
     @property
     def model_dir(self) -> Path:
@@ -215,24 +218,15 @@ class Trainer(Updater):
         lines.add(result.losses[0], result.weight, batch_size)
 
     def _hook(self, hook: str, *arguments: Any) -> None:
-        for logger in () if self._rank else self.run._callbacks:
-            self._guarded(logger, hook, *arguments)
+        hosting.call_loggers(self.run, hook, self, *arguments)
         for callback in self._callbacks:
             getattr(callback, hook)(self, *arguments)
 
-    def _guarded(self, callback: Callback, hook: str, *arguments: Any) -> None:
-        try:
-            getattr(callback, hook)(self, *arguments)
-        except Exception as error:
-            who = f"{type(callback).__name__}.{hook}"
-            self._warn(who, f"{who} raised {error!r}, so what it does may be missing.")
-
     def _warn(self, cause: str, message: str) -> None:
-        self.run._session.notices.say(cause, message)
+        hosting.warn(self.run, cause, message)
 
     def _progress(self) -> list[ProgressLogger]:
-        loggers = () if self._rank else self.run._callbacks
-        return [each for each in loggers if isinstance(each, ProgressLogger)]
+        return [each for each in hosting.callbacks(self.run) if isinstance(each, ProgressLogger)]
 
     def _improves(self, evaluation: Evaluation, goal: tuple[str, int] | None) -> bool:
         if goal is None:

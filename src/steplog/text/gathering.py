@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from steplog.text.lines import Line
 
-HOLD = 2.0
 MAX_HELD = 1000
 
 
@@ -21,8 +20,8 @@ class Gathered:
 class Gathering:
     """A rank's second copy of a warning joins the other ranks' second copies, and so on."""
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self, world_size: int, hold: float) -> None:
+        self._world_size, self._hold = world_size, hold
         self._held: dict[tuple[str, int, str], list[Gathered]] = {}
         self._size = 0
 
@@ -44,7 +43,7 @@ class Gathering:
         for key, copies in list(self._held.items()):
             while copies and (
                 len(copies[0].ranks) == self._world_size
-                or now - copies[0].since >= HOLD
+                or now - copies[0].since >= self._hold
                 or self._size > keep
             ):
                 due.append(copies.pop(0))

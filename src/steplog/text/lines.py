@@ -10,6 +10,8 @@ import re
 from datetime import datetime, tzinfo
 from typing import NamedTuple
 
+from steplog._base.escaping import encodable
+
 MAX_CHARACTERS = 32_768
 
 _STYLES = re.compile(r"\x1b\[[0-9;]*m")
@@ -41,7 +43,7 @@ def fit(message: str) -> str:
         half = MAX_CHARACTERS // 2
         note = f"[... {excess:,} characters cut: the limit is {MAX_CHARACTERS:,} ...]"
         message = f"{message[:half]} {note} {message[-half:]}"
-    return message.encode(errors="backslashreplace").decode()
+    return encodable(message)
 
 
 def from_record(record: logging.LogRecord) -> Line:

@@ -14,6 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from steplog._base.escaping import encodable
+from steplog._base.process import at_fork
+
 _PATIENCE = 1.0
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -37,10 +40,7 @@ class _Turn:
 
 
 _turn = _Turn()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_turn.take, after_in_parent=_turn.give_back, after_in_child=_turn.start_afresh
-    )
+at_fork(before=_turn.take, after_in_parent=_turn.give_back, after_in_child=_turn.start_afresh)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -73,7 +73,7 @@ def _write(stream: TextIO, text: str) -> None:
             stream.write(text)
         except UnicodeEncodeError as error:
             encoding = getattr(stream, "encoding", None) or error.encoding
-            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.write(encodable(text, encoding))
     except RuntimeError:  # A signal handler has interrupted a write to this stream.
         os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
     with contextlib.suppress(RuntimeError):  # Likewise; the text goes out with the next flush.

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from datetime import tzinfo
 from typing import Protocol
 
@@ -23,8 +23,15 @@ from steplog.text.repeats import Repeats
 _NOTICE_PREFIX = re.compile(r"\Asteplog( \(rank \d+\))?: ")
 
 
-class Sink(Protocol):
-    """The open run. Any thread may call it, also from a signal handler."""
+class LineSink(Protocol):
+    """A run. Any thread may call it, also from a signal handler."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it is this thread's run."""
 
     @property
     def local(self) -> bool:
@@ -36,10 +43,24 @@ class Sink(Protocol):
         """Take a warning, to be shown and stored once for all ranks; or say no."""
 
 
-#: Set by whoever has runs.
-find_sink: Callable[[], Sink | None] = lambda: None  # noqa: E731
+_sinks: list[LineSink] = []
 #: Of the configuration in force.
 current: Router | None = None
+
+
+def add_sink(sink: LineSink) -> None:
+    """Send lines to a run, for as long as it is open."""
+    find_sink()  # which forgets those that have closed
+    _sinks.append(sink)
+
+
+def find_sink() -> LineSink | None:
+    """Return this thread's run, or else the newest."""
+    for closed in [sink for sink in _sinks if not sink.is_open]:
+        with contextlib.suppress(ValueError):
+            _sinks.remove(closed)
+    sinks = _sinks[::-1]
+    return next((s for s in sinks if len(sinks) == 1 or s.is_current), sinks[0] if sinks else None)
 
 
 def place() -> tuple[int, str]:
@@ -98,7 +119,7 @@ class Router:
             self._send(count, find_sink())
         return passes
 
-    def _send(self, line: Line, sink: Sink | None) -> None:
+    def _send(self, line: Line, sink: LineSink | None) -> None:
         if sink is not None:
             if logging.WARNING <= line.level < logging.ERROR and sink.gather(line):
                 return

@@ -92,9 +92,9 @@ from collections.abc import Callable
 from itertools import chain, repeat
 from typing import Any
 
-from steplog.store.reader import Views, _points
-from steplog.store.schema import spelled
-from steplog.store.series import Points
+from steplog.store.format.schema import spelled
+from steplog.store.read.reader import Views, _points
+from steplog.store.read.series import Points
 from steplog.viewer import lines, logs, media
 from steplog.viewer.catalog import Catalog
 from steplog.viewer.entries import Entry, explain

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from steplog.store.schema import encodable
+from steplog._base.escaping import encodable
 from steplog.viewer.api import Api
 from steplog.viewer.catalog import Catalog
 from steplog.viewer.entries import explain

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from steplog.store.schema import PROVISIONAL
-from steplog.store.series import Points
+from steplog.store.format.schema import PROVISIONAL
+from steplog.store.read.series import Points
 
 Column = np.ndarray
 

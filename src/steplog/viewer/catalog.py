@@ -15,8 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from steplog.store.files import Folder, open_folder, without_password
-from steplog.store.schema import attempts_in
+from steplog._base.escaping import encodable
+from steplog.store.format.files import Folder, open_folder, without_password
+from steplog.store.format.schema import attempts_in
 from steplog.viewer.entries import Entry, Stored, explain
 from steplog.viewer.fence import Fence, FencedFolder
 from steplog.viewer.foreign import Foreign, Scratch, sources_below
@@ -91,7 +92,7 @@ class Catalog:
             for found in self._below(root, seen):
                 below = found.where.removeprefix(str(root)).strip("/" + os.sep).replace(os.sep, "/")
                 parts = (label, below) if len(self._roots) > 1 or not below else (below,)
-                id = "/".join(filter(None, parts)).encode("utf-8", "backslashreplace").decode()
+                id = encodable("/".join(filter(None, parts)))
                 if id in entries:
                     id += f" ({zlib.crc32(ascii(found.place).encode()):08x})"
                 entry = entries[id] = old.get(found.place, found)

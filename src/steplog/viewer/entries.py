@@ -8,8 +8,8 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-from steplog.store.files import Folder, without_password
-from steplog.store.schema import MANIFEST, attempts_in, decode_manifest
+from steplog.store.format.files import Folder, without_password
+from steplog.store.format.schema import MANIFEST, attempts_in, decode_manifest
 from steplog.viewer import lines
 from steplog.viewer.reading import Reader
 

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 
-from steplog.store.files import Folder, LocalFolder, is_folder
+from steplog.store.format.files import Folder, LocalFolder, is_folder
 
 
 class Fence:

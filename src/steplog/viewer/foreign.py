@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from steplog.store.files import LocalFolder
+from steplog.store.format.files import LocalFolder
 from steplog.viewer.entries import Entry, explain
 from steplog.viewer.fence import Fence
 from steplog.viewer.reading import Reader

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from steplog.store.reader import Views
-from steplog.store.schema import spell
+from steplog._base.escaping import spell
+from steplog.store.read.reader import Views
 from steplog.viewer.buckets import Buckets, Column, shift_for
 from steplog.viewer.track import LOWEST, Track
 

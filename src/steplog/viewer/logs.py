@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from steplog.store.attempt import Attempt
-from steplog.store.reader import _level_number
-from steplog.store.schema import LOGS, LogRecord, stream_in
+from steplog.store.format.schema import LOGS, LogRecord, stream_in
+from steplog.store.read.attempt import Attempt
+from steplog.store.read.reader import _level_number
 from steplog.viewer.reading import Reader
 
 BLOCK_BYTES = 2**16

@@ -9,10 +9,12 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from steplog.store.histogram import Histogram
-from steplog.store.parts import Deferred, type_of
-from steplog.store.schema import HistogramRecord, ImageRecord, spell
-from steplog.store.series import Points
+from steplog._base.escaping import spell
+from steplog.store.read.parts import Deferred, type_name
+from steplog.store.read.series import Points
+from steplog.values import Histogram
+from steplog.values.histogram import HistogramRecord
+from steplog.values.image import ImageRecord
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _TEXT_CHARACTERS = 2**23  # In one answer.
@@ -55,7 +57,7 @@ def items(points: Points, limit: int, run: str) -> dict[str, Any]:
     count, picked = _spread(points, ("image", "text"), limit)
     listed, room = [], _TEXT_CHARACTERS // max(1, min(count, limit))
     for step, time, value in picked:
-        item: dict[str, Any] = {"step": step, "time": time, "type": type_of(value)}
+        item: dict[str, Any] = {"step": step, "time": time, "type": type_name(value)}
         if isinstance(value, Deferred) and isinstance(record := value.record, ImageRecord):
             attempt = os.path.basename(str(value.folder))
             # The time keeps a browser from showing the picture of a run that was replaced.
@@ -73,7 +75,7 @@ def _spread(
     points: Points, types: tuple[str, ...], limit: int
 ) -> tuple[int, Iterator[tuple[int, float, Any]]]:
     others = np.flatnonzero(points.is_other())
-    at = others[np.array([type_of(value) in types for value in points.others[others]], bool)]
+    at = others[np.array([type_name(value) in types for value in points.others[others]], bool)]
     count = len(at)
     if count > limit:
         at = at[np.unique(np.linspace(count - 1, 0, limit).round().astype(np.intp))]

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from steplog.store import health, roles
-from steplog.store.attempt import Attempt
-from steplog.store.cache import Slot
-from steplog.store.crashes import Crashes
-from steplog.store.files import Folder
-from steplog.store.hiding import Horizon
-from steplog.store.overview import overview
-from steplog.store.reader import RunReader, Views, _again_if_moved, _visible_names
-from steplog.store.schema import leaves, spelled
+from steplog.analysis import health
+from steplog.store.format import roles
+from steplog.store.format.crashes import Crashes
+from steplog.store.format.files import Folder
+from steplog.store.format.hiding import Horizon
+from steplog.store.format.schema import leaves, spelled
+from steplog.store.read.attempt import Attempt
+from steplog.store.read.cache import Slot
+from steplog.store.read.overview import overview
+from steplog.store.read.reader import RunReader, Views, _again_if_moved, _visible_names
 from steplog.viewer import lines
 from steplog.viewer.track import Track
 

@@ -90,7 +90,7 @@ def _catalog(paths: Paths) -> Catalog:
 
 def _warm_up() -> None:
     """While the browser loads the page."""
-    from steplog.store.sealing import import_pyarrow
+    from steplog.store.write.sealing import import_pyarrow
 
     import_pyarrow()
 

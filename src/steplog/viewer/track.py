@@ -13,11 +13,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from steplog.store.attempt import Attempt
-from steplog.store.hiding import Horizon
-from steplog.store.reader import Views, _points
-from steplog.store.schema import PROVISIONAL
-from steplog.store.series import Points
+from steplog.store.format.hiding import Horizon
+from steplog.store.format.schema import PROVISIONAL
+from steplog.store.read.attempt import Attempt
+from steplog.store.read.reader import Views, _points
+from steplog.store.read.series import Points
 from steplog.viewer.buckets import Buckets, shift_for
 
 LOWEST = -(2**63)

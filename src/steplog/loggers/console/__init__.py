@@ -1,0 +1,1 @@
+"""The progress display, on a terminal or as plain lines."""

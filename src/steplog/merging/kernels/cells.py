@@ -1,0 +1,192 @@
+"""The built-in statistics as columns of numbers, so that NumPy merges many at once.
+
+A *cell* is the state of one meter over some span of steps and ranks. `Cells` is an array with one
+column per cell and these rows:
+
+| Kind         | A                 | B              | C                     | HIGH               |
+|--------------|-------------------|----------------|-----------------------|--------------------|
+| means        | sum of value x w  | sum of w       |                       | worst step and rank|
+| STD          | sum of value x w  | sum of w       | squared deviations    |                    |
+| SUM, RATE    | sum (low limbs)   | floats seen    | high limbs of integers|                    |
+| MAX, MIN     |                   |                |                       | value (MIN: -value)|
+| NORM         | sum of squares    |                |                       | largest step's A   |
+
+A, B and C add; LOW takes the minimum and HIGH the maximum, where NaN is highest. RANK is the rank
+that HIGH came from. Sums run in column order, so a result depends on that order alone.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplog.merging.protocol.specs import Kind
+
+Floats: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.intp]
+Cells: TypeAlias = Floats
+
+ID, KIND, STEP, RANK, A, B, C, LOW, HIGH = range(9)
+FIELDS = 9
+NO_CELLS: Cells = np.empty((FIELDS, 0))
+
+#: Integers are summed as two float64 limbs, which keeps a window's sum exact up to 2**79.
+LIMB = 2**26
+
+
+def addend(value: int | float) -> tuple[float, float]:
+    """Return the two numbers that stand for `value` in an entry of a sum or a rate."""
+    if isinstance(value, float):
+        return value, math.nan
+    high, low = divmod(abs(value), LIMB)
+    return (float(low), float(high)) if value >= 0 else (-float(low), -float(high))
+
+
+def from_entries(
+    ids: Floats, kinds: Floats, steps: Indices, values: Floats, weights: Floats
+) -> Cells:
+    """Make one cell of each logged value that has any weight."""
+    cells = np.zeros((FIELDS, len(ids)))
+    cells[ID], cells[KIND], cells[STEP], cells[B] = ids, kinds, steps, weights
+    if kinds.max(initial=0) > Kind.STD:
+        values = np.where(kinds == Kind.MIN, -values, values)
+        values = np.where(kinds == Kind.NORM, values * values, values)
+        summed = (kinds == Kind.SUM) | (kinds == Kind.RATE)
+        floats = np.isnan(weights)
+        cells[B] = np.where(summed, floats, weights)
+        cells[C] = np.where(summed & ~floats, weights, 0)
+        weights = np.where(summed, 1, weights)
+    cells[A] = values * weights
+    cells[LOW] = cells[HIGH] = values
+    return cells if weights.all() else cells.compress(weights != 0, axis=1)
+
+
+def end_step(cells: Cells) -> Cells:
+    """Finish cells that each hold one whole step of one rank, in place."""
+    means = cells[KIND] <= Kind.LAST
+    np.divide(cells[A], cells[B], out=cells[HIGH], where=means)
+    np.copyto(cells[LOW], cells[HIGH], where=means)
+    return square_up(cells)
+
+
+def square_up(cells: Cells) -> Cells:
+    """Record a step's sum of squares as the figure that later steps compete with, in place."""
+    np.copyto(cells[HIGH], cells[A], where=cells[KIND] == Kind.NORM)
+    return cells
+
+
+def compact(bins: NDArray[Any]) -> tuple[Indices, int]:
+    """Renumber non-negative `bins` as 0, 1, 2... in ascending order; return them and the count."""
+    top = int(bins.max(initial=-1)) + 1
+    if top > 4 * len(bins) + 1024:
+        distinct, into = np.unique(bins, return_inverse=True)
+        return into, len(distinct)
+    bins = bins.astype(np.intp, copy=False)
+    present = np.zeros(top, np.intp)
+    present[bins] = 1
+    return (present.cumsum() - 1)[bins], int(present.sum())
+
+
+def combine(cells: Cells, bins: NDArray[Any], *, over_time: bool) -> Cells:
+    """Merge the cells that share a bin; the result is in bin order.
+
+    With `over_time`, a bin's cells stand oldest first; otherwise they come from different ranks.
+    """
+    if (bins[1:] > bins[:-1]).all():
+        return cells
+    into, size = compact(bins)
+    position = np.arange(len(into))
+    newest = np.zeros(size, np.intp)
+    np.maximum.at(newest, into, position)
+    merged = cells.take(newest, axis=1)
+    if size == len(into):
+        return merged
+    if over_time and (merged[KIND] == Kind.LAST).any():
+        keep = (cells[KIND] != Kind.LAST) | (newest[into] == position)
+        cells, into = cells.compress(keep, axis=1), into[keep]
+
+    for field in (A, B, C):
+        merged[field] = np.bincount(into, cells[field], size)
+    if (merged[KIND] == Kind.STD).any():
+        # Chan's update: each part adds its weight times its mean's squared distance from the whole.
+        distance = cells[A] / cells[B] - (merged[A] / merged[B])[into]
+        spread = np.where(cells[KIND] == Kind.STD, cells[B] * distance * distance, 0)
+        merged[C] += np.bincount(into, spread, size)
+
+    np.fmin.at(merged[LOW], into, cells[LOW])
+    np.maximum.at(merged[HIGH], into, cells[HIGH])
+    worst = (cells[HIGH] == merged[HIGH][into]) | np.isnan(cells[HIGH])
+    merged[RANK] = np.inf
+    np.minimum.at(merged[RANK], into[worst], cells[RANK][worst])
+    return merged
+
+
+def widen(cells: Cells, ends: Floats) -> Cells:
+    """Merge each rank's steps into spans that stop at `ends`; later steps stay as they are."""
+    cells = cells.take(cells[STEP].argsort(kind="stable"), axis=1)
+    span = ends.searchsorted(cells[STEP])
+    inside = span < len(ends)
+    cells[STEP, inside] = ends[span[inside]]
+    steps, step_count = compact(cells[STEP])
+    ids, id_count = compact(cells[ID])
+    bins = (cells[RANK].astype(np.intp) * step_count + steps) * id_count + ids
+    cells = combine(cells, bins, over_time=True)
+    np.copyto(cells[A], cells[HIGH], where=cells[KIND] == Kind.NORM)
+    return cells
+
+
+def evaluate(cells: Cells, seconds: Floats) -> tuple[Floats, Floats, Floats, NDArray[np.int32]]:
+    """Return each cell's value, low, high and high rank (-1 where extremes mean nothing).
+
+    `seconds` is the time that each cell spans, for rates.
+    """
+    kinds = cells[KIND]
+    values, low, high = cells[A] / cells[B], cells[LOW].copy(), cells[HIGH].copy()
+    ranks = cells[RANK].astype(np.int32)
+    if not kinds.any():
+        return values, low, high, ranks
+    for column in (values, low, high):
+        np.exp(column, out=column, where=kinds == Kind.EXPONENT)
+    total = cells[A] + cells[C] * LIMB
+    for kind, value in (
+        (Kind.STD, np.sqrt(cells[C] / cells[B]) + 0 * cells[A]),  # 0 * A: a lone NaN shows too
+        (Kind.SUM, total),
+        (Kind.RATE, total / seconds),
+        (Kind.MAX, cells[HIGH]),
+        (Kind.MIN, -cells[HIGH]),
+        (Kind.NORM, np.sqrt(cells[HIGH])),
+    ):
+        np.copyto(values, value, where=kinds == kind)
+    others = kinds > Kind.LAST
+    np.copyto(low, values, where=others)
+    np.copyto(high, values, where=others)
+    ranks[others & (kinds != Kind.MAX)] = -1
+    return values, low, high, ranks
+
+
+def exact_sum(cell: list[float]) -> int | float:
+    """Return the total of a SUM or RATE cell: an integer if only integers went into it."""
+    if cell[B] or not math.isfinite(cell[C]):
+        return cell[A] + cell[C] * LIMB
+    return int(cell[A]) + int(cell[C]) * LIMB
+
+
+def as_state(kind: Kind, cell: list[float], seconds: float) -> dict[str, Any]:
+    """Return the cell as a state of the meter class that stands for its kind."""
+    match kind:
+        case Kind.EXPONENT:
+            return {"internal": {"sum": cell[A], "count": cell[B]}}
+        case Kind.STD:
+            return {"count": cell[B], "mean": cell[A] / cell[B], "m2": cell[C] + 0 * cell[A]}
+        case Kind.SUM:
+            return {"sum": exact_sum(cell)}
+        case Kind.RATE:
+            return {"sum": exact_sum(cell), "elapsed": round(seconds * 1e9)}
+        case Kind.MAX | Kind.MIN:
+            return {"value": cell[HIGH]}
+        case Kind.NORM:
+            return {"squares": 0.0, "peak": cell[HIGH]}
+    return {"sum": cell[A], "count": cell[B]}

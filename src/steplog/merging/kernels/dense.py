@@ -1,0 +1,105 @@
+"""A denser form of the usual message, which keeps rank 0's work small in a large world.
+
+When each step of a rank has the same meters, the keys and kinds go once, as a *layout*, and each
+step is one *line*: its mark, then every meter's A, B and one more number. Lines of one layout
+stack into a matrix, whose ranks merge by plain column sums.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplog.merging.kernels import cells, marks
+from steplog.merging.kernels.backlog import Batch
+from steplog.merging.kernels.cells import HIGH, KIND, LOW, A, B, C, Cells, Floats
+from steplog.merging.protocol.specs import Kind
+
+#: Below this, merging many steps at once pays more than merging many ranks at once.
+MIN_WORLD_SIZE = 32
+
+
+def _is_extreme(kinds: Floats) -> NDArray[np.bool_]:
+    extreme: NDArray[np.bool_] = (kinds == Kind.MAX) | (kinds == Kind.MIN)
+    return extreme
+
+
+def pack(batch: Batch) -> tuple[bytes, bytes] | None:
+    """Return the layout and lines of one rank's batch, or None if its steps differ."""
+    steps, count = batch.marks.shape[1], batch.cells.shape[1]
+    if not steps or not count or count % steps or batch.states or batch.marks[marks.WIDE].any():
+        return None
+    grid = batch.cells.reshape(cells.FIELDS, steps, -1)
+    same_meters = (grid[cells.ID] == grid[cells.ID, 0]).all()
+    if not same_meters or (batch.marks[marks.STEP] != grid[cells.STEP].T).any():
+        return None
+    third = np.where(_is_extreme(grid[KIND, 0]), grid[HIGH], grid[C])
+    lines = np.concatenate([batch.marks.T, grid[A], grid[B], third], axis=1)
+    return grid[[cells.ID, KIND], 0].tobytes(), lines.tobytes()
+
+
+def _spread(layout: Floats, lines: Floats) -> Cells:
+    """Return one cell for each meter of each line."""
+    a, b, third = np.split(lines[:, marks.FIELDS :], 3, axis=1)
+    grid = np.zeros((cells.FIELDS, *a.shape))
+    grid[cells.ID], grid[KIND], grid[A], grid[B] = *layout, a, b
+    grid[cells.STEP], grid[cells.RANK] = lines[:, [marks.STEP]], lines[:, [marks.RANK]]
+    grid[C], grid[HIGH] = np.where(_is_extreme(layout[1]), 0, third), third
+    return cells.end_step(grid.reshape(cells.FIELDS, -1))
+
+
+def _merge(layout: Floats, lines: Floats) -> Cells:
+    """Return one cell for each meter, from the lines of one step in rank order."""
+    sums = lines.sum(axis=0)
+    merged = _spread(layout, sums[None])
+    a, b, third = np.split(lines[:, marks.FIELDS :], 3, axis=1)
+    own = a / b
+    if (std := layout[1] == Kind.STD).any():
+        distance = own[:, std] - (merged[A] / merged[B])[std]
+        merged[C, std] += (b[:, std] * distance * distance).sum(axis=0)
+    np.copyto(own, third, where=_is_extreme(layout[1]))
+    worst = own.argmax(axis=0)  # the first NaN, if there is one
+    merged[LOW], merged[HIGH] = np.fmin.reduce(own), own[worst, np.arange(len(worst))]
+    merged[cells.STEP], merged[cells.RANK] = lines[0, marks.STEP], lines[worst, marks.RANK]
+    return merged
+
+
+class Tables:
+    """The lines that wait on rank 0, by layout."""
+
+    def __init__(self) -> None:
+        self._lines: dict[bytes, list[bytes]] = {}
+        self.size = 0
+
+    def add(self, layout: bytes, lines: bytes) -> None:
+        self._lines.setdefault(layout, []).append(lines)
+        self.size += len(lines)
+
+    def take(self, after: int, upto: float = math.inf, *, merge: bool = False) -> Batch:
+        """Remove the steps up to `upto`, and return those beyond `after`.
+
+        With `merge`, the ranks of each step and layout come as one.
+        """
+        held, self._lines, self.size = self._lines, {}, 0
+        all_cells, all_marks = [cells.NO_CELLS], [marks.NO_MARKS]
+        for key in sorted(held):
+            layout = np.frombuffer(key).reshape(2, -1)
+            width = marks.FIELDS + 3 * layout.shape[1]
+            lines = np.frombuffer(b"".join(held[key])).reshape(-1, width)
+            order = np.lexsort((lines[:, marks.RANK], lines[:, marks.STEP]))
+            steps = lines[order, marks.STEP]
+            start, end = steps.searchsorted([after, upto], "right")
+            if end < len(order):
+                self.add(key, lines.take(order[end:], axis=0).tobytes())
+            if start >= end:
+                continue
+            order = order[start:end]
+            all_marks.append(lines[order, : marks.FIELDS].T)
+            if merge:
+                by_step = np.split(order, np.flatnonzero(np.diff(steps[start:end])) + 1)
+                all_cells += [_merge(layout, lines.take(part, axis=0)) for part in by_step]
+            else:
+                all_cells.append(_spread(layout, lines.take(order, axis=0)))
+        return Batch(np.concatenate(all_cells, axis=1), np.concatenate(all_marks, axis=1))

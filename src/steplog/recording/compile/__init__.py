@@ -1,0 +1,1 @@
+"""Logging under torch.compile."""

@@ -1,0 +1,42 @@
+"""Keeping torch.compile out of steplog's own code, without importing torch.
+
+Dynamo traces a function's `_torchdynamo_inline` attribute in place of the function. That costs an
+eager call nothing, where asking `torch.compiler.is_compiling()` would add a third to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from steplog.recording.compile.registry import functions
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _replace(function: F, how: str) -> F:
+    name = function.__qualname__
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        from steplog.recording.compile import operators  # Dynamo runs imports for real.
+
+        return getattr(operators, how)(name, *args, **kwargs)
+
+    functions[name] = function
+    function._torchdynamo_inline = traced  # type: ignore[attr-defined]
+    return function
+
+
+def in_graph(function: F) -> F:
+    """Under torch.compile, put the call into the graph."""
+    return _replace(function, "call_in_graph")
+
+
+def as_block_in_graph(function: F) -> F:
+    """Under torch.compile, put entering and leaving `replicated` into the graph."""
+    return _replace(function, "ReplicatedInGraph")
+
+
+def outside_graph(function: F) -> F:
+    """Under torch.compile, break the graph and make the call as usual."""
+    return _replace(function, "call_eagerly")

@@ -1,0 +1,1 @@
+"""The parts of `evaluate`'s pass over a dataset."""

@@ -1,0 +1,42 @@
+"""What a session is asked to be, once the arguments have been checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from steplog._base.settings import DEFAULT, Settings
+from steplog.loggers import Callback
+
+
+class Config(NamedTuple):
+    """A run's config, masked, and when `update_config` last set each key."""
+
+    values: dict[str, Any]
+    updated: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a run's rows go."""
+
+    dir: Path
+    #: The caller named no folder, so rank 0's `dir` counts and the others have to be told it.
+    chosen: bool
+    name: str | None
+    mirror: str | None
+    append: bool
+    callbacks: list[Callback]
+    #: What the callbacks' hooks are given.
+    run: Any = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: None for the groups that are entered without a run.
+    target: Target | None
+    local: bool
+    log_every: int = 1
+    timeout: float = 600.0
+    settings: Settings = DEFAULT

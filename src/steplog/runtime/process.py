@@ -1,0 +1,31 @@
+"""What this process has open, which a forked child must leave alone."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+
+from steplog._base.process import at_fork
+
+#: Counts forks, so that what was opened before one can tell that it is in the child.
+generation = 0
+#: Whether this process was forked while a run was open.
+forked_from_run = False
+#: How to close each open session, given the exception that is ending the process.
+closers: dict[object, Callable[[BaseException | None], None]] = {}
+#: Held while opening a session that threads share.
+lock = threading.RLock()
+
+
+@functools.cache
+def count_forks() -> None:
+    """Not at import: `step()` is slower in a process that has counted one."""
+    at_fork(after_in_child=_start_afresh)
+
+
+def _start_afresh() -> None:
+    global generation, forked_from_run, lock
+    forked_from_run |= bool(closers)
+    generation, lock = generation + 1, threading.RLock()
+    closers.clear()

@@ -1,0 +1,1 @@
+"""How a run ends: by `close`, at exit, or on a signal."""

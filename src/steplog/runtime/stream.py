@@ -1,0 +1,164 @@
+"""The list that a rank's threads append to and the worker drains. `merging.folder` has its layout.
+
+No lock is taken: `list.extend` of a tuple, slicing, and deleting a prefix are each atomic, and
+only one thread drains at a time. A signal handler or a finalizer may therefore append too.
+
+Some entries go with a change on the training thread's side, such as its step number, and Ctrl-C
+must not part the two. CPython runs signal handlers only at calls and loops, so those places do both
+in one assignment on one line: `self.step, entries[END] = step, entry`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from steplog.devices import Pending
+from steplog.merging.kernels.cells import Floats, addend
+from steplog.merging.protocol.outputs import Warn
+from steplog.merging.reducer import Event
+
+Number: TypeAlias = int | float
+NUMBERS = frozenset({int, float})
+#: Assigning to this slice of a list extends it, without a call.
+END = slice(sys.maxsize, None)
+
+
+class Awaited:
+    """Logged values whose numbers or weight are still on their way from a device."""
+
+    __slots__ = ("code", "name", "value", "weight")
+
+    def __init__(
+        self,
+        name: str,
+        code: float | Sequence[float],
+        value: Number | Pending,
+        weight: Number | Pending | None,
+    ) -> None:
+        """`weight` is None for a sum. With a list of codes, `value` gives a list too."""
+        self.name = name
+        self.code = code
+        self.value = value
+        self.weight = weight
+
+    def resolve(self) -> Sequence[Any] | None:
+        """Return the entries, flat, once all has arrived."""
+        value: Any = self.value
+        weight = self.weight
+        if type(value) not in NUMBERS:
+            if not value.ready():
+                return None
+            value = value.result()
+        if weight is None:
+            return self.code, *addend(value)
+        if not isinstance(weight, int | float):
+            if not weight.ready():
+                return None
+            if (weight := weight.result()) < 0:
+                raise ValueError(f"its weight is negative ({weight})")
+        if isinstance(self.code, float):
+            return self.code, value, weight
+        return interleave(self.code, value, weight)
+
+
+def interleave(codes: Sequence[float], numbers: Iterable[Any], weight: Any) -> list[Any]:
+    """Return the entries of several values with one weight."""
+    entries = [weight] * (3 * len(codes))
+    entries[::3], entries[1::3] = codes, numbers
+    return entries
+
+
+class Later:
+    """An event that can be made once some values have arrived from their devices."""
+
+    __slots__ = ("make", "name", "needs")
+
+    def __init__(self, name: str, needs: list[Pending], make: Callable[[], Event]) -> None:
+        self.name = name
+        self.needs = needs
+        self.make = make
+
+    def resolve(self) -> Event | None:
+        return self.make() if all(need.ready() for need in self.needs) else None
+
+
+class Stream:
+    """All that one rank logs to one run, in order."""
+
+    def __init__(self, warn: Warn) -> None:
+        self.entries: list[Any] = []
+        self._events: dict[int, Event | Awaited | Later] = {}
+        self._tickets = itertools.count()
+        self._warn = warn
+        #: Nobody drains this stream any more.
+        self.abandoned = False
+        #: When the worker began the round that it is in, or 0 between rounds.
+        self.busy_since = 0.0
+
+    def push(self, event: Event | Awaited | Later) -> None:
+        ticket = next(self._tickets)
+        self._events[ticket] = event
+        self.entries.extend((0.0, ticket, 0.0))
+
+    def entry(self, event: Event) -> tuple[float, int, float]:
+        """Return the entry that stands for an event, for the caller to put at the `END`."""
+        ticket = next(self._tickets)
+        self._events[ticket] = event
+        return 0.0, ticket, 0.0
+
+    def discard(self) -> None:
+        """Drop what is here. From now on, whoever ends a step should do so again."""
+        self.abandoned = True
+        self.entries.clear()
+        self._events.clear()
+
+    def drain(self, limit: int, *, impatient: bool = False) -> tuple[Floats, list[Event], bool]:
+        """Remove up to `limit` entries, stopping before the first that awaits a device.
+
+        If `impatient`, such entries are left out instead. Also says whether `limit` was reached.
+        """
+        raw = self.entries[: 3 * limit]
+        entries = _as_array(raw)
+        end = len(raw)
+        events: list[Event] = []
+        # The entries up to `copied`, with arrived values in the place of their tickets.
+        resolved: list[Any] = []
+        copied = 0
+        for at in (np.flatnonzero(entries[:, 0] == 0) * 3).tolist() if self._events else ():
+            held = self._events[raw[at + 1]]
+            event: Any = self._resolve(held, impatient) if isinstance(held, _WAITING) else held
+            if event is None:
+                end = at
+                break
+            del self._events[raw[at + 1]]
+            if type(event) in (tuple, list):
+                resolved += raw[copied:at]
+                resolved += event
+                copied = at + 3
+            else:
+                events.append(event)
+        del self.entries[:end]
+        entries = _as_array(resolved + raw[copied:end]) if copied else entries[: end // 3]
+        return entries, events, end == 3 * limit
+
+    def _resolve(self, held: Awaited | Later, impatient: bool) -> Any:
+        try:
+            resolved = held.resolve()
+            if resolved is None and impatient:
+                raise TimeoutError("its device has not delivered it")
+        except Exception as error:
+            self._warn(f"value {held.name}", f'A value of "{held.name}" is left out: {error}.')
+            return ()
+        return resolved
+
+
+_WAITING = (Awaited, Later)
+
+
+def _as_array(entries: list[Any]) -> Floats:
+    return np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3)

@@ -1,0 +1,1 @@
+"""The worker thread, and what it does for each session."""

@@ -1,0 +1,80 @@
+"""The engine of every rank but 0: posts its messages, and takes the answers."""
+
+from __future__ import annotations
+
+from steplog.merging.protocol.messages import Closed, Write
+from steplog.ranks import LinkError, Spoke
+from steplog.runtime.worker import wire
+from steplog.runtime.worker.engine import MAX_WAITING, Engine
+from steplog.runtime.worker.extensions import CALL
+
+#: Undelivered bytes above which finished steps are held back, and held bytes above which they are
+#: coalesced.
+_MAX_IN_FLIGHT = 4 * 2**20
+_MAX_HELD = 32 * 2**20
+
+
+class Follower(Engine):
+    """Posts in batches: the more ranks, the longer apart, to spare the store and rank 0."""
+
+    spoke: Spoke | None = None
+    _posted_at = _listened_at = 0.0
+    _closed = False
+
+    def awaited(self) -> tuple[int, ...]:
+        return (0,)
+
+    def _tick(self, now: float) -> bool:
+        more = self._fold()
+        if self.spoke is None and self.link is not None:
+            self.spoke = self.link.spoke(self._channel, self.rank, self.world_size)
+        try:
+            self._post(now)
+        except LinkError as error:
+            if not self.closing or not self._closed or (self.spoke and self.spoke.backlog):
+                self._notices.tell(
+                    f"Rank 0 cannot be reached: {error}. What this rank logs from now on is lost."
+                )
+            self._stop(f"rank 0 cannot be reached: {error}")
+            return False
+        delivered = self._closed and self.spoke is not None and not self.spoke.backlog
+        if self.giving_up or (delivered and not self._waiters):
+            self._stop("the run is closed")
+        return more
+
+    def _stop(self, why: str) -> None:
+        self.spoke = None
+        super()._stop(why)
+
+    def _post(self, now: float) -> None:
+        spoke, reducer = self.spoke, self._reducer
+        with self._folding:
+            held = reducer.size
+        if held > _MAX_HELD:
+            self._notices.say(
+                "held",
+                "Rank 0 is not taking this rank's steps as fast as they come, so they are "
+                "coalesced into wider rows. Totals stay exact.",
+            )
+            with self._folding:
+                reducer.coalesce(8)
+        if (spoke.backlog if spoke else 0) + reducer.waiting > MAX_WAITING:
+            raise LinkError(f"{MAX_WAITING / 2**30:.0f} GiB are waiting for it")
+        if spoke is None:
+            return
+        due = self.urgent or now - self._posted_at >= min(self.world_size / 4096, 0.25)
+        if due and (spoke.backlog < _MAX_IN_FLIGHT or self.urgent) and (messages := self._take()):
+            self._posted_at = now
+            for message in messages:
+                if isinstance(message, Write):
+                    message.values = wire.packed(message.values)
+                self._closed |= isinstance(message, Closed)
+            spoke.send(wire.encode(messages))
+        listens = bool(self.extensions) and spoke.joined and not self._closed
+        if listens := listens and now - self._listened_at >= self._plan.settings.listen_every:
+            self._listened_at = now
+        for answer in map(wire.decode_answer, spoke.pump(listens or bool(self._waiters))):
+            if answer.token.startswith(CALL):
+                self.extensions.call("called", topic=answer.token.removeprefix(CALL))
+            else:
+                self._waiters.deliver(answer)

@@ -1,0 +1,248 @@
+"""Where rank 0's rows go: the store, each logger's queue, and `run.latest`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from steplog._base.notices import Notices
+from steplog._base.settings import Settings
+from steplog.loggers import Feed, Logger
+from steplog.merging.protocol.messages import Status, Text, Write
+from steplog.merging.protocol.outputs import Begun, Merged, Output, Restarted, Said
+from steplog.runtime.plan import Config, Target
+from steplog.store.format.rows import Rows
+from steplog.values import Histogram
+
+if TYPE_CHECKING:
+    from steplog.store.mirror.keeper import Mirror
+    from steplog.store.write.writer import Writer
+
+#: Seconds that `close` waits after Ctrl-C, for the last manifest and then for the mirror.
+_LAST_PATIENCE = 1.0
+
+
+class Outlet:
+    """Called by the worker, except where a method says otherwise. Only `close` waits."""
+
+    def __init__(
+        self, target: Target, config: Config, world_size: int, notices: Notices, settings: Settings
+    ) -> None:
+        self._target, self._config, self._world_size = target, config, world_size
+        self._warn, self._settings = notices.tell, settings
+        self._mirror: Mirror | None = None
+        if target.mirror is not None:
+            from steplog.store.mirror import keeper
+
+            self._mirror = keeper.Mirror(target.mirror, target.dir, self._warn)
+        self.latest: dict[str, Any] = {}
+        self.writer = self._new_writer(None, side=False)
+        self._earlier: list[Writer] = []
+        #: Set once the loggers' `setup` has run, so that no row overtakes it.
+        self.loggers_ready = threading.Event()
+        loggers = [each for each in target.callbacks if isinstance(each, Logger)]
+        self._feeds = [Feed(logger, self._warn, ready=self.loggers_ready) for logger in loggers]
+        #: By rank, the lost rows of each writer that its flushes have been told of.
+        self._reported: dict[int, dict[Writer, int]] = {}
+        self._reported_journals: dict[int, int] = {}
+        self.begun = self.is_closing = False
+        self._latest_step = -1
+        #: The highest step that this attempt stored before its last restart.
+        self._highest_step = -1
+        #: Committed rows of this tick: the step whose row they follow, their steps, values, times.
+        self._committed: list[tuple[list[int], list[int], list[dict[str, Any]], list[float]]] = []
+
+    def _new_writer(self, after: threading.Event | None, *, side: bool) -> Writer:
+        from steplog.store.write.writer import Writer  # here, since most ranks never write
+
+        return Writer(
+            self._target.dir,
+            name=self._target.name,
+            config=self._config.values,
+            updated=self._config.updated,
+            rank_count=self._world_size,
+            append=self._target.append,
+            after=after,
+            warn=self._warn,
+            taken=self._mirror.last_number if self._mirror else None,
+            side=side,
+        )
+
+    def set_config(self, config: Config) -> None:
+        self._config = config
+        self.writer.set_config(*config)
+
+    def grow(self, world_size: int) -> None:
+        self._world_size = world_size
+        self.writer.set_rank_count(world_size)
+
+    def note_interrupt(self) -> None:
+        """A signal has come, and the process may be about to end."""
+        self.writer.note_interrupt()
+        if self._mirror is not None:
+            self._mirror.hurry()
+
+    def take(self, output: Output) -> Rows | None:
+        """Act on what the ledger hands on. Return the rows, if that is what it was."""
+        match output:
+            case Merged():
+                return self._add(_as_rows(output))
+            case Write():
+                return self._add(Rows.single(output.step, output.time, output.values), output.after)
+            case Said():
+                self.add_text(output.rank, output.text)
+            case Begun():
+                self.begun = True
+                self.writer.begin(output.step, output.window_start)
+                if not self._target.append:
+                    self.pass_on()
+                    for feed in self._feeds:
+                        feed.restart(output.step)
+            case Restarted():
+                self.pass_on()
+                self._highest_step = max(self._highest_step, self._latest_step)
+                self._latest_step = -1
+                # Only a new attempt can hide the steps that are taken again.
+                if self.begun or self._highest_step > output.step:
+                    self._highest_step = -1
+                    written = self.writer.barrier(fsync=False)
+                    self.writer.close("finished")
+                    self._earlier = [*self._earlier[-7:], self.writer]
+                    side = self.writer.is_side_job  # A rollback does not change the role.
+                    self.writer, self.begun = self._new_writer(written, side=side), False
+        return None
+
+    def add_text(self, rank: int, text: Text, ranks: tuple[int, ...] = ()) -> None:
+        """`ranks` are all who said it, if several did."""
+        self.writer.add_log(
+            text.time, text.step, rank, text.level, text.logger, text.message, ranks
+        )
+
+    def add_system(self, rows: Rows) -> None:
+        """Store rows that are not the user's, and so stay out of `latest`."""
+        self.writer.add_rows(rows)
+        if self._feeds:
+            steps = rows.steps.tolist()
+            self._committed.append((steps, steps, rows.values, rows.times.tolist()))
+
+    def _add(self, rows: Rows, after: int | None = None) -> Rows:
+        self.writer.add_rows(rows)
+        steps = rows.steps.tolist()
+        if steps[-1] >= self._latest_step:
+            held = self.latest if steps[-1] == self._latest_step else {}
+            self.latest, self._latest_step = held | rows.values[-1], steps[-1]
+        if self._feeds and not rows.provisional:
+            places = steps if after is None else [after]
+            self._committed.append((places, steps, rows.values, rows.times.tolist()))
+        return rows
+
+    def pass_on(self) -> None:
+        """Give the loggers the rows taken so far, with groups and writes among the windows."""
+        batches, self._committed = self._committed, []
+        if not batches:
+            return
+        _, steps, values, times = batches[0]
+        if len(batches) > 1:
+            rows = [row for batch in batches for row in zip(*batch, strict=True)]
+            rows.sort(key=itemgetter(0))
+            steps, values = [row[1] for row in rows], [row[2] for row in rows]
+            times = [row[3] for row in rows]
+        for feed in self._feeds:
+            feed.put(steps, values, times)
+
+    def sync(self) -> list[threading.Event]:
+        """Return events that are set once the rows so far are on disk, or given up."""
+        return [writer.barrier(fsync=True) for writer in (*self._earlier, self.writer)]
+
+    def loss(self, ranks: Iterable[int] = (0,)) -> str:
+        """Describe the lost rows that one of `ranks` has not heard of, if any. For any thread."""
+        lost = {writer: writer.lost_rows for writer in (*self._earlier, self.writer)}
+        journals = sum(writer.lost_journals for writer in lost)
+        new, removed = 0, False
+        for rank in ranks:
+            removed |= journals > self._reported_journals.get(rank, 0)
+            self._reported_journals[rank] = journals
+            known, self._reported[rank] = self._reported.get(rank, {}), lost
+            new = max(new, sum(count - known.get(writer, 0) for writer, count in lost.items()))
+        if self.writer.gone:
+            return "the run's folder was deleted or renamed, so the rows could not be saved in it"
+        if removed:
+            return "a journal was removed from the run's folder, so its rows may be lost"
+        return f"{new:,} of the rows or their values could not be saved on disk" if new > 0 else ""
+
+    def flush_loggers(self) -> list[threading.Event]:
+        self.pass_on()
+        return [feed.flush() for feed in self._feeds]
+
+    def close(
+        self,
+        status: Status,
+        error: str | None,
+        disk: float,
+        loggers: float,
+        mirror_until: float | None = None,
+    ) -> list[Logger]:
+        """End the attempt, from the closing thread. Return the loggers that are still busy.
+
+        `disk` and `loggers` are the seconds to wait for each. In a hurry, the mirror has until
+        the monotonic time `mirror_until`.
+        """
+        start, self.is_closing = time.monotonic(), True
+        try:
+            self.writer.close(status, error)
+            if self._mirror is not None and mirror_until is not None:
+                self._mirror.hurry()
+            self.loggers_ready.set()
+            for feed in self._feeds:
+                feed.close(status)
+            for writer in (self.writer, *self._earlier):
+                writer.join(max(0.0, start + disk - time.monotonic()))
+        except (KeyboardInterrupt, SystemExit):  # The latter from a user's signal handler.
+            self._close_at_once(status, error)
+            raise
+        if self._mirror is not None:
+            self._mirror.close(None if mirror_until is None else mirror_until - time.monotonic())
+        busy = []
+        for feed in self._feeds:
+            if not feed.join(max(0.05, start + loggers - time.monotonic())):
+                busy.append(feed.logger)
+                self._warn(
+                    f"{type(feed.logger).__name__} has not finished after {loggers:.0f} s and may "
+                    "miss the last rows. The store has them."
+                )
+        return busy
+
+    def _close_at_once(self, status: Status, error: str | None) -> None:
+        """The process is about to end: leave the journals unsealed, but not the run `running`."""
+        writers, until = (self.writer, *self._earlier), time.monotonic() + _LAST_PATIENCE
+        for writer in writers:
+            writer.hurry()
+        self.writer.close(status, error)
+        for writer in writers:
+            writer.join(max(0.0, until - time.monotonic()))
+        if self._mirror is not None:
+            self._mirror.close(_LAST_PATIENCE)
+
+
+def _as_rows(merged: Merged) -> Rows:
+    for row, name in merged.binned:
+        merged.values[row][name] = Histogram(**merged.values[row][name])
+    return Rows(
+        steps=merged.steps,
+        times=merged.times,
+        values=merged.values,
+        names=merged.names,
+        offsets=merged.offsets,
+        ids=merged.ids,
+        numbers=merged.numbers,
+        low=merged.low,
+        high=merged.high,
+        high_rank=merged.high_rank,
+        source="group" if merged.from_group else "window",
+        closing=merged.closing,
+        provisional=merged.provisional,
+        missing=merged.missing,
+    )

@@ -1,0 +1,1 @@
+"""What the files of a run folder are and mean, as docs/format.md specifies them."""

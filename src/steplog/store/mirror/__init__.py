@@ -1,0 +1,1 @@
+"""Keeping a copy of a run in an object store."""

@@ -1,0 +1,230 @@
+"""Keeps a copy of a run at a URL, on a thread of its own.
+
+- The local folder is the queue: nothing waits in memory, and an outage of any length loses nothing.
+- Only `last_number` and `close` wait, each up to a limit.
+- This run's new rows come first. Older attempts are sent and fetched in the time between.
+- After a fault nothing is assumed: a new connection asks the mirror what it has.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from steplog.store.format.files import without_password
+from steplog.store.format.schema import attempt_name
+from steplog.store.mirror.attempts import Attempts, Identity, Local, identity
+from steplog.store.mirror.crash_files import CrashFiles
+from steplog.store.mirror.remote import Remote
+from steplog.store.mirror.upload import Upload
+
+ROUND_SECONDS = 15.0
+START_SECONDS = 3.0  # The local store waits this long at most to learn its attempt's number.
+CLOSE_SECONDS = 60.0
+RETRY_SECONDS = 0.25  # Doubles with each failure, up to a round.
+
+
+class Mirror:
+    """Mirrors the attempts that this process opens in `dir` from now on, and completes the rest."""
+
+    def __init__(self, url: str, dir: Path, warn: Callable[[str], None]) -> None:
+        self._url, self._dir, self._warn = url, dir, warn
+        self._shown = without_password(url)
+        self._pid, self._opened = os.getpid(), time.time()
+        self._hold_until = time.monotonic() + START_SECONDS
+        self._surveyed, self._closing = threading.Event(), threading.Event()
+        self._woken = threading.Event()
+        self._hurried_until = 0.0
+        self._abandoned = False
+
+        # Changed by the thread alone.
+        self._attempts = Attempts(dir)
+        self._uploads: dict[Identity, Upload] = {}
+        self._complete: set[Identity] = set()
+        self._chore = ""  # What `close` names if it must give up.
+        self._sent_own = self._transferred = False
+        self._fault: Exception | None = None
+        self._failures = 0
+        self._said: set[str] = set()
+        self._beat = time.monotonic()
+
+        self._thread = threading.Thread(target=self._run, name="steplog-mirror", daemon=True)
+        self._thread.start()
+
+    def last_number(self) -> int:
+        """The highest attempt number known to be taken on the mirror. For a writer's thread."""
+        self._surveyed.wait(max(0.0, self._hold_until - time.monotonic()))
+        return self._attempts.highest
+
+    def hurry(self) -> None:
+        """Stop holding up the local store, and send soon: the process may be about to end."""
+        self._surveyed.set()
+        self._hurried_until = time.monotonic() + ROUND_SECONDS
+        self._woken.set()
+
+    def close(self, limit: float | None) -> None:
+        """Send the rest, once the writers have ended. Says what is missing if time runs out.
+
+        `limit` is the seconds that are left, if the process is failing or being terminated.
+        """
+        if os.getpid() != self._pid or self._abandoned:
+            return
+        patience = CLOSE_SECONDS if limit is None else max(0.1, limit)
+        self._closing.set()
+        self._woken.set()
+        try:
+            self._thread.join(patience)
+        finally:
+            self._abandoned = True
+        if not self._thread.is_alive() or self._transferred:
+            return
+        own = "" if self._sent_own else "the status and the newest rows of this attempt"
+        missing = (
+            ", and ".join(filter(None, (own, self._chore))) or "any new attempts of other jobs"
+        )
+        why = f" ({self._describe_fault()})" if self._fault else ""
+        self._say(
+            "left",
+            f"Stopped mirroring {self._dir} to {self._shown} after {patience:.2g} s{why}. Not "
+            f"transferred: {missing}. Nothing local is lost, and the next Run on this "
+            "folder with this mirror transfers the rest.",
+        )
+
+    def _run(self) -> None:
+        while not self._abandoned:
+            try:
+                self._work(Remote(self._url))
+            except _Abandoned:
+                return
+            except Exception as error:
+                self._uploads.clear()
+                if self._transferred:  # Only tidying is left, which a later attempt can do.
+                    return
+                self._fault, self._failures = error, self._failures + 1
+            else:
+                return
+            if self._failures > 1:  # One failure may be no more than a stale connection.
+                self._surveyed.set()
+                self._say(
+                    "outage",
+                    f"Cannot mirror to {self._shown} ({self._describe_fault()}). Training goes on, "
+                    f"and the mirror catches up when it can. Until then, new rows are only in "
+                    f"{self._dir}.",
+                )
+            pause = min(RETRY_SECONDS * 2 ** min(self._failures - 1, 16), ROUND_SECONDS)
+            if self._closing.is_set():
+                time.sleep(min(pause, 4 * RETRY_SECONDS))
+            else:
+                self._closing.wait(pause)
+
+    def _work(self, remote: Remote) -> None:
+        self._attempts.survey(remote)
+        self._attempts.place(remote, self._attempts.local())
+        self._surveyed.set()
+        crashes = CrashFiles(remote, self._dir)
+        chores: Iterator[None] | None = None
+        while not self._closing.is_set():
+            now = time.monotonic()
+            due = now + (RETRY_SECONDS if now < self._hurried_until else ROUND_SECONDS)
+            if not self._send_own(remote):  # The writer is about to make its folder.
+                self._closing.wait(min(RETRY_SECONDS, ROUND_SECONDS))
+                continue
+            crashes.send()
+            chores = chores or self._chores(remote, crashes, closing=False)
+            for _ in chores:
+                if time.monotonic() >= due or self._woken.is_set():
+                    break
+            else:
+                chores = None
+            self._fault, self._failures = None, 0
+            self._woken.wait(max(0.0, due - time.monotonic()))
+            self._woken.clear()
+        self._send_own(remote)
+        self._sent_own = True
+        self._attempts.survey(remote)
+        for _ in self._chores(remote, crashes, closing=True):
+            self._check()
+
+    def _send_own(self, remote: Remote) -> bool:
+        """Send this run's attempts. False if there is none yet."""
+        attempts = self._attempts.local()
+        self._attempts.place(remote, attempts)
+        own = [attempt for attempt in attempts if self._is_own(attempt)]
+        for attempt in reversed(own):  # The newest one's `start` hides what the others abandoned.
+            if attempt.identity in self._complete:
+                continue
+            upload = self._upload(remote, attempt)
+            for _ in upload.send(attempt.path):
+                self._check()
+                if time.monotonic() - self._beat > 1.5 * ROUND_SECONDS:
+                    self._beat = time.monotonic()
+                    upload.send_heartbeat(attempt.path)
+        self._beat = time.monotonic()
+        return bool(own)
+
+    def _chores(self, remote: Remote, crashes: CrashFiles, closing: bool) -> Iterator[None]:
+        """Send what other attempts left, agree on numbers, and fetch what is only on the mirror."""
+        self._chore = "the crash files"
+        crashes.send()
+        yield from crashes.fetch()
+        attempts = self._attempts.local()
+        self._attempts.place(remote, attempts)
+        # A writer of this process may still be syncing after its last manifest.
+        busy = [a for a in attempts if a.may_be_written or (self._is_own(a) and not closing)]
+        finished = [a for a in attempts if a not in busy and not a.is_copy]
+        finished = [a for a in finished if a.identity not in self._complete]
+        for attempt in finished:
+            self._chore = f"what the earlier {attempt.path.name} left unsent"
+            yield from self._upload(remote, attempt).send(attempt.path)
+        if self._attempts.renumber(busy):
+            for number in self._attempts.to_copy(refresh=closing):
+                self._chore = f"the local copy of the mirror's {attempt_name(number)}"
+                yield from self._attempts.copy(remote, number)
+        crashes.send()  # Again: other ranks write theirs while this one closes.
+        self._chore, self._transferred = "", closing
+        for attempt in self._attempts.local():  # Again, since their folders may have moved.
+            if attempt.identity in {each.identity for each in finished}:
+                yield from self._upload(remote, attempt).tidy(attempt.path)
+                self._complete.add(attempt.identity)
+                del self._uploads[attempt.identity]
+
+    def _upload(self, remote: Remote, attempt: Local) -> Upload:
+        if attempt.identity not in self._uploads:
+            number = self._attempts.numbers[attempt.identity]
+            manifest = self._attempts.look_up(remote, number)
+            if manifest is None or identity(manifest) != attempt.identity:
+                self._attempts.forget()
+                raise FileNotFoundError(f"its {attempt_name(number)} was removed or replaced")
+            self._uploads[attempt.identity] = Upload(remote, attempt_name(number), manifest)
+            if number != attempt.number and self._is_own(attempt):
+                self._say(
+                    "renumbered",
+                    f"{self._shown} has earlier attempts that were not known when this one opened. "
+                    f"{attempt.path.name} is {attempt_name(number)} there. When the run closes, "
+                    f"{self._dir} gets that number and the earlier attempts.",
+                )
+        return self._uploads[attempt.identity]
+
+    def _is_own(self, attempt: Local) -> bool:
+        return attempt.in_this_process and attempt.manifest.created >= self._opened
+
+    def _check(self) -> None:
+        if self._abandoned:
+            raise _Abandoned
+
+    def _describe_fault(self) -> str:
+        return without_password(f"{type(self._fault).__name__}: {self._fault}")
+
+    def _say(self, cause: str, message: str) -> None:
+        if cause not in self._said and (cause == "left" or not self._abandoned):
+            self._said.add(cause)
+            with suppress(Exception):
+                self._warn(message)
+
+
+class _Abandoned(Exception):
+    """`close` has given up, and the folder may belong to another run by now."""

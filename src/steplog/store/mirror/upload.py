@@ -1,0 +1,163 @@
+"""Sends one attempt's files to the mirror. Any call may be cut short and made again.
+
+At every moment the mirror holds a prefix of what the attempt wrote:
+
+- a `start` goes before the rows that follow it, a picture before its row, files in order of number;
+- pieces are removed only once the file that replaces them is there;
+- the manifest says that the attempt has ended only once all else is there.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from steplog.store.format import pieces as pieces
+from steplog.store.format.files import LocalFolder
+from steplog.store.format.pieces import HEARTBEAT, Piece
+from steplog.store.format.schema import IMAGES, MANIFEST, Manifest, decode_manifest
+from steplog.store.mirror.remote import Remote
+
+_PIECE_BYTES = 16 * 2**20
+
+
+def unfinished(manifest: Manifest) -> Manifest:
+    """The manifest as it may be shown while rows are still missing."""
+    return msgspec.structs.replace(
+        manifest, status="running", tentative=False, error=None, contents=None
+    )
+
+
+def as_listed(before: Manifest, after: Manifest) -> Manifest:
+    """The manifest for files that were listed between these two, and so may lack the last rows."""
+    has_all = after.contents is not None and before.contents is None
+    return unfinished(after) if after.ended or has_all else after
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """The data files among `names`, by number, and a finished one before a journal."""
+    numbered = ((re.fullmatch(r"[a-z-]*([0-9]+)\.([a-z]+)", name), name) for name in names)
+    return [name for *_, name in sorted((int(m[1]), m[2] == "jsonl", n) for m, n in numbered if m)]
+
+
+class Upload:
+    """Knows what the mirror has of the attempt. Discard it after any fault but a local one."""
+
+    def __init__(self, remote: Remote, name: str, manifest: Manifest) -> None:
+        self._remote, self._name = remote, name
+        self.manifest = manifest  # as the mirror has it
+        names = remote.names(name)
+        self._whole = set(names)
+        self._whole.update(f"{IMAGES}/{image}" for image in remote.names(f"{name}/{IMAGES}"))
+        self._pieces = pieces.by_file(names)
+
+    def send(self, path: Path) -> Iterator[None]:
+        """Send what is new in `path`, and yield between files."""
+        while True:
+            try:
+                yield from self._send(path)
+            except _Sealed:
+                continue
+            return
+
+    def send_heartbeat(self, path: Path) -> None:
+        """Show that the attempt is alive while a long upload is under way."""
+        heartbeat = _manifest(path)[1].heartbeat
+        if heartbeat != self.manifest.heartbeat and not self.manifest.ended:
+            self._put(HEARTBEAT, repr(heartbeat).encode())
+            self.manifest = msgspec.structs.replace(self.manifest, heartbeat=heartbeat)
+
+    def tidy(self, path: Path) -> Iterator[None]:
+        """Make an ended attempt's files on the mirror the same as those in `path`."""
+        if not self.manifest.ended:
+            return
+        for file in list(self._pieces):
+            if file not in self._whole and (path / file).exists():
+                self._put(file, (path / file).read_bytes())
+                self._whole.add(file)
+            yield from self._drop_pieces(file)
+        self._remote.remove([f"{self._name}/{HEARTBEAT}"])
+
+    def _send(self, path: Path) -> Iterator[None]:
+        if self.manifest.ended:
+            return
+        folder = LocalFolder(str(path))
+        text, before = _manifest(path)
+        # A listing is no snapshot, and may miss both a journal and the segment that replaces it.
+        # Two listings in a row cannot.
+        sizes = folder.files() | folder.files()
+        after = _manifest(path)[1]
+        if after.start != self.manifest.start:
+            self._put_manifest(unfinished(after))
+        images = folder.child(IMAGES).files() if (path / IMAGES).is_dir() else {}
+        for name in [f"{IMAGES}/{n}" for n in in_order(images)] + in_order(sizes):
+            if name in self._whole:
+                continue
+            try:
+                if name.endswith(".jsonl"):
+                    yield from self._send_tail(path, name, sizes[name])
+                else:
+                    self._put(name, (path / name).read_bytes())
+                    self._whole.add(name)
+                    yield
+            except FileNotFoundError:
+                if (path / name).exists():  # It is the mirror that lacks something.
+                    raise
+                raise _Sealed from None
+        if before.ended:
+            self._put(MANIFEST, text)
+            self.manifest = before
+            return
+        after = as_listed(before, after)
+        if _essence(after) != _essence(self.manifest):
+            self._put_manifest(after)
+        self.send_heartbeat(path)
+        for file in self._pieces.keys() - sizes.keys():
+            yield from self._drop_pieces(file)
+
+    def _send_tail(self, path: Path, name: str, size: int) -> Iterator[None]:
+        chain = pieces.chain(self._pieces.get(name, []))
+        while (start := pieces.length(chain)) < size:
+            with open(path / name, "rb") as file:
+                seed = file.read(min(chain[0].stop, pieces.SEED_BYTES) if chain else 0)
+                file.seek(start)
+                data = file.read(min(size - start, _PIECE_BYTES))
+            # Whole lines, so that a damaged piece costs no other's rows.
+            data = data[: data.rfind(b"\n") + 1] or (data if len(data) == _PIECE_BYTES else b"")
+            if not data:
+                return
+            piece = Piece(name, start, start + len(data), len(seed))
+            self._put(piece.name, pieces.pack(data, seed))
+            self._pieces.setdefault(name, []).append(piece)
+            chain.append(piece)
+            yield
+
+    def _drop_pieces(self, file: str) -> Iterator[None]:
+        # From the front: what is left then has a hole at 0, and never reads as a shorter file.
+        for piece in self._pieces[file]:
+            self._remote.remove([f"{self._name}/{piece.name}"])
+            yield
+        del self._pieces[file]
+
+    def _put_manifest(self, manifest: Manifest) -> None:
+        self._put(MANIFEST, msgspec.json.encode(manifest))
+        self.manifest = manifest
+
+    def _put(self, name: str, data: bytes) -> None:
+        self._remote.put(f"{self._name}/{name}", data)
+
+
+class _Sealed(Exception):
+    """A file went away after it was listed. What replaces it must be sent before later ones."""
+
+
+def _manifest(path: Path) -> tuple[bytes, Manifest]:
+    text = (path / MANIFEST).read_bytes()
+    return text, decode_manifest(text, str(path / MANIFEST))
+
+
+def _essence(manifest: Manifest) -> Manifest:
+    return msgspec.structs.replace(manifest, heartbeat=0.0, last_step=None)

@@ -1,0 +1,1 @@
+"""Reading a run, also while it is being written."""

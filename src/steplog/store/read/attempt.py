@@ -1,0 +1,245 @@
+"""One attempt as a reader sees it: its manifest, and its parts as they were last listed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from steplog.store.format import roles
+from steplog.store.format.files import Folder
+from steplog.store.format.schema import (
+    EVENTS,
+    FORMAT_VERSION,
+    IMAGES,
+    LOGS,
+    MANIFEST,
+    PROVISIONAL,
+    ROWS,
+    Event,
+    LogRecord,
+    Manifest,
+    NewerFormatError,
+    SegmentNames,
+    Status,
+    decode_manifest,
+    segment_name,
+    segments_in,
+    stream_in,
+    stream_name,
+)
+from steplog.store.read.journal import EventLog, Journal, Log
+from steplog.store.read.parts import Part, Place
+from steplog.store.read.series import Points
+
+_LISTINGS = 8
+_TAIL_BYTES = (2**12, 2**16, 2**21)
+_ROW_START = re.compile(rb'\n\{"step": ?(-?[0-9]{1,19})[,}]')
+
+Firsts = dict[str, tuple[int, int]]  # By name, in the order first written: see `first_point`.
+
+
+class Attempt:
+    def __init__(self, number: int, folder: Folder, report: Callable[[str, str], None]) -> None:
+        self.number = number
+        # Until it is read, and if it is damaged: an attempt that hides nothing and is lost.
+        self.manifest = Manifest(format_version=FORMAT_VERSION)
+        self.exists = False  # False between the writer's mkdir and its first file.
+        self._folder, self._report = folder, report
+        self.place = Place(folder, report)
+        self._parts: dict[tuple[str, int], Part] = {}  # by file, and for a segment its size
+        self._logs: dict[str, Log] = {}
+        self._events: dict[str, EventLog] = {}
+        self._settled: list[Part] = []  # The leading segments, whose names are in `_firsts`.
+        self._firsts: Firsts = {}
+        self._checked = self._checked_images = False
+
+    @property
+    def status(self) -> Status:
+        return roles.status(self.manifest)
+
+    def last_step(self) -> int | None:
+        """The highest. A manifest is up to 10 s behind until its attempt ends."""
+        manifest, folder = self.manifest, self._folder
+        steps = [manifest.last_step, manifest.start.step if manifest.start else None]
+        if not manifest.ended:
+            sizes = folder.files()
+            for _, file in stream_in(ROWS, sizes)[-1:]:
+                for length in _TAIL_BYTES:
+                    start, data = max(0, sizes[file] - length), b""
+                    with suppress(FileNotFoundError):
+                        data = b"\n" * (not start) + folder.read(file, start, sizes[file])
+                    found = _ROW_START.findall(data, 0, max(data.rfind(b"\n"), 0))
+                    steps += map(int, found)
+                    if found or not start:
+                        break
+        return max((step for step in steps if step is not None), default=None)
+
+    def read_manifest(self) -> None:
+        if self.manifest.ended:
+            return
+        where = f"{self._folder}/{MANIFEST}"
+        try:
+            self.manifest = decode_manifest(self._manifest_bytes(), where)
+        except NewerFormatError:
+            raise
+        except FileNotFoundError:
+            return
+        except ValueError as error:
+            self._report(where, f"the manifest is damaged ({error})")
+        self.place.usual_rank = 0 if self.manifest.world_size == 1 else -1
+        self.exists = True
+
+    def list_parts(self) -> None:
+        sizes, files = self._listing()
+        parts: dict[tuple[str, int], Part] = {}
+        for _, file in sorted(files.items()):
+            key = file, -1 if file.startswith(ROWS) else sizes[file]
+            part = parts[key] = self._parts.get(key) or self._new_part(*key)
+            if isinstance(part, Journal):
+                part.size = sizes[file]
+        self._parts = parts
+        if self.manifest.ended or self.manifest.contents is not None:
+            self._check_rows(sizes, files)
+
+    def check(self) -> None:
+        """Report all that an attempt held at its end, and that its folder lacks."""
+        contents = self.manifest.contents
+        if self.manifest.ended or contents is not None:
+            self.list_parts()
+        if contents is None:
+            return
+        sizes = self._folder.files()
+        self._check_stream(LOGS, sizes)
+        self._check_stream(EVENTS, sizes)
+        if contents.images and not self._checked_images:
+            found = 0
+            with suppress(FileNotFoundError):
+                found = sum(name.endswith(".png") for name in self._folder.child(IMAGES).files())
+            self._checked_images = True
+            if found < contents.images:
+                lacking = f"{contents.images - found:,} of {contents.images:,} pictures"
+                self.place.damaged(IMAGES, f"the folder lacks {lacking}")
+
+    @property
+    def parts(self) -> list[Part]:
+        """As last listed, in the order written."""
+        return list(self._parts.values())
+
+    def logs(self) -> Iterator[LogRecord]:
+        sizes = self._folder.files()
+        self._check_stream(LOGS, sizes)
+        for _, file in stream_in(LOGS, sizes):
+            log = self._logs.get(file) or self._logs.setdefault(file, Log(self.place, file))
+            log.size = sizes[file]
+            yield from log.records()
+
+    def events(self) -> Iterator[Event]:
+        sizes = self._folder.files()
+        self._check_stream(EVENTS, sizes)
+        for _, file in stream_in(EVENTS, sizes):
+            log = self._events.setdefault(file, EventLog(self.place, file))
+            log.size = sizes[file]
+            yield from log.records()
+
+    def firsts(self) -> Firsts:
+        parts = list(self._parts.values())
+        if parts[: len(self._settled)] != self._settled:
+            self._settled, self._firsts = [], {}
+        for part in parts[len(self._settled) :]:
+            if isinstance(part, Journal):
+                break
+            _note(self._firsts, part.names())
+            self._settled.append(part)
+        firsts = dict(self._firsts)
+        for part in parts[len(self._settled) :]:
+            _note(firsts, part.names())
+        return firsts
+
+    def points(self, name: str, start: int | None = None, stop: int | None = None) -> Points:
+        """At least the points with `start <= step < stop`, in the order written."""
+        parts = self._parts.values()
+        most = sum(part.most(name, start, stop) for part in parts)
+        points = Points.gathered(filter(None, (p.points(name, start, stop) for p in parts)), most)
+        if stop is not None and points.flagged(PROVISIONAL) is not None:
+            return self.points(name, start)  # What replaces them may lie past `stop`.
+        return points.without_replaced()
+
+    def everything(self) -> dict[str, Points]:
+        """The points of all names, from one pass over the files."""
+        found: dict[str, list[Points]] = {}
+        for part in self._parts.values():
+            for name, points in part.everything():
+                found.setdefault(name, []).append(points)
+        return {name: Points.joined(found.pop(name)).without_replaced() for name in list(found)}
+
+    def _check_rows(self, sizes: dict[str, int], files: dict[int, str]) -> None:
+        manifest = self.manifest
+        written = manifest.contents.sizes.get(ROWS, []) if manifest.contents else []
+        for number in range(1, max(len(files), len(written)) + 1):
+            if number not in files:
+                self.place.damaged(segment_name(number), "the file is missing, as is its journal")
+            elif files[number].startswith(ROWS) and number <= len(written):
+                self._check_size(files[number], sizes, written[number - 1])
+        last = manifest.last_step
+        if manifest.contents or last is None or manifest.dropped or self._checked:
+            return
+        # Without a record of its contents, the rows must at least reach the last step.
+        whole = any(part.reaches(last) for part in reversed(self.parts))
+        self._checked = True
+        if not whole and not self.place.is_damaged:
+            self.place.damaged(
+                MANIFEST, f"the rows up to its last step, {last:,}, are not all there"
+            )
+
+    def _check_stream(self, stream: str, sizes: dict[str, int]) -> None:
+        written = self.manifest.contents.sizes.get(stream, []) if self.manifest.contents else []
+        for number, size in enumerate(written, 1):
+            self._check_size(stream_name(stream, number), sizes, size)
+
+    def _check_size(self, file: str, sizes: dict[str, int], written: int) -> None:
+        if file not in sizes:
+            self.place.damaged(file, "the file is missing")
+        elif sizes[file] < written:
+            self.place.damaged(file, f"the file is cut to {sizes[file]:,} of {written:,} bytes")
+
+    def _listing(self) -> tuple[dict[str, int], dict[int, str]]:
+        """All sizes, and the file that stands for each number.
+
+        A listing is no snapshot: it can miss both a journal and the segment that replaces it, or
+        hold a new journal beside an outdated size of the one before. Numbers that two listings in a
+        row agree on, taken from the second, have neither fault.
+        """
+        before = None
+        for _ in range(_LISTINGS):
+            sizes = self._folder.files()
+            files = dict(stream_in(ROWS, sizes)) | dict(segments_in(sizes))
+            if self.manifest.ended or files.keys() == before:
+                break
+            before = set(files)
+        return sizes, files
+
+    def _new_part(self, file: str, size: int) -> Part:
+        if size < 0:
+            return Journal(self.place, file)
+        from steplog.store.read.segment import Segment
+
+        return Segment(self.place, file, size)
+
+    def _manifest_bytes(self) -> bytes:
+        try:
+            return self._folder.read(MANIFEST)
+        except FileNotFoundError:
+            files = self._folder.files()
+            if MANIFEST in files:
+                return self._folder.read(MANIFEST)
+            if stream_in(ROWS, files) or stream_in(LOGS, files) or segments_in(files):
+                raise ValueError("the file is missing") from None
+            raise
+
+
+def _note(firsts: Firsts, names: SegmentNames) -> None:
+    for name, step, flags in names:
+        known = firsts.get(name)
+        if known is None or (step, flags) < known:
+            firsts[name] = step, flags

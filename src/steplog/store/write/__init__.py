@@ -1,0 +1,1 @@
+"""Writing one attempt, on a thread of its own."""

@@ -1,0 +1,96 @@
+"""What a writer learns of the other attempts in its folder. Only the writer's thread uses this.
+
+A fresh heartbeat alone shows nothing, since a job may be requeued a second after a kill. An earlier
+attempt is alive if its heartbeat advances after this one has opened, or if its process is on this
+host and has the recorded start time. Attempts of this process are never neighbours.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from steplog.store.format import roles
+from steplog.store.format.schema import MANIFEST, SIDE, Manifest, attempts_in, decode_manifest
+
+_START_TOLERANCE = 0.05  # seconds
+
+
+def process_start(pid: int) -> float | None:
+    """In seconds after boot, which setting the clock does not change. None if it is not alive."""
+    with suppress(psutil.Error, OSError, ValueError, OverflowError):
+        boot, process = psutil.boot_time(), psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - boot, 2)
+    return None
+
+
+class Neighbours:
+    def __init__(self, dir: Path, say: Callable[[object, str], None]) -> None:
+        self._dir, self._say = dir, say
+        #: The other attempts as last seen, by number.
+        self.manifests: dict[int, Manifest] = {}
+        self._first_beats: dict[int, float] = {}
+
+    def look(self, number: int, own: Manifest) -> dict[str, Any]:
+        """Warn of a second trainer, and return the fields of `own` that have changed."""
+        self._read(number)
+        others = {n: m for n, m in self.manifests.items() if not roles.same_process(m, own)}
+        alive = {n: m for n, m in others.items() if n < number and self._is_alive(n, m, own)}
+        later = {n: m for n, m in others.items() if n > number}
+        everyone = [m for _, m in sorted((self.manifests | {number: own}).items())]
+        counted = set(map(id, roles.trainers(everyone)))
+        rivals = {n: m for n, m in alive.items() if id(m) in counted}
+
+        fields: dict[str, Any] = {}
+        fields["beside"] = sorted({*(own.beside or ()), *(m.created for m in rivals.values())})
+        if later:
+            fields["outlived"] = later[max(later)].created
+        if own.append and any(map(roles.stepped, rivals.values())):
+            fields["role"] = SIDE
+        elif own.role != SIDE and roles.stepped(own):
+            for n, m in rivals.items():
+                if roles.displaces(own) and (roles.stepped(m) or self._is_about_to_train(n, m)):
+                    self._warn(n, m, "This attempt is the newer, and hides what that one logs")
+            for n, m in later.items():
+                if roles.displaces(m):
+                    self._warn(n, m, "That attempt is the newer, and hides what this one logs")
+        return {key: value for key, value in fields.items() if value != getattr(own, key)}
+
+    def _read(self, own: int) -> None:
+        with suppress(OSError):
+            for number, name in attempts_in(os.listdir(self._dir)):
+                known = self.manifests.get(number)
+                if number != own and not (known and known.ended):
+                    with suppress(OSError, ValueError):
+                        data = (self._dir / name / MANIFEST).read_bytes()
+                        self.manifests[number] = decode_manifest(data, name)
+
+    def _is_alive(self, number: int, other: Manifest, own: Manifest) -> bool:
+        first_beat = self._first_beats.setdefault(number, other.heartbeat)
+        if other.status != "running":
+            return False
+        if other.heartbeat > first_beat:
+            return True
+        if other.host != own.host or other.pid is None or other.process_start is None:
+            return False
+        start = process_start(other.pid)
+        return start is not None and abs(start - other.process_start) < _START_TOLERANCE
+
+    def _is_about_to_train(self, number: int, other: Manifest) -> bool:
+        """Whether it has stored nothing yet, in a folder that had nothing to evaluate."""
+        earlier = (m for n, m in self.manifests.items() if n < number)
+        return not other.append and other.last_step is None and not any(m.start for m in earlier)
+
+    def _warn(self, number: int, other: Manifest, outcome: str) -> None:
+        self._say(
+            ("second trainer", number),
+            f"Another trainer has opened {self._dir} too: attempt {number}, on host {other.host} "
+            f"with pid {other.pid}. {outcome}; series(name, attempt=...) still reads it. Give "
+            "each job a folder of its own, or pass append=True to a side job.",
+        )

@@ -1,0 +1,1 @@
+"""Sending a stored run to a service, through the `Logger` protocol."""

@@ -1,0 +1,37 @@
+"""Text as a value."""
+
+from __future__ import annotations
+
+from steplog._base.escaping import encodable
+from steplog.values.base import Read, Record, ValueType
+
+MAX_TEXT = 1_000_000
+
+
+def checked(text: str, what: str) -> str:
+    if len(text) > MAX_TEXT:
+        raise ValueError(
+            f"{what} may have {MAX_TEXT:,} characters, and this has {len(text):,}. Shorten it, or "
+            "save it as a file in run.model_dir."
+        )
+    return encodable(text)
+
+
+class TextRecord(Record, tag="text"):
+    text: str
+
+
+class TextType(ValueType[str, TextRecord]):
+    value_class, record, noun = str, TextRecord, "text"
+
+    def capture(self, value: str) -> str:
+        return checked(value, "a text")
+
+    def to_record(self, value: str, path: str) -> TextRecord:
+        return TextRecord(encodable(value))
+
+    def from_record(self, record: TextRecord, read: Read) -> str:
+        return record.text
+
+    def brief(self, value: str) -> str:
+        return value
