@@ -33,14 +33,56 @@ class Settings:
     warning_hold: float = 2.0
 
     # Writing the store.
+    #: Between a live attempt's signs of life, and without one until it counts as lost.
+    heartbeat_every: float = 10.0
+    lost_after: float = 60.0
+    #: A process that outlives a signal by this long is running again.
+    outlive_signal: float = 30.0
+    #: Before a failed write is tried again.
+    write_retry: float = 0.5
+    #: A journal file this large is full, and never written again.
+    journal_bytes: int = 16 * 2**20
+    #: A smaller journal is not worth importing pyarrow for.
+    worth_sealing: int = 2**18
+    #: A slow run's journal is ended at this age.
+    journal_age: float = 3600.0
+    #: Journals whose columns may wait; later ones are read back from the disk.
+    seal_backlog: int = 4
+    #: Shorter series share a row group, which costs a kilobyte of footer.
+    group_points: int = 8192
 
     # The mirror.
+    mirror_every: float = 15.0
+    #: That the local store waits to learn its attempt's number, and `close` for the last upload.
+    mirror_start: float = 3.0
+    mirror_close: float = 60.0
+    #: Doubles with each failure, up to `mirror_every`.
+    mirror_retry: float = 0.25
 
     # Loggers.
+    #: Before each further try of a call that raised: 51 in all.
+    logger_pauses: tuple[float, ...] = tuple(0.05 * 2**k for k in range(10))
+    #: After this, a fault is reported although tries are left, as each may take minutes.
+    logger_quiet: float = 60.0
+    #: That rows gather before they go to a service.
+    service_delay: float = 2.0
 
     # Reading, the viewer and the commands.
+    cache_bytes: int = 256 * 2**20
+    #: That the viewer keeps of a long series.
+    fewest_buckets: int = 4096
+    #: Of a text log that the viewer reads at a time.
+    log_block: int = 2**16
+    #: That `export` holds at a time.
+    export_cells: int = 2**20
 
     # Importers and devices.
+    #: Of an event file that are read at a time.
+    event_chunk: int = 2**22
+    #: Binning makes temporaries of about 30 bytes an element, so large tensors go in pieces.
+    bin_chunk: int = 2**22
+    #: Scalars that leave a GPU in one copy.
+    slab_capacity: int = 512
 
 
 DEFAULT = Settings()
