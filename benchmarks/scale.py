@@ -36,8 +36,9 @@ from benchmarks.processes import (
 )
 from benchmarks.table import Row
 from steplog.merging.protocol.messages import Closed
-from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.protocol.specs import Spec
 from steplog.merging.reducer import Declare, Reducer
+from steplog.meters import Kind
 from steplog.ranks import LinkError, find_link
 from steplog.runtime.worker import wire
 from steplog.runtime.worker.thread import TICK

@@ -11,8 +11,9 @@ from steplog.merging.ledger import checkpoint
 from steplog.merging.ledger.ledger import Ledger
 from steplog.merging.protocol.messages import Ask, Closed, GroupId, Left, Message, Restart
 from steplog.merging.protocol.outputs import Merged, Reply
-from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.protocol.specs import Spec
 from steplog.merging.reducer import SLOTS, Declare, Open, Reducer, Use
+from steplog.meters import Kind
 
 
 class Rank:

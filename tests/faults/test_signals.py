@@ -1,5 +1,6 @@
 """SIGTERM and Ctrl-C. Each script finishes five steps, and is signalled during the sixth."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -245,3 +246,23 @@ def test_a_signal_at_a_random_moment_loses_no_finished_step(tmp_path, way, seed)
     points = stored(tmp_path / "run")["loss"]
     assert points == {step: step for step in range(1, max(finished, len(points)) + 1)}
     assert sl.open_run(tmp_path / "run").status == "interrupted"
+
+
+def test_a_handler_gets_the_state_while_a_failing_close_waits_for_a_dead_rank(tmp_path):
+    def main(rank):
+        states = []
+        run = sl.Run(tmp_path, loggers=[])
+        for _ in range(5):
+            sl.log_averaged("loss", 1.0)
+            run.step()
+        run.flush()
+        if rank == 1:
+            os._exit(0)
+        signal.signal(signal.SIGALRM, lambda *_: states.append(run.state_dict()))
+        with contextlib.suppress(ConnectionError), run:
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            raise ConnectionError("rank 1 is gone")
+        return until(lambda: states)[0]["step"]
+
+    assert ranks(2, main)[0].value == 5
+    assert sl.open_run(tmp_path).status == "failed"

@@ -55,3 +55,20 @@ def test_the_earliest_name_of_any_rank_comes_first_also_in_a_group(tmp_path):
     assert names(tmp_path) == LAYERS[1:] + [f"val/{layer}" for layer in LAYERS[2:]]
     assert '"mix" first became NaN at step 1 on rank 2. 4 more names' in outcomes[0].stderr
     assert '"val/attend" first became NaN at step 1 on rank 2. 3 more' in outcomes[0].stderr
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_nan_is_abandoned_by_a_rollback_and_a_later_one_is_reported(tmp_path, world_size):
+    def job(rank):
+        with start(tmp_path) as run:
+            for bad, last in [(3, 3), (5, 6)]:
+                while (step := run.global_step + 1) <= last:
+                    sl.log_averaged("loss", math.nan if step >= bad else 1.0)
+                    run.step()
+                if bad == 3:
+                    time.sleep(0.3 * rank)  # Rank 0 meets the second NaN before rank 1 goes back.
+                    run.rewind(2)
+
+    launch.ranks(world_size, job)
+    events = [(each.step, each.abandoned, each.ranks) for each in sl.open_run(tmp_path).events()]
+    assert events == [(3, True, tuple(range(world_size))), (5, False, tuple(range(world_size)))]

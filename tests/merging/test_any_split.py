@@ -12,7 +12,7 @@ from simulated import World
 
 from steplog.merging.protocol.messages import Restart
 from steplog.merging.protocol.outputs import Merged, Restarted
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kind
 
 # Shrinking an interleaving takes minutes, and seldom makes it simpler.
 seeded = settings(derandomize=True, deadline=None, max_examples=40, phases=[Phase.generate])

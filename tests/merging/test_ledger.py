@@ -3,7 +3,7 @@ from simulated import World
 
 from steplog.merging.protocol.messages import Release, Restart, Write
 from steplog.merging.protocol.outputs import Begun, Restarted
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kind
 
 
 def steps(rank, *values):

@@ -44,7 +44,9 @@ class Monitor(Extension):
         self._compiled = system.compiler()
         self._grouped_at = -math.inf
 
-        self._firsts = nonfinite.Firsts(size, self._settings.patience)
+        #: By era, since a rank may go back to a checkpoint before the others do.
+        self._firsts: dict[int, nonfinite.Firsts] = {}
+        self._era = 0
         self._stragglers = stragglers.Stragglers()
         # At a prompt, a pause only means that nobody is typing.
         interactive = size == 1 and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
@@ -86,7 +88,7 @@ class Monitor(Extension):
         if self._world_size > 1:
             self._sections.add(finished)
         firsts = self._scan.firsts(finished)
-        return notes.encode(notes.NonFinite(firsts)) if firsts else None
+        return notes.encode(notes.NonFinite(firsts, finished.era)) if firsts else None
 
     def called(self) -> None:
         # A rank that has just left a group needs some time to finish its next step.
@@ -113,26 +115,37 @@ class Monitor(Extension):
             case notes.Timings():
                 self._stragglers.add(rank, note.sections)
             case notes.NonFinite():
-                self._firsts.add(rank, note.firsts, now)
+                self._firsts_of(note.era).add(rank, note.firsts, now)
             case notes.Whereabouts() if self._stalls is not None:
                 self._stalls.add(rank, note)
 
     def grown(self) -> None:
         assert self._leader is not None
         self._world_size = self._leader.world_size
-        self._firsts = nonfinite.Firsts(self._world_size, self._settings.patience)
+        self._firsts.clear()
+
+    def _firsts_of(self, era: int = 0) -> nonfinite.Firsts:
+        if (era := max(era, self._era)) not in self._firsts:
+            self._firsts[era] = nonfinite.Firsts(self._world_size, self._settings.patience)
+        return self._firsts[era]
+
+    def restarting(self, now: float) -> None:
+        assert self._leader is not None
+        self._report(self._leader, self._firsts_of().due(math.inf, now))
+        del self._firsts[self._era]
+        self._era += 1
 
     def stored(self, rows: Rows) -> None:
-        self._firsts.add_rows(rows, time.monotonic())
+        self._firsts_of().add_rows(rows, time.monotonic())
 
     def finish(self, now: float) -> None:
         assert self._leader is not None
-        self._report(self._leader, self._firsts.due(math.inf, now))
+        self.restarting(now)
         self._store_samples(self._leader)
 
     def _judge(self, leader: Leader, now: float, period_ended: bool) -> None:
         ledger, timeline = leader.ledger, leader.ledger.timeline
-        self._report(leader, self._firsts.due(timeline.committed, now))
+        self._report(leader, self._firsts_of().due(timeline.committed, now))
         if period_ended:
             self._report(leader, self._stragglers.end_period(timeline.committed))
         if len(self._samples) == self._world_size or now - self._sampled_at >= _GATHER:

@@ -1,4 +1,4 @@
-"""The first NaN or infinity of each metric.
+"""The first NaN or infinity of each metric, and again the first after each rollback.
 
 Each rank looks at its own steps, since a merged row no longer knows the step or, for a sum, the
 rank. Rank 0 also looks at the rows, for what shows only there: overflows, users' meters, writes.
@@ -17,8 +17,8 @@ from steplog._base.formatting import name_ranks
 from steplog.health.finding import Finding
 from steplog.health.notes import First
 from steplog.merging.kernels import cells
-from steplog.merging.protocol.specs import Kind
 from steplog.merging.reducer import Finished
+from steplog.meters import Kernel, Kind
 from steplog.store.format.rows import Rows
 
 #: Seconds that a finding waits for the other ranks' word on its step, if that is not committed.
@@ -29,7 +29,7 @@ class NonFiniteScan:
     """One rank's side."""
 
     def __init__(self) -> None:
-        self._seen: set[str] = set()
+        self._seen: set[tuple[int, str]] = set()
 
     def firsts(self, finished: Finished) -> dict[str, First]:
         """Return the names that are non-finite for the first time, in the order logged."""
@@ -37,7 +37,7 @@ class NonFiniteScan:
         if np.isfinite(done[cells.A]).all():
             return {}
         # The maximum of -inf and 3 is finite, though their sum is not.
-        extreme = (done[cells.KIND] == Kind.MAX) | (done[cells.KIND] == Kind.MIN)
+        extreme = cells.kernels(done[cells.KIND]) == Kernel.PEAK
         values = np.where(extreme, done[cells.HIGH], done[cells.A])
         values[done[cells.KIND] == Kind.MIN] *= -1
         bad = np.flatnonzero(~np.isfinite(values))
@@ -45,7 +45,7 @@ class NonFiniteScan:
         found = {
             key: at
             for key, at in zip(done[cells.ID, bad].tolist(), bad.tolist(), strict=True)
-            if finished.prefix + finished.specs[int(key)].name not in self._seen
+            if (finished.era, finished.prefix + finished.specs[int(key)].name) not in self._seen
         }
         if not found:
             return {}
@@ -55,7 +55,7 @@ class NonFiniteScan:
         for key in (*finished.nonfinite, *finished.specs):
             if (at := found.pop(key, None)) is not None:
                 name = finished.prefix + finished.specs[int(key)].name
-                self._seen.add(name)
+                self._seen.add((finished.era, name))
                 left_at = finished.left_at
                 step = int(done[cells.STEP, at]) if left_at is None else left_at
                 firsts[name] = First(step, float(values[at]), places[int(key)], left_at is not None)

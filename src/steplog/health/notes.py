@@ -38,6 +38,7 @@ class NonFinite(_Note):
     """By name, in the order logged."""
 
     firsts: dict[str, First]
+    era: int
 
 
 class Whereabouts(_Note):

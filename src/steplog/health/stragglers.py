@@ -9,8 +9,8 @@ import numpy as np
 
 from steplog.health.finding import Finding
 from steplog.merging.kernels import cells
-from steplog.merging.protocol.specs import Kind
 from steplog.merging.reducer import Finished
+from steplog.meters import Kind
 
 #: A straggler's mean exceeds the median of the other ranks' by this factor and these milliseconds,
 #: in this many periods in a row, over at least this many intervals.

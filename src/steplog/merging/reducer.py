@@ -72,7 +72,7 @@ class Use:
 
     code: int
     call: Callable[[meters.BaseMeter], object] | None = None
-    #: The object, if the training thread made it; otherwise the folder makes one.
+    #: The object, if the training thread made it; otherwise the reducer makes one.
     meter: meters.BaseMeter | None = None
 
 
@@ -90,6 +90,8 @@ class Finished(NamedTuple):
     left_at: int | None
     #: The keys that have had a NaN or an infinity, in the order in which those were logged.
     nonfinite: Iterable[float] = ()
+    #: How often this rank has gone back to a checkpoint.
+    era: int = 0
 
 
 @dataclass
@@ -121,7 +123,7 @@ class Reducer:
     ) -> None:
         """`observer` sees all finished cells, and may add messages."""
         self.rank = rank
-        self.passed = 0
+        self.passed = self._era = 0
         self._log_every = log_every
         self._warn = warn
         self._dense = world_size >= dense.MIN_WORLD_SIZE
@@ -185,6 +187,8 @@ class Reducer:
         self._outbox.append(message)
         if isinstance(message, Restart):
             self.passed, self._clock, self._stepped = message.step, 0.0, False
+            self._era += 1
+            self._books[0].nonfinite = {}
 
     def _fold(self, entries: Floats, events: list[tuple[int, Event]]) -> None:
         if not len(entries):
@@ -322,7 +326,7 @@ class Reducer:
         if self._observer is not None and done.size:
             prefix = f"{book.group.path}/" if book.group else ""
             self._outbox += self._observer(
-                Finished(done, book.specs, prefix, left_at, book.nonfinite)
+                Finished(done, book.specs, prefix, left_at, book.nonfinite, self._era)
             )
 
     def _end_unfinished(self, book: _Book, after: int) -> None:

@@ -1,15 +1,20 @@
-"""Meters over logged values.
+"""Meters over logged values, and at the end `Kind`, the one table of all built-in meters.
 
 Sums are Python floats or integers, whatever dtype was logged. NaN and infinity propagate. A
 rejected observation leaves its meter unchanged.
 """
 
 import math
-from typing import Any
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
 
 from .base import BaseMeter
 from .data import MAX_DEPTH, plain, plain_within
+from .distribution import DistributionMeter
 from .scalars import is_masked, safe_round, scalar
+from .timers import FrequencyMeter, RateMeter, StopwatchMeter
 
 
 def _weight(weight: Any) -> float:
@@ -228,3 +233,63 @@ class GatherMeter(BaseMeter):
 
     def merge(self, other_state: dict[str, Any]) -> None:
         self.values.extend(plain(other_state["values"]))
+
+
+class Kernel(IntEnum):
+    """How `merging.kernels.cells` merges many meters at once, without making their objects.
+
+    A meter has the state of the class that is named beside its kernel.
+    """
+
+    MEAN = 0  # AverageMeter
+    LAST = 1  # LastMeter
+    SPREAD = 2  # StdMeter; gives the variance
+    SUM = 3  # SummedMeter
+    RATE = 4  # RateMeter
+    PEAK = 5  # MaxMeter
+    PEAK_OF_SUMS = 6  # ShardedNormMeter
+    OBJECT = 7  # Any state: the meter's own methods merge it, which is slower.
+
+
+class Kind(IntEnum):
+    """A row has the meter, its `log_*` function, its kernel, and perhaps two NumPy functions.
+
+    The kernel applies `before` to each logged value and `after` to the result, as the meter's
+    `log` and `compute` do. Sums and rates take neither, since their integers stay exact.
+    Checkpoints hold a row's name; only live ranks see its number.
+    """
+
+    AVERAGE = AverageMeter, "log_averaged", Kernel.MEAN
+    EXPONENT = AveragedExponentMeter, "log_averaged_exponent", Kernel.MEAN, None, np.exp
+    FREQUENCY = FrequencyMeter, "log_event_occurence", Kernel.MEAN
+    STOPWATCH = StopwatchMeter, "timed", Kernel.MEAN
+    LAST = LastMeter, "log_last", Kernel.LAST
+    STD = StdMeter, "log_std", Kernel.SPREAD, None, np.sqrt
+    SUM = SummedMeter, "log_summed", Kernel.SUM
+    RATE = RateMeter, "log_rate", Kernel.RATE
+    MAX = MaxMeter, "log_max", Kernel.PEAK
+    MIN = MinMeter, "log_min", Kernel.PEAK, np.negative, np.negative
+    NORM = ShardedNormMeter, "log_sharded_norm", Kernel.PEAK_OF_SUMS, np.square, np.sqrt
+    GATHER = GatherMeter, "log_gathered", Kernel.OBJECT
+    DISTRIBUTION = DistributionMeter, "log_distribution", Kernel.OBJECT
+    CUSTOM = BaseMeter, "log_meter", Kernel.OBJECT
+
+    def __new__(cls, *row: Any) -> Self:
+        kind = int.__new__(cls, len(cls.__members__))
+        kind._value_ = int(kind)
+        return kind
+
+    def __init__(
+        self,
+        meter: type[BaseMeter],
+        function: str,
+        kernel: Kernel,
+        before: np.ufunc | None = None,
+        after: np.ufunc | None = None,
+    ) -> None:
+        self.meter, self.function, self.kernel = meter, function, kernel
+        self.before, self.after = before, after
+        #: Its values have no weight, and integers stay exact.
+        self.summed = kernel in (Kernel.SUM, Kernel.RATE)
+        #: It stays true when lazy values are only sampled.
+        self.sampled = kernel <= Kernel.SPREAD

@@ -117,15 +117,13 @@ class _GroupVisit:
     def compute(self) -> dict[str, Any]:
         call = f'group("{self._id.path}").compute()'
         if self.is_open:
-            raise RuntimeError(
-                f"{call} was called inside the group. LogCall it after the with block."
-            )
+            raise RuntimeError(f"{call} was called inside the group. Call it after the with block.")
         if self._failed:
             raise RuntimeError(f"{call} has no result: the group was left by an exception.")
         session = self._session
         if self._request is None:
             if session.closed:
-                raise RuntimeError(f"{call} has no result: its run has ended. LogCall it earlier.")
+                raise RuntimeError(f"{call} has no result: its run has ended. Call it earlier.")
             self._request = session.request("group", self._id)
         try:
             answer = session.answer(call, *self._request, cure="group")
@@ -148,7 +146,7 @@ class Group:
     def __enter__(self) -> Self:
         try:
             if self._visit is not None and self._visit.is_open:
-                raise ValueError("this group object is already entered. LogCall group() again.")
+                raise ValueError("this group object is already entered. Call group() again.")
             self._visit = _GroupVisit(*self._arguments)
         except (TypeError, ValueError) as error:
             raise named(error, "group", self._arguments[0]) from None

@@ -12,18 +12,16 @@ import numpy as np
 
 from steplog import devices, meters
 from steplog.devices import Pending
-from steplog.merging.protocol.specs import Kind
 from steplog.merging.reducer import Use
-from steplog.meters import BaseMeter
-from steplog.recording import capture, replicas, scalars, timers
+from steplog.meters import BaseMeter, Kind
+from steplog.recording import capture, replicas, timers
+from steplog.recording.compile.registry import functions
 from steplog.recording.compile.tracing import in_graph
-from steplog.recording.recorder import LogCall, active, declare, evaluated, skips
+from steplog.recording.recorder import active, declare, evaluated, skips
 from steplog.runtime.books import Live
 from steplog.runtime.names import named
 from steplog.runtime.scope import Scope
 from steplog.runtime.stream import END, Later
-
-_DISTRIBUTION = LogCall("log_distribution", Kind.DISTRIBUTION)
 
 
 def _queue(
@@ -43,14 +41,14 @@ def log_distribution(
     priority: float = 100,
 ) -> None:
     """Log every element of an array into a histogram whose quantiles are within 1%."""
-    if (scope := active(_DISTRIBUTION.function)) is None:
+    if (scope := active("log_distribution")) is None:
         return
 
     def sample() -> None:
         _bin(scope, name, evaluated(value), round, reset, priority)
 
     if callable(value):
-        declare(scope, _DISTRIBUTION, name, round, reset, priority)
+        declare(scope, Kind.DISTRIBUTION, name, round, reset, priority)
         if skips(scope, name, reset, sample):
             return
     sample()
@@ -68,7 +66,7 @@ def _bin(
             binned = meters.DistributionMeter()
             binned.log(array)
     except (TypeError, ValueError) as error:
-        raise named(error, _DISTRIBUTION.function, name) from None
+        raise named(error, "log_distribution", name) from None
 
     def add(meter: meters.DistributionMeter) -> None:
         if needs:
@@ -76,7 +74,7 @@ def _bin(
         else:
             meter.merge(vars(binned))
 
-    codes = declare(scope, _DISTRIBUTION, name, round, reset, priority)
+    codes = declare(scope, Kind.DISTRIBUTION, name, round, reset, priority)
     if math.prod(np.shape(array)):  # An empty array is no observation, and so gives no point.
         for code in codes:
             _queue(scope, name, code, needs, add)
@@ -114,19 +112,9 @@ def _stopwatch(name: str, mode: str, **options: Any) -> None:
 
 
 #: Built-in meters take the path of their own function, so that the two can share a name.
-_BUILT_IN: dict[type, Callable[..., None]] = {
-    meters.AverageMeter: scalars.log_averaged,
-    meters.AveragedExponentMeter: scalars.log_averaged_exponent,
-    meters.StdMeter: scalars.log_std,
-    meters.SummedMeter: scalars.log_summed,
-    meters.MaxMeter: scalars.log_max,
-    meters.MinMeter: scalars.log_min,
-    meters.LastMeter: scalars.log_last,
-    meters.ShardedNormMeter: scalars.log_sharded_norm,
-    meters.RateMeter: scalars.log_rate,
-    meters.FrequencyMeter: timers.log_event_occurence,
+_BUILT_IN: dict[type, str] = {kind.meter: kind.function for kind in Kind}
+_SPECIAL: dict[type, Callable[..., None]] = {
     meters.StopwatchMeter: _stopwatch,
-    meters.DistributionMeter: log_distribution,
     meters.GatherMeter: lambda name, value, round, **options: log_gathered(name, value, **options),
 }
 
@@ -140,7 +128,7 @@ def log_meter(
     force_log: bool = False,
     **kwargs: Any,
 ) -> None:
-    """LogCall `log(**kwargs)` on the meter that `meter_factory()` makes for each step and rank.
+    """Call `log(**kwargs)` on the meter that `meter_factory()` makes for each step and rank.
 
     Callable arguments are lazy, unless `force_log`. If any argument holds a torch or JAX array,
     the call is made later, on the worker, with a copy on the host.
@@ -149,7 +137,7 @@ def log_meter(
         return
     try:
         meter = _new_meter(meter_factory)
-        built_in = _BUILT_IN.get(type(meter))
+        built_in = _SPECIAL.get(type(meter)) or functions.get(_BUILT_IN.get(type(meter), ""))
         arguments = _arguments(meter, kwargs) if built_in else ()
     except TypeError as error:
         raise named(error, "log_meter", name) from None

@@ -7,13 +7,13 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from steplog import devices
 from steplog._base.notices import general
 from steplog.devices import Pending, autograd
 from steplog.merging.kernels.cells import LIMB, addend
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kind
 from steplog.recording import capture, replicas
 from steplog.recording.compile.registry import shield
 from steplog.runtime import process
@@ -23,18 +23,8 @@ from steplog.runtime.scope import Scope, current, thread
 from steplog.runtime.shutdown import signals
 from steplog.runtime.stream import NUMBERS, Awaited, Number, interleave
 
-#: Kinds that stay true when lazy values are only sampled.
-_SAMPLED = frozenset({Kind.AVERAGE, Kind.EXPONENT, Kind.STD, Kind.LAST})
-_SUMMED = frozenset({Kind.SUM, Kind.RATE})
 #: Skipped lazy calls kept in one step. Beyond these, only each name's last is.
 _MAX_SKIPPED = 4096
-
-
-class LogCall(NamedTuple):
-    """A `log_*` function, as error messages name it, and the kind of meter that it feeds."""
-
-    function: str
-    kind: Kind
 
 
 def active(function: str) -> Scope | None:
@@ -75,7 +65,7 @@ def skips(scope: Scope, name: str, reset: bool, again: Callable[[], None]) -> bo
 
 
 def record(
-    call: LogCall,
+    kind: Kind,
     name: str,
     value: Any,
     weight: Any,
@@ -88,13 +78,13 @@ def record(
     quick = scope.quick.get(name) if type(name) is str else None
     if (
         quick is not None
-        and quick[0] is call.kind
+        and quick[0] is kind
         and quick[1] is reset
         and (weight is ONE or (type(weight) in NUMBERS and 0 <= weight < 1e300))
         and autograd.graph_task() == -1
     ):
         # A name that has been logged before, with a value that needs no conversion.
-        sort, summed = type(value), call.kind in _SUMMED
+        sort, summed = type(value), kind.summed
         if sort is float:
             scope.extend((quick[2], value, math.nan if summed else weight))
             return
@@ -105,23 +95,23 @@ def record(
             try:
                 number = capture(value)
             except TypeError as error:
-                raise named(error, call.function, name) from None
+                raise named(error, kind.function, name) from None
             scope.session.stream.push(Awaited(name, quick[2], number, None if summed else weight))
             return
 
-    scope = active(call.function)
+    scope = active(kind.function)
     if scope is None:
         return
     if not (callable(value) or callable(weight)):
-        _record(scope, call, name, value, weight, round, reset, priority)
+        _record(scope, kind, name, value, weight, round, reset, priority)
         return
 
     def sample() -> None:
-        _record(scope, call, name, evaluated(value), evaluated(weight), round, reset, priority)
+        _record(scope, kind, name, evaluated(value), evaluated(weight), round, reset, priority)
 
     # First, so that a wrong name is refused in every step, and is never kept for later.
-    declare(scope, call, name, round, reset, priority)
-    if call.kind not in _SAMPLED or not skips(scope, name, reset, sample):
+    declare(scope, kind, name, round, reset, priority)
+    if not kind.sampled or not skips(scope, name, reset, sample):
         sample()
 
 
@@ -130,18 +120,24 @@ def evaluated(value: Any) -> Any:
 
 
 def declare(
-    scope: Scope, call: LogCall, name: str, round: int | None, reset: bool, priority: float
+    scope: Scope,
+    kind: Kind,
+    name: str,
+    round: int | None,
+    reset: bool,
+    priority: float,
+    function: str = "",
 ) -> tuple[float, ...]:
     """Return a name's codes; raise, naming the call, if the name means something else."""
     try:
-        return scope.codes(name, call.kind, round, reset, priority)
+        return scope.codes(name, kind, round, reset, priority)
     except (TypeError, ValueError) as error:
-        raise named(error, call.function, name) from None
+        raise named(error, function or kind.function, name) from None
 
 
 def _record(
     scope: Scope,
-    call: LogCall,
+    kind: Kind,
     name: str,
     value: Any,
     weight: Any,
@@ -154,10 +150,10 @@ def _record(
         weight = weight if weight is ONE else capture.weight(weight)
         if isinstance(number, Pending):
             scope = replicas.of_value(scope, value)
-        codes = scope.codes(name, call.kind, round, reset, priority)
+        codes = scope.codes(name, kind, round, reset, priority)
     except (TypeError, ValueError) as error:
-        raise named(error, call.function, name) from None
-    append(scope, name, codes, number, None if call.kind in _SUMMED else weight)
+        raise named(error, kind.function, name) from None
+    append(scope, name, codes, number, None if kind.summed else weight)
 
 
 #: The default weight, which needs no checking.
@@ -181,9 +177,6 @@ def append(
             scope.extend((code, number, weight))
 
 
-_LOG_DICT = LogCall("log_dict", Kind.AVERAGE)
-
-
 def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
     """Log averages. If one item is refused, none is logged."""
     if type(metrics) is not dict and not isinstance(metrics, Mapping):
@@ -201,7 +194,7 @@ def record_dict(metrics: Mapping[str, Any], weight: Any) -> None:
         return
     lazy = {name: value for name, value in metrics.items() if callable(weight) or callable(value)}
     for name in metrics:
-        declare(scope, _LOG_DICT, name, None, True, 100)
+        declare(scope, Kind.AVERAGE, name, None, True, 100, "log_dict")
 
     def sample(items: Mapping[str, Any]) -> None:
         now = {name: evaluated(value) for name, value in items.items()}

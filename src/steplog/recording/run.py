@@ -31,7 +31,6 @@ from steplog.runtime.shutdown.closing import Closer
 from steplog.runtime.stream import END
 from steplog.runtime.texts import RunLines, Texts
 from steplog.runtime.waiting import FOLDER_TOKEN
-from steplog.runtime.worker.leader import Leader
 from steplog.runtime.worker.thread import worker
 from steplog.store.format.paths import check_run_dir, new_run_dir
 from steplog.text import router
@@ -262,15 +261,12 @@ class Run:
     def _ask(self, call: str, topic: Topic) -> Answer:
         session = self._session
         if session.inherited:
-            raise RuntimeError(f"{call} was called in a forked process. LogCall it in the parent.")
-        if not session.closed:
-            return session.answer(call, *session.request(topic))
-        signals.stand_still()
-        if isinstance(session.engine, Leader) and session.engine.done.is_set():
-            return session.engine.ledger.timeline.answer(topic)
-        if (final := self._closer.final) is None or final.error:
-            raise RuntimeError(f"{call}: the run did not close cleanly. Read it with open_run().")
-        return final
+            raise RuntimeError(f"{call} was called in a forked process. Call it in the parent.")
+        if session.closed:
+            signals.stand_still()
+            if (last := self._closer.last_answer(call, topic)) is not None:
+                return last
+        return session.answer(call, *session.request(topic))
 
     @outside_graph
     def compute(self) -> dict[str, Any]:

@@ -10,22 +10,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from steplog.devices import autograd
-from steplog.merging.protocol.specs import Kind
-from steplog.meters import DelayedScalar
+from steplog.meters import DelayedScalar, Kind
 from steplog.recording.compile.tracing import in_graph
-from steplog.recording.recorder import ONE, LogCall, record, record_dict
+from steplog.recording.recorder import ONE, record, record_dict
 from steplog.runtime import scope as scopes
 from steplog.runtime.stream import NUMBERS
 
-_AVERAGED = LogCall("log_averaged", Kind.AVERAGE)
-_EXPONENT = LogCall("log_averaged_exponent", Kind.EXPONENT)
-_STD = LogCall("log_std", Kind.STD)
-_SUMMED = LogCall("log_summed", Kind.SUM)
-_MAX = LogCall("log_max", Kind.MAX)
-_MIN = LogCall("log_min", Kind.MIN)
-_LAST = LogCall("log_last", Kind.LAST)
-_NORM = LogCall("log_sharded_norm", Kind.NORM)
-_RATE = LogCall("log_rate", Kind.RATE)
+# Read once, since reading a member of an enum is slow.
+_AVERAGE, _EXPONENT, _STD, _LAST = Kind.AVERAGE, Kind.EXPONENT, Kind.STD, Kind.LAST
+_SUM, _RATE, _MAX, _MIN, _NORM = Kind.SUM, Kind.RATE, Kind.MAX, Kind.MIN, Kind.NORM
 
 
 @in_graph
@@ -52,7 +45,7 @@ def log_averaged(
         else:
             scope.extend((code, value, weight))
             return
-    record(_AVERAGED, name, value, weight, round, reset, priority)
+    record(_AVERAGE, name, value, weight, round, reset, priority)
 
 
 @in_graph
@@ -90,7 +83,7 @@ def log_summed(
     priority: float = 100,
 ) -> None:
     """Log the total. Integers stay exact."""
-    record(_SUMMED, name, value, ONE, round, reset, priority)
+    record(_SUM, name, value, ONE, round, reset, priority)
 
 
 @in_graph
@@ -155,5 +148,5 @@ def log_rate(
 
 @in_graph
 def log_dict(metrics: Mapping[str, DelayedScalar], weight: DelayedScalar = ONE) -> None:
-    """LogCall `log_averaged` for each item, with one device copy for all."""
+    """Call `log_averaged` for each item, with one device copy for all."""
     record_dict(metrics, weight)

@@ -8,15 +8,10 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from steplog import devices
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kind
 from steplog.recording.compile.tracing import in_graph, outside_graph
-from steplog.recording.recorder import ONE, LogCall, active, append, declare
+from steplog.recording.recorder import ONE, active, append, declare
 from steplog.runtime.names import named
-
-_START = LogCall("log_event_start", Kind.STOPWATCH)
-_END = LogCall("log_event_end", Kind.STOPWATCH)
-_OCCURRENCE = LogCall("log_event_occurence", Kind.FREQUENCY)
-_TIMED = LogCall("timed", Kind.STOPWATCH)
 
 
 class NeverStartedError(AssertionError, ValueError):
@@ -28,8 +23,8 @@ def log_event_start(
     name: str, round: int | None = None, reset: bool = True, priority: float = 100
 ) -> None:
     """Start an interval, which may end in a later step. Starting again forgets the first start."""
-    if (scope := active(_START.function)) is not None:
-        declare(scope, _START, name, round, reset, priority)
+    if (scope := active("log_event_start")) is not None:
+        declare(scope, Kind.STOPWATCH, name, round, reset, priority, "log_event_start")
         scope.books[-1].timers[name] = time.perf_counter_ns()
 
 
@@ -39,15 +34,15 @@ def log_event_end(
 ) -> None:
     """End an interval, and log the mean milliseconds per interval."""
     now = time.perf_counter_ns()
-    if (scope := active(_END.function)) is None:
+    if (scope := active("log_event_end")) is None:
         return
     timers = scope.books[-1].timers
     if isinstance(name, str) and name not in timers:
         error = NeverStartedError(
-            "Stopwatch was never started. LogCall log_event_start first, in the same run or group."
+            "Stopwatch was never started. Call log_event_start first, in the same run or group."
         )
-        raise named(error, _END.function, name)
-    codes = declare(scope, _END, name, round, reset, priority)
+        raise named(error, "log_event_end", name)
+    codes = declare(scope, Kind.STOPWATCH, name, round, reset, priority, "log_event_end")
     append(scope, name, codes, (now - timers.pop(name)) / 1e6, ONE)
 
 
@@ -56,9 +51,9 @@ def log_event_occurence(
     name: str, round: int | None = None, reset: bool = True, priority: float = 100
 ) -> None:
     """Log the mean milliseconds between calls. The first call only starts the clock."""
-    if (scope := active(_OCCURRENCE.function)) is None:
+    if (scope := active("log_event_occurence")) is None:
         return
-    codes = declare(scope, _OCCURRENCE, name, round, reset, priority)
+    codes = declare(scope, Kind.FREQUENCY, name, round, reset, priority)
     book = scope.books[-1]
     last, book.timers[name] = book.timers.get(name), (now := book.clock())
     if last is not None:
@@ -80,14 +75,14 @@ class _Timed(ContextDecorator):
     @outside_graph
     def __enter__(self) -> None:
         name = self._name
-        if (scope := active(_TIMED.function)) is None:
+        if (scope := active("timed")) is None:
             self._finish.append(None)
             return
-        codes = declare(scope, _TIMED, name, None, True, 100)
+        codes = declare(scope, Kind.STOPWATCH, name, None, True, 100)
         try:
             stop = devices.start_timer(self._device)
         except (TypeError, ValueError) as error:
-            raise named(error, _TIMED.function, name) from None
+            raise named(error, "timed", name) from None
 
         def finish() -> None:
             if not (scope.session.closed or any(book.retired for book in scope.books)):

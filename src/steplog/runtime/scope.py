@@ -16,7 +16,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from steplog._base.process import at_fork
-from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.protocol.specs import Spec
+from steplog.meters import Kind
 from steplog.runtime.books import Book
 from steplog.runtime.names import check_name
 from steplog.runtime.session import Session

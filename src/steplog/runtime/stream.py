@@ -1,4 +1,4 @@
-"""The list that a rank's threads append to and the worker drains. `merging.folder` has its layout.
+"""The list that a rank's threads append to and the worker drains. `merging.reducer` has its layout.
 
 No lock is taken: `list.extend` of a tuple, slicing, and deleting a prefix are each atomic, and
 only one thread drains at a time. A signal handler or a finalizer may therefore append too.

@@ -3,13 +3,13 @@
 A *cell* is the state of one meter over some span of steps and ranks. `Cells` is an array with one
 column per cell and these rows:
 
-| Kind         | A                 | B              | C                     | HIGH               |
+| Kernel       | A                 | B              | C                     | HIGH               |
 |--------------|-------------------|----------------|-----------------------|--------------------|
-| means        | sum of value x w  | sum of w       |                       | worst step and rank|
-| STD          | sum of value x w  | sum of w       | squared deviations    |                    |
+| MEAN, LAST   | sum of value x w  | sum of w       |                       | worst step and rank|
+| SPREAD       | sum of value x w  | sum of w       | squared deviations    |                    |
 | SUM, RATE    | sum (low limbs)   | floats seen    | high limbs of integers|                    |
-| MAX, MIN     |                   |                |                       | value (MIN: -value)|
-| NORM         | sum of squares    |                |                       | largest step's A   |
+| PEAK         |                   |                |                       | value              |
+| PEAK_OF_SUMS | sum               |                |                       | largest step's A   |
 
 A, B and C add; LOW takes the minimum and HIGH the maximum, where NaN is highest. RANK is the rank
 that HIGH came from. Sums run in column order, so a result depends on that order alone.
@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kernel, Kind
 
 Floats: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.intp]
@@ -35,6 +35,14 @@ NO_CELLS: Cells = np.empty((FIELDS, 0))
 
 #: Integers are summed as two float64 limbs, which keeps a window's sum exact up to 2**79.
 LIMB = 2**26
+
+_KERNELS = np.array([kind.kernel for kind in Kind], np.int8)
+_BEFORE = [(int(kind), kind.before) for kind in Kind if kind.before]
+_AFTER = [(int(kind), kind.after) for kind in Kind if kind.after]
+
+
+def kernels(kinds: Floats) -> NDArray[np.int8]:
+    return _KERNELS.take(kinds.astype(np.intp))
 
 
 def addend(value: int | float) -> tuple[float, float]:
@@ -51,10 +59,11 @@ def from_entries(
     """Make one cell of each logged value that has any weight."""
     cells = np.zeros((FIELDS, len(ids)))
     cells[ID], cells[KIND], cells[STEP], cells[B] = ids, kinds, steps, weights
-    if kinds.max(initial=0) > Kind.STD:
-        values = np.where(kinds == Kind.MIN, -values, values)
-        values = np.where(kinds == Kind.NORM, values * values, values)
-        summed = (kinds == Kind.SUM) | (kinds == Kind.RATE)
+    if kinds.any():  # Not all are plain averages.
+        values, kernel = values.copy(), kernels(kinds)
+        for kind, before in _BEFORE:
+            before(values, out=values, where=kinds == kind)
+        summed = (kernel == Kernel.SUM) | (kernel == Kernel.RATE)
         floats = np.isnan(weights)
         cells[B] = np.where(summed, floats, weights)
         cells[C] = np.where(summed & ~floats, weights, 0)
@@ -66,15 +75,15 @@ def from_entries(
 
 def end_step(cells: Cells) -> Cells:
     """Finish cells that each hold one whole step of one rank, in place."""
-    means = cells[KIND] <= Kind.LAST
+    means = kernels(cells[KIND]) <= Kernel.LAST
     np.divide(cells[A], cells[B], out=cells[HIGH], where=means)
     np.copyto(cells[LOW], cells[HIGH], where=means)
     return square_up(cells)
 
 
 def square_up(cells: Cells) -> Cells:
-    """Record a step's sum of squares as the figure that later steps compete with, in place."""
-    np.copyto(cells[HIGH], cells[A], where=cells[KIND] == Kind.NORM)
+    """Record a step's sum as the figure that later steps compete with, in place."""
+    np.copyto(cells[HIGH], cells[A], where=kernels(cells[KIND]) == Kernel.PEAK_OF_SUMS)
     return cells
 
 
@@ -104,16 +113,17 @@ def combine(cells: Cells, bins: NDArray[Any], *, over_time: bool) -> Cells:
     merged = cells.take(newest, axis=1)
     if size == len(into):
         return merged
-    if over_time and (merged[KIND] == Kind.LAST).any():
-        keep = (cells[KIND] != Kind.LAST) | (newest[into] == position)
+    kernel = kernels(merged[KIND])
+    if over_time and (last := kernel == Kernel.LAST).any():
+        keep = ~last[into] | (newest[into] == position)
         cells, into = cells.compress(keep, axis=1), into[keep]
 
     for field in (A, B, C):
         merged[field] = np.bincount(into, cells[field], size)
-    if (merged[KIND] == Kind.STD).any():
+    if (spreads := kernel == Kernel.SPREAD).any():
         # Chan's update: each part adds its weight times its mean's squared distance from the whole.
         distance = cells[A] / cells[B] - (merged[A] / merged[B])[into]
-        spread = np.where(cells[KIND] == Kind.STD, cells[B] * distance * distance, 0)
+        spread = np.where(spreads[into], cells[B] * distance * distance, 0)
         merged[C] += np.bincount(into, spread, size)
 
     np.fmin.at(merged[LOW], into, cells[LOW])
@@ -134,7 +144,7 @@ def widen(cells: Cells, ends: Floats) -> Cells:
     ids, id_count = compact(cells[ID])
     bins = (cells[RANK].astype(np.intp) * step_count + steps) * id_count + ids
     cells = combine(cells, bins, over_time=True)
-    np.copyto(cells[A], cells[HIGH], where=cells[KIND] == Kind.NORM)
+    np.copyto(cells[A], cells[HIGH], where=kernels(cells[KIND]) == Kernel.PEAK_OF_SUMS)
     return cells
 
 
@@ -148,22 +158,24 @@ def evaluate(cells: Cells, seconds: Floats) -> tuple[Floats, Floats, Floats, NDA
     ranks = cells[RANK].astype(np.int32)
     if not kinds.any():
         return values, low, high, ranks
-    for column in (values, low, high):
-        np.exp(column, out=column, where=kinds == Kind.EXPONENT)
-    total = cells[A] + cells[C] * LIMB
-    for kind, value in (
-        (Kind.STD, np.sqrt(cells[C] / cells[B]) + 0 * cells[A]),  # 0 * A: a lone NaN shows too
-        (Kind.SUM, total),
-        (Kind.RATE, total / seconds),
-        (Kind.MAX, cells[HIGH]),
-        (Kind.MIN, -cells[HIGH]),
-        (Kind.NORM, np.sqrt(cells[HIGH])),
+    kernel, total = kernels(kinds), cells[A] + cells[C] * LIMB
+    for which, value in (
+        (Kernel.SPREAD, cells[C] / cells[B] + 0 * cells[A]),  # 0 * A: a lone NaN shows too
+        (Kernel.SUM, total),
+        (Kernel.RATE, total / seconds),
+        (Kernel.PEAK, cells[HIGH]),
+        (Kernel.PEAK_OF_SUMS, cells[HIGH]),
     ):
-        np.copyto(values, value, where=kinds == kind)
-    others = kinds > Kind.LAST
+        np.copyto(values, value, where=kernel == which)
+    others = kernel > Kernel.LAST
     np.copyto(low, values, where=others)
     np.copyto(high, values, where=others)
-    ranks[others & (kinds != Kind.MAX)] = -1
+    ranks[others & (kernel != Kernel.PEAK)] = -1
+    for kind, after in _AFTER:
+        if (mine := kinds == kind).any():
+            for column in (values, low, high):
+                after(column, out=column, where=mine)
+            ranks[mine & others] = -1
     return values, low, high, ranks
 
 
@@ -176,17 +188,17 @@ def exact_sum(cell: list[float]) -> int | float:
 
 def as_state(kind: Kind, cell: list[float], seconds: float) -> dict[str, Any]:
     """Return the cell as a state of the meter class that stands for its kind."""
-    match kind:
-        case Kind.EXPONENT:
+    match kind.kernel:
+        case Kernel.MEAN if kind is Kind.EXPONENT:
             return {"internal": {"sum": cell[A], "count": cell[B]}}
-        case Kind.STD:
+        case Kernel.SPREAD:
             return {"count": cell[B], "mean": cell[A] / cell[B], "m2": cell[C] + 0 * cell[A]}
-        case Kind.SUM:
+        case Kernel.SUM:
             return {"sum": exact_sum(cell)}
-        case Kind.RATE:
+        case Kernel.RATE:
             return {"sum": exact_sum(cell), "elapsed": round(seconds * 1e9)}
-        case Kind.MAX | Kind.MIN:
+        case Kernel.PEAK:
             return {"value": cell[HIGH]}
-        case Kind.NORM:
+        case Kernel.PEAK_OF_SUMS:
             return {"squares": 0.0, "peak": cell[HIGH]}
     return {"sum": cell[A], "count": cell[B]}

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from steplog.merging.kernels import cells, marks
 from steplog.merging.kernels.backlog import Batch
 from steplog.merging.kernels.cells import HIGH, KIND, LOW, A, B, C, Cells, Floats
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kernel
 
 #: Below this, merging many steps at once pays more than merging many ranks at once.
 MIN_WORLD_SIZE = 32
 
 
 def _is_extreme(kinds: Floats) -> NDArray[np.bool_]:
-    extreme: NDArray[np.bool_] = (kinds == Kind.MAX) | (kinds == Kind.MIN)
+    extreme: NDArray[np.bool_] = cells.kernels(kinds) == Kernel.PEAK
     return extreme
 
 
@@ -56,7 +56,7 @@ def _merge(layout: Floats, lines: Floats) -> Cells:
     merged = _spread(layout, sums[None])
     a, b, third = np.split(lines[:, marks.FIELDS :], 3, axis=1)
     own = a / b
-    if (std := layout[1] == Kind.STD).any():
+    if (std := cells.kernels(layout[1]) == Kernel.SPREAD).any():
         distance = own[:, std] - (merged[A] / merged[B])[std]
         merged[C, std] += (b[:, std] * distance * distance).sum(axis=0)
     np.copyto(own, third, where=_is_extreme(layout[1]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from steplog import meters
 from steplog.merging.protocol.messages import State
-from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.protocol.specs import Spec
+from steplog.meters import Kind
 
 
 class RankedGather(meters.BaseMeter):
@@ -33,28 +34,14 @@ class RankedGather(meters.BaseMeter):
         return {"values": {rank: list(values) for rank, values in self.values.items()}}
 
 
-_CLASSES: dict[Kind, Callable[..., meters.BaseMeter]] = {
-    Kind.AVERAGE: meters.AverageMeter,
-    Kind.EXPONENT: meters.AveragedExponentMeter,
-    Kind.FREQUENCY: meters.AverageMeter,  # timers log their intervals in ms
-    Kind.STOPWATCH: meters.AverageMeter,
-    Kind.LAST: meters.LastMeter,
-    Kind.STD: meters.StdMeter,
-    Kind.SUM: meters.SummedMeter,
-    Kind.RATE: meters.RateMeter,
-    Kind.MAX: meters.MaxMeter,
-    Kind.MIN: meters.MinMeter,
-    Kind.NORM: meters.ShardedNormMeter,
-    Kind.DISTRIBUTION: meters.DistributionMeter,
-}
-
-
 def new_meter(spec: Spec) -> meters.BaseMeter:
     """Return an empty meter. Raises `UnknownMeter` for a class this process has not defined."""
     if spec.kind is Kind.GATHER:
         return RankedGather()
+    if spec.kind in (Kind.FREQUENCY, Kind.STOPWATCH):  # Timers log their intervals in ms.
+        return meters.AverageMeter(spec.round)
     if spec.kind is not Kind.CUSTOM:
-        return _CLASSES[spec.kind](round=spec.round)
+        return spec.kind.meter(round=spec.round)
     meter = meters.build(meters.from_json(spec.blueprint))
     if spec.round is not None:
         meter.round = spec.round

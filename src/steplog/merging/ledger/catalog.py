@@ -13,7 +13,8 @@ from steplog import meters
 from steplog.merging.kernels import objects
 from steplog.merging.kernels.cells import Floats, Indices
 from steplog.merging.protocol.outputs import Warn
-from steplog.merging.protocol.specs import MAX_NAMES, Kind, Spec
+from steplog.merging.protocol.specs import MAX_NAMES, Spec
+from steplog.meters import Kernel, Kind
 
 #: The "rank" of a spec from a checkpoint, which any live declaration outranks.
 CHECKPOINT = math.inf
@@ -187,7 +188,8 @@ class Catalog:
             range(len(self.specs)), key=lambda i: (-self.specs[i].priority, self._orders[i])
         )
         special = [
-            spec.round is not None or not spec.reset or spec.kind is Kind.SUM for spec in self.specs
+            spec.round is not None or not spec.reset or spec.kind.kernel is Kernel.SUM
+            for spec in self.specs
         ]
         return Tables(
             np.array(keys, np.float64),

@@ -14,7 +14,8 @@ from steplog.merging.kernels import cells, objects
 from steplog.merging.ledger.catalog import CHECKPOINT, Catalog
 from steplog.merging.ledger.windows import Moment, Windows
 from steplog.merging.protocol.outputs import Binned
-from steplog.merging.protocol.specs import Kind, Spec
+from steplog.merging.protocol.specs import Spec
+from steplog.meters import Kind
 
 VERSION = 1
 

@@ -17,7 +17,7 @@ from steplog.merging.ledger import across_ranks
 from steplog.merging.ledger.catalog import Catalog
 from steplog.merging.ledger.rows import Extra, assemble
 from steplog.merging.protocol.outputs import Binned, Merged
-from steplog.merging.protocol.specs import Kind
+from steplog.meters import Kernel, Kind
 
 
 @dataclass
@@ -174,7 +174,7 @@ class Windows:
         windows, indices = done[STEP].astype(np.intp), done[ID].astype(np.intp)
         seconds = np.diff(edges)[windows]
         values, low, high, ranks = cells.evaluate(done, seconds)
-        shown = values.tolist()
+        shown, kernel = values.tolist(), cells.kernels(done[cells.KIND])
         special = np.flatnonzero(self.catalog.tables.special[indices])
         if len(special):
             clocks = edges.tolist()
@@ -185,11 +185,11 @@ class Windows:
                     low[at] = meters.safe_round(float(low[at]), digits)
                     high[at] = meters.safe_round(float(high[at]), digits)
             values[special] = [shown[at] for at in special.tolist()]
-            no_extremes = (ranks < 0) | (done[cells.KIND] == Kind.MAX)
+            no_extremes = (ranks < 0) | (kernel == Kernel.PEAK)
             np.copyto(low, values, where=no_extremes)
             np.copyto(high, values, where=no_extremes)
         # No time has passed, so there is no rate to report.
-        timeless = (done[cells.KIND] == Kind.RATE) & (seconds <= 0)
+        timeless = (kernel == Kernel.RATE) & (seconds <= 0)
         columns = (windows, indices, values, low, high, ranks)
         rows = assemble(self.catalog, ends, times, columns, shown, ~timeless, extras)
         if rows is not None:
@@ -204,11 +204,11 @@ class Windows:
         index = int(cell[ID])
         spec = self.catalog.specs[index]
         if spec.reset:
-            exact = cells.exact_sum(cell) if spec.kind is Kind.SUM else value
+            exact = cells.exact_sum(cell) if spec.kind.kernel is Kernel.SUM else value
             return exact if spec.round is None else meters.safe_round(exact, spec.round)
         if index not in self.totals:
             self.totals[index] = objects.new_meter(spec)
-        if spec.kind is Kind.RATE:
+        if spec.kind.kernel is Kernel.RATE:
             start, self.total_clocks[index] = self.total_clocks.get(index, start), end
         self.totals[index]._extend(cells.as_state(spec.kind, cell, end - start))
         return self.totals[index].compute()

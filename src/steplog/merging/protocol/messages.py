@@ -56,7 +56,7 @@ class Values(_Message):
 
 
 class Lines(_Message):
-    """Finished steps of the run that all have the same meters, as `tables` packs them."""
+    """Finished steps of the run that all have the same meters, as `dense` packs them."""
 
     passed: int
     layout: bytes
@@ -130,7 +130,7 @@ class Closed(_Message):
     status: Status
     #: The traceback, as a line for the run's log.
     error: Text | None = None
-    #: The training clock in ns; the sender's folder turns it into seconds since its last step.
+    #: The training clock in ns; the sender's reducer turns it into seconds since its last step.
     elapsed: float = 0.0
     #: An exception or a signal ended it, so the values of an unfinished step are only a part.
     cut_short: bool = False

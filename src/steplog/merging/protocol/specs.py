@@ -3,33 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from enum import IntEnum
 
 import msgspec
 
+from steplog.meters import Kind
+
 MAX_NAMES = 100_000
-
-
-class Kind(IntEnum):
-    """The statistic a meter keeps. Checkpoints hold the names; only live ranks see the numbers."""
-
-    # Means. These come first so that `kind <= LAST` selects them.
-    AVERAGE = 0
-    EXPONENT = 1
-    FREQUENCY = 2
-    STOPWATCH = 3
-    LAST = 4
-    # Other statistics that fit in a cell (see `cells`).
-    STD = 5
-    SUM = 6
-    RATE = 7
-    MAX = 8
-    MIN = 9
-    NORM = 10
-    # Meter objects, which travel as their states.
-    GATHER = 11
-    DISTRIBUTION = 12
-    CUSTOM = 13
 
 
 class Spec(msgspec.Struct, frozen=True, array_like=True):

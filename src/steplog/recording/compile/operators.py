@@ -187,7 +187,7 @@ class ReplicatedInGraph:
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator, no-untyped-call]
     reason="steplog's timers, groups, text and Run methods cannot be part of a graph, which "
-    "reorders its work. LogCall them outside the compiled function."
+    "reorders its work. Call them outside the compiled function."
 )
 def call_eagerly(function: str, /, *args: Any, **kwargs: Any) -> Any:
     return registry.functions[function](*args, **kwargs)

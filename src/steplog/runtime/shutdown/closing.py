@@ -27,7 +27,7 @@ import traceback
 
 from steplog._base.escaping import encodable
 from steplog.loggers.base import Callback, call_hook
-from steplog.merging.protocol.messages import Answer, Closed, Text
+from steplog.merging.protocol.messages import Answer, Closed, Text, Topic
 from steplog.runtime import process, scope
 from steplog.runtime.session import Session
 from steplog.runtime.shutdown import signals
@@ -70,10 +70,18 @@ class Closer:
                 other.close(None)
         close_at_exit(self, self._close_at_exit)
 
-    @property
-    def final(self) -> Answer | None:
-        """On other ranks than 0, the run's values as of closing, if rank 0 has sent them."""
-        return self._final.answer if self._final else None
+    def last_answer(self, call: str, topic: Topic) -> Answer | None:
+        """Answer a call on a closed run. Return None if rank 0 has yet to hear that it is."""
+        engine = self._session.engine
+        if engine is None or not self._has_told:
+            return None
+        if not engine.done.is_set():  # A signal handler, or another thread, has come in between.
+            self._await_engine(engine)
+        if isinstance(engine, Leader) and engine.done.is_set():
+            return engine.ledger.timeline.answer(topic)
+        if (final := self._final and self._final.answer) is None or final.error:
+            raise RuntimeError(f"{call}: the run did not close cleanly. Read it with open_run().")
+        return final
 
     def finalize_later(self, callback: Callback, trainer: object) -> None:
         self._guests.append((callback, trainer))
@@ -149,6 +157,12 @@ class Closer:
         worker.wake()
 
     def _wait_for_ranks(self, engine: Engine) -> None:
+        self._await_engine(engine)
+        worker.join(0.2 if self._hurried else 2.0)
+        engine.let_go()
+        engine.extensions.call("closed", bool(self._final and self._final.answer))
+
+    def _await_engine(self, engine: Engine) -> None:
         plan, final = self._session.plan, self._final
 
         def awaited() -> tuple[int, ...]:
@@ -162,9 +176,6 @@ class Closer:
         engine.giving_up = True
         worker.wake()
         engine.done.wait(1.0 if self._hurried else plan.settings.patience)
-        worker.join(0.2 if self._hurried else 2.0)
-        engine.let_go()
-        engine.extensions.call("closed", self.final is not None)
 
     def _close_outlet(self, leader: Leader, began: float) -> None:
         plan, own = self._session.plan, self._outcome

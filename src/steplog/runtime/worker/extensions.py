@@ -50,6 +50,9 @@ class Extension:
     def grown(self) -> None:
         """On rank 0: this lone process has started other ranks, so the world size has changed."""
 
+    def restarting(self, now: float) -> None:
+        """On rank 0: all ranks have gone back to a checkpoint, and the attempt is about to end."""
+
     def finish(self, now: float) -> None:
         """On rank 0: no more notes will come, and the store is about to close."""
 

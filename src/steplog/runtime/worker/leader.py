@@ -14,7 +14,7 @@ from steplog._base.escaping import encodable
 from steplog._base.notices import Notices
 from steplog.merging.ledger.ledger import Ledger
 from steplog.merging.protocol.messages import Answer
-from steplog.merging.protocol.outputs import Noted, Output, Reply
+from steplog.merging.protocol.outputs import Noted, Output, Reply, Restarted
 from steplog.ranks import Hub, LinkError, find_link, get_world_size, ranks_started_here
 from steplog.runtime.plan import Plan
 from steplog.runtime.stream import Stream
@@ -178,6 +178,8 @@ class Leader(Engine):
 
     def _hand_on(self, outputs: list[Output], now: float) -> None:
         for output in outputs:
+            if isinstance(output, Restarted):
+                self.extensions.call("restarting", now)
             if isinstance(output, Reply):
                 self._held.append(_HeldReply(output, self._gates(output, now)))
             elif isinstance(output, Noted):
