@@ -10,7 +10,7 @@ from steplog.merging.kernels import cells
 from steplog.merging.ledger import checkpoint
 from steplog.merging.ledger.ledger import Ledger
 from steplog.merging.protocol.messages import Ask, Closed, GroupId, Left, Message, Restart
-from steplog.merging.protocol.outputs import Merged, Reply
+from steplog.merging.protocol.outputs import AddressedAnswer, Merged
 from steplog.merging.protocol.specs import Spec
 from steplog.merging.reducer import SLOTS, Declare, Open, Reducer, Use
 from steplog.meters import Kind
@@ -154,7 +154,7 @@ class World:
         }
 
     def answers(self):
-        return [out.answer for out in self.outputs if isinstance(out, Reply)]
+        return [out.answer for out in self.outputs if isinstance(out, AddressedAnswer)]
 
     def computed(self):
         return checkpoint.load_values(self.answers()[-1].values)

@@ -10,7 +10,6 @@ import torch
 from single import start, stored
 
 import steplog as sl
-from steplog.devices import tensors
 
 WHOLE = [0, 1, 1, 2, 7, 100]
 REAL = [*WHOLE, -0.0, -0.3, 1e-3, 1e30, 1e300, math.nan, math.inf, -math.inf]
@@ -33,10 +32,16 @@ def check_binning(array, as_numpy):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, "float64", "int64", "uint64"])
-def test_a_tensor_is_binned_like_its_numpy_copy(dtype, monkeypatch):
-    monkeypatch.setattr(tensors, "_BIN_CHUNK", 4)
+def test_a_tensor_is_binned_like_its_numpy_copy(dtype):
     values = torch.tensor(REAL if "float" in dtype else WHOLE, dtype=torch.float64)
     tensor = values.to(getattr(torch, dtype)).reshape(2, -1).T
+    check_binning(tensor, tensor.double().numpy())
+
+
+@pytest.mark.parametrize(("dtype", "values"), [(torch.float32, REAL), (torch.uint8, WHOLE)])
+def test_a_tensor_of_ten_million_elements_is_binned_in_pieces_to_the_same(dtype, values):
+    tensor = torch.tensor(values, dtype=torch.float64).to(dtype)
+    tensor = tensor.repeat_interleave(10**7 // len(values))
     check_binning(tensor, tensor.double().numpy())
 
 

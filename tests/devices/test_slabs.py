@@ -14,6 +14,8 @@ from steplog import devices
 from steplog.devices import pinned, slabs
 from steplog.runners.data.collation import to_device
 
+FULL = slabs.CAPACITY
+
 
 class Stream:
     """A copy to the host sees its source as of its place in the stream, and lands when told."""
@@ -49,7 +51,6 @@ def stream(monkeypatch):
     stream.lane = slabs.Lane(torch.device("cpu"), torch.float32, stream)
     monkeypatch.setattr(torch, "empty", stream.empty)
     monkeypatch.setattr(pinned, "_returned", {})  # A real GPU must not get this memory.
-    monkeypatch.setattr(slabs, "CAPACITY", 4)
     monkeypatch.setattr(slabs, "lane_of", lambda tensor: stream.lane)
     monkeypatch.setattr(slabs.Lane, "on_stream", lambda self: contextlib.nullcontext())
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *a, **k: stream.copy(*a, **k))
@@ -84,24 +85,24 @@ def test_a_value_is_ready_only_once_the_count_behind_it_has_landed(stream):
 
 def test_memory_that_is_used_again_shows_no_old_value(stream):
     memories = set()
-    for first in range(0, 40, 4):
-        values = put(*range(first, first + 4))
+    for first in range(0, 10 * FULL, FULL):
+        values = put(*range(first, first + FULL))
         memories.add(values[0]._slab.memory)
         devices.ship()
-        assert results(values) == [None] * 4
+        assert results(values) == [None] * FULL
         stream.land()
-        assert results(values) == list(range(first, first + 4))
+        assert results(values) == list(range(first, first + FULL))
     assert len(memories) == 2
 
 
 def test_a_slab_that_is_dropped_in_flight_is_not_used_again(stream):
-    put(1, 2, 3, 4)
-    values = put(5, 6, 7, 8, 9)
+    put(*[-1] * FULL)
+    values = put(*range(FULL + 1))
     stream.land(2)
-    assert results(values) == [None] * 5
+    assert results(values) == [None] * (FULL + 1)
     devices.ship()
     stream.land()
-    assert results(values) == [5, 6, 7, 8, 9]
+    assert results(values) == list(range(FULL + 1))
 
 
 def test_a_value_that_is_logged_in_the_middle_of_shipping_goes_with_the_next(stream):
@@ -125,7 +126,7 @@ def test_a_stalled_device_holds_up_no_call(stream, tmp_path):
     run = start(tmp_path)
     for step in (1.0, 2.0, 3.0):
         value = torch.tensor(step)
-        sl.log_dict(dict.fromkeys("abcdef", value), weight=value)
+        sl.log_dict(dict.fromkeys(["a", *map(str, range(FULL)), "f"], value), weight=value)
         with sl.group("val"):
             sl.log_summed("n", value)
         run.step()
@@ -141,7 +142,7 @@ def test_a_stalled_device_holds_up_no_call(stream, tmp_path):
 def test_pinned_memory_is_never_freed_and_is_used_again_once_its_copy_has_landed(stream, lands):
     def drop_values():
         for _ in range(10):
-            put(1, 2, 3, 4)
+            put(*range(FULL))
             devices.capture_array(torch.ones(3000).as_subclass(OnGpu))
             devices.bin_values(torch.ones(3).as_subclass(OnGpu))
             devices.ship()

@@ -76,13 +76,9 @@ class Settings:
     #: That `export` holds at a time.
     export_cells: int = 2**20
 
-    # Importers and devices.
+    # Importers.
     #: Of an event file that are read at a time.
     event_chunk: int = 2**22
-    #: Binning makes temporaries of about 30 bytes an element, so large tensors go in pieces.
-    bin_chunk: int = 2**22
-    #: Scalars that leave a GPU in one copy.
-    slab_capacity: int = 512
 
 
 DEFAULT = Settings()

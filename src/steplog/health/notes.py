@@ -7,17 +7,17 @@ from typing import NamedTuple
 import msgspec
 
 
-class _Note(msgspec.Struct, tag=True, array_like=True):
+class _HealthNote(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Sample(_Note):
+class Sample(_HealthNote):
     """System figures, by series name."""
 
     values: dict[str, float]
 
 
-class Timings(_Note):
+class Timings(_HealthNote):
     """By name, the total milliseconds and the number of timed intervals since the last note."""
 
     sections: dict[str, tuple[float, float]]
@@ -34,14 +34,14 @@ class First(NamedTuple):
     on_leaving: bool
 
 
-class NonFinite(_Note):
+class NonFinite(_HealthNote):
     """By name, in the order logged."""
 
     firsts: dict[str, First]
     era: int
 
 
-class Whereabouts(_Note):
+class Whereabouts(_HealthNote):
     """What a rank is doing during a stall."""
 
     stack: str

@@ -30,9 +30,9 @@ from steplog.merging.protocol.messages import (
     UNFINISHED,
     Ask,
     Closed,
+    DenseSteps,
     GroupId,
     Left,
-    Lines,
     Message,
     Note,
     Release,
@@ -95,7 +95,7 @@ class Finished(NamedTuple):
 
 
 @dataclass
-class _Book:
+class _FoldedBook:
     group: GroupId | None
     #: By slot. Slot 0 stays unused, since code 0 is an event.
     keys: list[int] = field(default_factory=lambda: [0])
@@ -129,7 +129,7 @@ class Reducer:
         self._dense = world_size >= dense.MIN_WORLD_SIZE
         self._clock = 0.0
         self._stepped = False
-        self._books = {0: _Book(None)}
+        self._books = {0: _FoldedBook(None)}
         self._numbers: dict[GroupId, int] = {}
         #: For each group that is left in the part being folded, the last step that ended before.
         self._leaving: dict[GroupId | None, float] = {}
@@ -226,7 +226,7 @@ class Reducer:
                     self._post(book)
             self._outbox.append(message)
 
-    def _last_step(self, book: _Book) -> float:
+    def _last_step(self, book: _FoldedBook) -> float:
         """Return the last step that can hold a book's values: none ends in a group once left."""
         return self._leaving.get(book.group, math.inf)
 
@@ -245,7 +245,7 @@ class Reducer:
             elif isinstance(event, Declare):
                 self._declare(self._books[event.book], event.spec)
             elif isinstance(event, Open):
-                self._books[event.book] = _Book(event.group)
+                self._books[event.book] = _FoldedBook(event.group)
                 self._numbers[event.group] = event.book
             elif isinstance(event, Left | Release):
                 left.append(event)
@@ -256,7 +256,7 @@ class Reducer:
             self._end_objects(int(steps[ended]))
         return left
 
-    def _declare(self, book: _Book, spec: Spec) -> None:
+    def _declare(self, book: _FoldedBook, spec: Spec) -> None:
         # Tables merge ranks before rank 0 could tell which replica counts.
         self._dense &= not (spec.replicas and book.group is None)
         key = spec.key()
@@ -285,7 +285,7 @@ class Reducer:
             f'The meter of "{spec.name}" raised {error!r}; its values may be missing.',
         )
 
-    def _end_objects(self, step: int, *books: _Book) -> None:
+    def _end_objects(self, step: int, *books: _FoldedBook) -> None:
         for book in books or (b for b in self._books.values() if step <= self._last_step(b)):
             states = []
             for slot, meter in book.live.items():
@@ -298,7 +298,9 @@ class Reducer:
                 book.live.clear()
                 book.finished.add(Batch(states=states))
 
-    def _fold_book(self, book: _Book, entries: Floats, ordinals: Indices, steps: Floats) -> None:
+    def _fold_book(
+        self, book: _FoldedBook, entries: Floats, ordinals: Indices, steps: Floats
+    ) -> None:
         if not len(entries) and not (len(steps) and book.carry.size):
             return
         if book.table.shape[1] != len(book.keys):
@@ -320,7 +322,7 @@ class Reducer:
         done[cells.STEP] = steps[done[cells.STEP].astype(np.intp)]
         self._finish(book, done)
 
-    def _finish(self, book: _Book, done: Cells, left_at: int | None = None) -> None:
+    def _finish(self, book: _FoldedBook, done: Cells, left_at: int | None = None) -> None:
         done[cells.ID] = book.table[0][done[cells.ID].astype(np.intp)]
         book.finished.add(Batch(cells.end_step(done)))
         if self._observer is not None and done.size:
@@ -329,14 +331,14 @@ class Reducer:
                 Finished(done, book.specs, prefix, left_at, book.nonfinite, self._era)
             )
 
-    def _end_unfinished(self, book: _Book, after: int) -> None:
+    def _end_unfinished(self, book: _FoldedBook, after: int) -> None:
         step = UNFINISHED if book.group else after + 1
         self._end_objects(step, book)
         done, book.carry = book.carry, cells.NO_CELLS
         done[cells.STEP] = step
         self._finish(book, done, after if book.group else None)
 
-    def _tell_unfinished(self, book: _Book, time: float) -> None:
+    def _tell_unfinished(self, book: _FoldedBook, time: float) -> None:
         """Keep a step that was cut short as text: its numbers would depend on where it was cut."""
         carry, book.carry = cells.end_step(book.carry.copy()), cells.NO_CELLS
         values, *_ = cells.evaluate(carry, np.full(carry.shape[1], np.nan))
@@ -362,14 +364,14 @@ class Reducer:
         for book in reversed(self._books.values()):
             self._post(book)
 
-    def _post(self, book: _Book) -> None:
+    def _post(self, book: _FoldedBook) -> None:
         if not book.finished:
             return
         self.waiting += book.finished.size
         batch = book.finished.pop()
         specs, book.unsent = tuple(book.unsent), []
         if self._dense and (packed := dense.pack(batch)) is not None:
-            self._outbox.append(Lines(self.passed, *packed, specs))
+            self._outbox.append(DenseSteps(self.passed, *packed, specs))
             return
         arrays = batch.cells.T.tobytes(), batch.marks.T.tobytes()
         states = tuple(batch.states)

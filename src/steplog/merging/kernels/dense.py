@@ -66,7 +66,7 @@ def _merge(layout: Floats, lines: Floats) -> Cells:
     return merged
 
 
-class Tables:
+class DenseBacklog:
     """The lines that wait on rank 0, by layout."""
 
     def __init__(self) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from steplog.merging.protocol.messages import Answer, Topic
-from steplog.merging.protocol.outputs import Reply
+from steplog.merging.protocol.outputs import AddressedAnswer
 
 
 @dataclass
-class Question:
+class WaitingAsk:
     """One request, from any number of ranks."""
 
     token: str
@@ -18,12 +18,12 @@ class Question:
     ranks: list[int] = field(default_factory=list)
     _told: tuple[int, tuple[int, ...]] = (0, ())
 
-    def answer(self, values: str = "", error: str = "") -> Reply:
-        return Reply(self.ranks, self.topic, Answer(self.token, values, error=error))
+    def answer(self, values: str = "", error: str = "") -> AddressedAnswer:
+        return AddressedAnswer(self.ranks, self.topic, Answer(self.token, values, error=error))
 
-    def notice(self, awaited: tuple[int, ...]) -> list[Reply]:
+    def notice(self, awaited: tuple[int, ...]) -> list[AddressedAnswer]:
         """Tell the askers whom they are waiting for, unless they all know."""
         told, self._told = self._told, (len(self.ranks), awaited)
         if told == self._told or not awaited:
             return []
-        return [Reply(list(self.ranks), self.topic, Answer(self.token, awaited=awaited))]
+        return [AddressedAnswer(list(self.ranks), self.topic, Answer(self.token, awaited=awaited))]

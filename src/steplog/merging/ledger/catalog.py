@@ -21,7 +21,7 @@ CHECKPOINT = math.inf
 _PART = "an item of a meter's dict"
 
 
-class Tables(NamedTuple):
+class CatalogArrays(NamedTuple):
     """The catalog as arrays."""
 
     #: All declared keys, ascending; the meter that each feeds (or -1); its replica set (or 0).
@@ -181,7 +181,7 @@ class Catalog:
         return self._replica_sets[spec.replicas, spec.nested]
 
     @cached_property
-    def tables(self) -> Tables:
+    def tables(self) -> CatalogArrays:
         keys = sorted(self.by_key)
         declared = [self.by_key[key] for key in keys]
         shown = sorted(
@@ -191,7 +191,7 @@ class Catalog:
             spec.round is not None or not spec.reset or spec.kind.kernel is Kernel.SUM
             for spec in self.specs
         ]
-        return Tables(
+        return CatalogArrays(
             np.array(keys, np.float64),
             np.array([self.meter_of(spec) for spec in declared], np.intp),
             np.array([self.replica_set(spec) for spec in declared], np.intp),

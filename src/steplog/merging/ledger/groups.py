@@ -15,7 +15,7 @@ from steplog._base.formatting import name_ranks
 from steplog.merging.kernels.backlog import Backlog, Batch
 from steplog.merging.kernels.cells import Floats
 from steplog.merging.ledger import checkpoint
-from steplog.merging.ledger.asks import Question
+from steplog.merging.ledger.asks import WaitingAsk
 from steplog.merging.ledger.catalog import Catalog
 from steplog.merging.ledger.windows import Moment, Windows
 from steplog.merging.protocol.messages import Ask, GroupId, Left, Values
@@ -23,7 +23,7 @@ from steplog.merging.protocol.outputs import Merged, Output, Warn
 
 
 @dataclass
-class _Open:
+class _OpenGroup:
     windows: Windows
     #: By era.
     backlogs: defaultdict[int, Backlog] = field(default_factory=lambda: defaultdict(Backlog))
@@ -33,7 +33,7 @@ class _Open:
     first_left: float = math.inf
     #: Ranks that have left and may yet ask for the result.
     holders: set[int] = field(default_factory=set)
-    question: Question | None = None
+    question: WaitingAsk | None = None
     stored_provisionally: bool = False
 
 
@@ -65,16 +65,16 @@ class Groups:
         self._warn = warn
         self._out = out
         self._store = store
-        self._open: dict[GroupId, _Open] = {}
+        self._open: dict[GroupId, _OpenGroup] = {}
         self._results: dict[GroupId, _Result] = {}
         #: By path, the last entry that was completed without some rank.
         self._given_up: dict[str, int] = {}
 
-    def _find(self, group: GroupId) -> _Open | None:
+    def _find(self, group: GroupId) -> _OpenGroup | None:
         if group not in self._open:
             if group.owner < 0 and group.entry <= self._given_up.get(group.path, 0):
                 return None
-            self._open[group] = _Open(Windows(Catalog(self._warn, f"{group.path}/")))
+            self._open[group] = _OpenGroup(Windows(Catalog(self._warn, f"{group.path}/")))
         return self._open[group]
 
     def add_values(self, rank: int, era: int, group: GroupId, message: Values) -> None:
@@ -92,7 +92,7 @@ class Groups:
                 state.holders.add(rank)
 
     def ask(self, rank: int, group: GroupId, message: Ask, now: float) -> None:
-        question = Question(message.token, message.topic, now)
+        question = WaitingAsk(message.token, message.topic, now)
         if (state := self._open.get(group)) is not None:
             state.question = state.question or question
             state.question.ranks.append(rank)
@@ -138,10 +138,12 @@ class Groups:
                 self._end(state, self._absent(group, state, closed), provisional=True)
 
     @staticmethod
-    def _widened(state: _Open, batch: Batch, ends: Floats | None) -> Batch:
+    def _widened(state: _OpenGroup, batch: Batch, ends: Floats | None) -> Batch:
         return batch if ends is None else batch.widened(ends, state.windows.catalog.by_key)
 
-    def _absent(self, group: GroupId, state: _Open, closed: Collection[int]) -> tuple[int, ...]:
+    def _absent(
+        self, group: GroupId, state: _OpenGroup, closed: Collection[int]
+    ) -> tuple[int, ...]:
         entering = self.world if group.owner < 0 else [group.owner]
         return tuple(rank for rank in entering if rank not in state.left and rank not in closed)
 
@@ -182,7 +184,9 @@ class Groups:
             if state.question is not None and now - state.question.since >= notice_after:
                 self._out += state.question.notice(absent)
 
-    def _complete(self, group: GroupId, state: _Open, absent: tuple[int, ...], error: str) -> None:
+    def _complete(
+        self, group: GroupId, state: _OpenGroup, absent: tuple[int, ...], error: str
+    ) -> None:
         if absent:
             self._given_up[group.path] = max(group.entry, self._given_up.get(group.path, 0))
             self._warn(
@@ -198,7 +202,7 @@ class Groups:
         if result.holders:
             self._results[group] = result
 
-    def _end(self, state: _Open, absent: tuple[int, ...], *, provisional: bool) -> None:
+    def _end(self, state: _OpenGroup, absent: tuple[int, ...], *, provisional: bool) -> None:
         windows = state.windows.fork() if provisional else state.windows
         for _, backlog in sorted(state.backlogs.items()):
             windows.add_to_open(backlog.peek(-1, math.inf))

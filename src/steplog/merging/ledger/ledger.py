@@ -19,7 +19,7 @@ from steplog.merging.ledger.groups import Groups
 from steplog.merging.ledger.sources import Sources
 from steplog.merging.ledger.timeline import Timeline
 from steplog.merging.protocol import messages
-from steplog.merging.protocol.messages import Lines, Values
+from steplog.merging.protocol.messages import DenseSteps, Values
 from steplog.merging.protocol.outputs import Merged, Noted, Output, Restarted, Said, Warn
 
 #: A rank is dropped this long after `timeout`, so that a call which has waited for it all that
@@ -98,7 +98,7 @@ class Ledger:
         # None: a dropped rank is still on steps that a restart has abandoned.
         timeline = self._timelines.get(era)
         # Not in the `match`, which is slow for what a thousand ranks send at every step.
-        if type(message) is Lines or (type(message) is Values and message.group is None):
+        if type(message) is DenseSteps or (type(message) is Values and message.group is None):
             if message.specs:
                 self._declare(rank, message)
             if timeline is not None:
@@ -135,7 +135,7 @@ class Ledger:
                 if message.error is not None:
                     self._out.append(Said(rank, message.error))
 
-    def _declare(self, rank: int, message: Values | Lines) -> None:
+    def _declare(self, rank: int, message: Values | DenseSteps) -> None:
         for spec in message.specs:
             self._catalog.declare(spec, rank)
         self._sources.claim([spec.name for spec in message.specs], "a meter", rank)

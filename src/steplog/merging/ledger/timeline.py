@@ -18,19 +18,19 @@ import numpy as np
 from steplog.merging.kernels import marks
 from steplog.merging.kernels.backlog import Backlog, Batch, join
 from steplog.merging.kernels.cells import Floats
-from steplog.merging.kernels.dense import Tables
+from steplog.merging.kernels.dense import DenseBacklog
 from steplog.merging.ledger import checkpoint
-from steplog.merging.ledger.asks import Question
+from steplog.merging.ledger.asks import WaitingAsk
 from steplog.merging.ledger.catalog import Catalog
 from steplog.merging.ledger.windows import Moment, Windows
-from steplog.merging.protocol.messages import Answer, Ask, Lines, Topic, Values, Write
-from steplog.merging.protocol.outputs import Begun, Merged, Output, Reply
+from steplog.merging.protocol.messages import Answer, Ask, DenseSteps, Topic, Values, Write
+from steplog.merging.protocol.outputs import AddressedAnswer, Begun, Merged, Output
 
 #: Seconds for which another rank's write or local group waits for a lower rank's of that name.
 _WRITE_GRACE = 0.2
 
 
-class _Extra(NamedTuple):
+class _Trailing(NamedTuple):
     """A group's row or a `write`, which follows the row of step `after`."""
 
     after: int
@@ -55,11 +55,11 @@ class Timeline:
         """`on_commit` gets each new commit point and, if steps were coalesced, their spans."""
         self.windows = Windows(catalog)
         self.backlog = Backlog()
-        self.tables = Tables()
+        self.tables = DenseBacklog()
         #: Each rank's last finished step, and the highest of them.
         self.passed = [0] * world_size
         self.top = 0
-        self.questions: dict[tuple[int, str], Question] = {}
+        self.questions: dict[tuple[int, str], WaitingAsk] = {}
         self._log_every, self._patience = log_every, patience
         self._out = out
         self._on_commit = on_commit
@@ -67,7 +67,7 @@ class Timeline:
         #: When each new highest step was first seen, for those not yet complete.
         self._seen: deque[tuple[int, float]] = deque()
         self._shadow: Windows | None = None
-        self._extras: list[_Extra] = []
+        self._extras: list[_Trailing] = []
         self._order = itertools.count()
         self._has_extras = False
         self._writers: dict[int, dict[tuple[int, str], int]] = {}
@@ -90,11 +90,11 @@ class Timeline:
         self.passed[rank] = step
         self.top = max(self.top, step)
 
-    def add_steps(self, rank: int, message: Values | Lines) -> None:
+    def add_steps(self, rank: int, message: Values | DenseSteps) -> None:
         self.passed[rank] = passed = message.passed
         if passed > self.top:
             self.top = passed
-        if isinstance(message, Lines):
+        if isinstance(message, DenseSteps):
             self.tables.add(message.layout, message.lines)
         else:
             self.backlog.add_message(message)
@@ -105,11 +105,11 @@ class Timeline:
 
     def add_extra(self, rank: int, after: int, output: Merged | Write, now: float) -> None:
         self._has_extras = True
-        heapq.heappush(self._extras, _Extra(after, rank, next(self._order), now, output))
+        heapq.heappush(self._extras, _Trailing(after, rank, next(self._order), now, output))
 
     def ask(self, rank: int, message: Ask, now: float) -> None:
         key = (self.passed[rank], message.token)
-        self.questions.setdefault(key, Question(message.token, message.topic, now))
+        self.questions.setdefault(key, WaitingAsk(message.token, message.topic, now))
         self.questions[key].ranks.append(rank)
 
     def oldest_incomplete(self, frontier: int, now: float) -> tuple[int, float] | None:
@@ -127,7 +127,7 @@ class Timeline:
             self.release_extras(math.inf, upto=step)
             question = self.questions.pop((step, token))
             self._out.append(
-                Reply(question.ranks, question.topic, self.answer(question.topic, token))
+                AddressedAnswer(question.ranks, question.topic, self.answer(question.topic, token))
             )
         self._commit(frontier, missing, exactly=False)
         self.release_extras(now)

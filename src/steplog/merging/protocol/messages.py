@@ -35,11 +35,11 @@ class State(NamedTuple):
     json: str
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
+class _Tagged(msgspec.Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
-class Values(_Message):
+class Values(_Tagged):
     """Finished steps of the run (`group` is None), or of a group that is open.
 
     `cells` and `marks` are float64, cell after cell, so that many messages join into one array.
@@ -55,7 +55,7 @@ class Values(_Message):
     states: tuple[State, ...] = ()
 
 
-class Lines(_Message):
+class DenseSteps(_Tagged):
     """Finished steps of the run that all have the same meters, as `dense` packs them."""
 
     passed: int
@@ -64,7 +64,7 @@ class Lines(_Message):
     specs: tuple[Spec, ...] = ()
 
 
-class Left(_Message):
+class Left(_Tagged):
     """The sender has left a group, and has sent all its values."""
 
     group: GroupId
@@ -74,13 +74,13 @@ class Left(_Message):
     failed: bool = False
 
 
-class Release(_Message):
+class Release(_Tagged):
     """The sender will not ask for this group's result."""
 
     group: GroupId
 
 
-class Write(_Message):
+class Write(_Tagged):
     """Finished values for `step`, written when the sender had finished step `after`."""
 
     step: int
@@ -89,7 +89,7 @@ class Write(_Message):
     values: dict[str, Any]
 
 
-class Text(_Message):
+class Text(_Tagged):
     """A line for the run's log."""
 
     time: float
@@ -99,14 +99,14 @@ class Text(_Message):
     message: str
 
 
-class Note(_Message):
+class Note(_Tagged):
     """Anything else for rank 0, which merging passes on unread."""
 
     topic: str
     payload: bytes
 
 
-class Ask(_Message):
+class Ask(_Tagged):
     """A request, about the sender's last finished step or about a group.
 
     Ranks that ask the same thing use the same `token`, so one answer serves them all.
@@ -117,14 +117,14 @@ class Ask(_Message):
     group: GroupId | None = None
 
 
-class Restart(_Message):
+class Restart(_Tagged):
     """The sender goes on from `step`. Rank 0 adds the checkpoint's meters, if it has any."""
 
     step: int
     meters: str | None = None
 
 
-class Closed(_Message):
+class Closed(_Tagged):
     """The sender will take no more steps."""
 
     status: Status
@@ -137,7 +137,9 @@ class Closed(_Message):
     time: float = 0.0
 
 
-Message: TypeAlias = Values | Lines | Left | Release | Write | Text | Note | Ask | Restart | Closed
+Message: TypeAlias = (
+    Values | DenseSteps | Left | Release | Write | Text | Note | Ask | Restart | Closed
+)
 
 
 class Answer(msgspec.Struct, array_like=True):

@@ -85,7 +85,7 @@ class Noted:
 
 
 @dataclass(frozen=True)
-class Reply:
+class AddressedAnswer:
     """An answer, to be sent once the outputs before it are as safe as its topic demands."""
 
     ranks: list[int]
@@ -93,4 +93,4 @@ class Reply:
     answer: Answer
 
 
-Output: TypeAlias = Merged | Write | Begun | Restarted | Said | Noted | Reply
+Output: TypeAlias = Merged | Write | Begun | Restarted | Said | Noted | AddressedAnswer

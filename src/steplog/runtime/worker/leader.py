@@ -14,7 +14,7 @@ from steplog._base.escaping import encodable
 from steplog._base.notices import Notices
 from steplog.merging.ledger.ledger import Ledger
 from steplog.merging.protocol.messages import Answer
-from steplog.merging.protocol.outputs import Noted, Output, Reply, Restarted
+from steplog.merging.protocol.outputs import AddressedAnswer, Noted, Output, Restarted
 from steplog.ranks import Hub, LinkError, find_link, get_world_size, ranks_started_here
 from steplog.runtime.plan import Plan
 from steplog.runtime.stream import Stream
@@ -32,10 +32,10 @@ _LINGER = 5.0
 _MAX_CALLS = 100_000
 
 
-class _HeldReply(NamedTuple):
-    """A reply that waits for events, each until its deadline."""
+class _HeldAnswer(NamedTuple):
+    """An answer that waits for events, each until its deadline."""
 
-    reply: Reply
+    reply: AddressedAnswer
     gates: list[tuple[threading.Event, float]]
 
 
@@ -60,7 +60,7 @@ class Leader(Engine):
         self._hub: Hub | None = None
         self._broken = False
         self._merged_at = 0.0
-        self._held: list[_HeldReply] = []
+        self._held: list[_HeldAnswer] = []
         self._finished_at: float | None = None
         self._awaited: tuple[int, ...] = ()
         self._for_outlet: deque[Callable[[Outlet], object]] = deque()
@@ -180,8 +180,8 @@ class Leader(Engine):
         for output in outputs:
             if isinstance(output, Restarted):
                 self.extensions.call("restarting", now)
-            if isinstance(output, Reply):
-                self._held.append(_HeldReply(output, self._gates(output, now)))
+            if isinstance(output, AddressedAnswer):
+                self._held.append(_HeldAnswer(output, self._gates(output, now)))
             elif isinstance(output, Noted):
                 topic, payload = output.note.topic, output.note.payload
                 self.extensions.call("receive", output.rank, payload, now, topic=topic)
@@ -190,7 +190,7 @@ class Leader(Engine):
         if self.outlet is not None:
             self.outlet.pass_on()
 
-    def _gates(self, reply: Reply, now: float) -> list[tuple[threading.Event, float]]:
+    def _gates(self, reply: AddressedAnswer, now: float) -> list[tuple[threading.Event, float]]:
         if self.outlet is None or reply.answer.awaited:
             return []
         writer = self.outlet.writer

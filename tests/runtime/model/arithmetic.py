@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from model.scripts import Meter
+from runtime.model.scripts import Meter
 
 
 class Sample(NamedTuple):

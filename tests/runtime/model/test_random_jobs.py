@@ -11,8 +11,8 @@ import time
 import pytest
 import torch.distributed as dist
 from launch import ranks, stored
-from model.arithmetic import Model
-from model.scripts import WEIGHTED, Meter, script
+from runtime.model.arithmetic import Model
+from runtime.model.scripts import WEIGHTED, Meter, script
 from single import Total
 
 import steplog as sl
