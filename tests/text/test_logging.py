@@ -16,7 +16,7 @@ from single import python, start
 
 import steplog as sl
 from steplog.recording import hosting
-from steplog.text.gathering import MAX_HELD, Gathering
+from steplog.text.gathering import MAX_HELD, WarningPool
 from steplog.text.lines import Line
 from steplog.text.repeats import Repeats
 
@@ -165,7 +165,7 @@ def test_flood_control_loses_no_count_in_bounded_memory():
 
 
 def test_a_warning_waits_for_all_ranks_or_a_moment():
-    gathering, line = Gathering(3, 2.0), Line(0.0, logging.WARNING, "a", "b")
+    gathering, line = WarningPool(3, 2.0), Line(0.0, logging.WARNING, "a", "b")
     for rank in (0, 0, 2):
         gathering.add(rank, line, 0, 0.0)
     assert gathering.release(0.0) == []

@@ -12,10 +12,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from steplog._base.process import at_fork, is_multiprocessing_child
+from steplog._base.process import is_multiprocessing_child
 from steplog.text import lines, router, uncaught
 from steplog.text.handlers import Handler, is_torch
-from steplog.text.outputs import File
+from steplog.text.outputs import AppendedFile
 
 _ALWAYS_OWN = ("__main__", "__mp_main__", "steplog")
 #: The loggers from `get_logger`, and whether each has a level of its own.
@@ -48,8 +48,8 @@ class Configuration:
         global _current
         if _current is not self:
             return
-        self._router.report_repeats(everything=True)
-        _current = router.current = None
+        self._router.uninstall()
+        _current = None
         self._handler.uninstall()
         uncaught.uninstall()
         if warnings.showwarning == self._log_warning:
@@ -57,9 +57,6 @@ class Configuration:
         for logger, (before, given) in self._changed.items():
             if logger.level == given:
                 logger.setLevel(before)
-        file, self._router.file = self._router.file, None
-        if file is not None:
-            file.close()
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +66,8 @@ class Configuration:
 
     def _install(self) -> None:
         global _current
-        _current, router.current = self, self._router
+        _current = self
+        self._router.install()
         # Never raised: other people's handlers keep getting what they got.
         self._set_level("", min(logging.root.level, self._third_party))
         for name in self._own:
@@ -192,7 +190,7 @@ def get_logger(
 class _FileHandler(logging.Handler):
     """One logger's own file: all of rank 0's lines, and the others' from WARNING up."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: AppendedFile) -> None:
         super().__init__()
         self.path, self._router = file.path, router.Router(file, None)
 
@@ -200,7 +198,6 @@ class _FileHandler(logging.Handler):
         rank, who = router.place()
         serious = record.levelno >= logging.WARNING
         if serious or not rank:
-            self._router.tz = router.current.tz if router.current else None
             self._router.write(lines.from_record(record)._replace(who=who if serious else ""))
         return True
 
@@ -245,11 +242,11 @@ def _zone(tz: object) -> datetime.tzinfo | None:
     )
 
 
-def _open(call: str, argument: str, path: object) -> File:
+def _open(call: str, argument: str, path: object) -> AppendedFile:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{call}: {argument} must be a path or None, got {path!r:.60}.")
     try:
-        return File(path)
+        return AppendedFile(path)
     except OSError as error:
         error.add_note(f"{call}: pass a {argument} that can be appended to, not {path!r}.")
         raise
@@ -260,14 +257,8 @@ def _hook_process() -> None:
     if not _hooked:
         _hooked = True
         atexit.register(router.report_repeats, everything=True)
-        at_fork(after_in_child=_start_afresh)
     if is_multiprocessing_child():
         from multiprocessing.util import Finalize
 
         # A forked child ends without running atexit.
         Finalize(None, router.report_repeats, kwargs={"everything": True}, exitpriority=0)
-
-
-def _start_afresh() -> None:
-    if router.current is not None:
-        router.current.start_afresh()

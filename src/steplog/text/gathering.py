@@ -17,7 +17,7 @@ class Gathered:
     ranks: set[int] = field(default_factory=set)
 
 
-class Gathering:
+class WarningPool:
     """A rank's second copy of a warning joins the other ranks' second copies, and so on."""
 
     def __init__(self, world_size: int, hold: float) -> None:
@@ -51,3 +51,6 @@ class Gathering:
             if not copies:
                 del self._held[key]
         return sorted(due, key=lambda gathered: gathered.line.time)
+
+
+Gathering = WarningPool

@@ -98,7 +98,7 @@ def _clear_of_bars(stream: TextIO, guest: bool) -> Iterator[str]:
                 stack.close()
 
 
-class File:
+class AppendedFile:
     """Appended to in UTF-8, unbuffered, so a kill loses nothing and a fork repeats nothing."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

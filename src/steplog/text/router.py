@@ -12,10 +12,13 @@ import threading
 import time
 from collections.abc import Hashable
 from datetime import tzinfo
+from functools import partial
 from typing import Protocol
 
 from steplog import ranks
 from steplog._base import console
+from steplog._base.notices import Notices
+from steplog._base.process import at_fork
 from steplog.text import lines, outputs
 from steplog.text.lines import Line
 from steplog.text.repeats import Repeats
@@ -44,8 +47,6 @@ class LineSink(Protocol):
 
 
 _sinks: list[LineSink] = []
-#: Of the configuration in force.
-current: Router | None = None
 
 
 def add_sink(sink: LineSink) -> None:
@@ -75,14 +76,27 @@ def place() -> tuple[int, str]:
 class Router:
     """Nothing here raises for a fault of the console or the file; each is reported once."""
 
-    def __init__(self, file: outputs.File | None, tz: tzinfo | None) -> None:
-        self.file, self.tz = file, tz
-        self._faults: set[str] = set()
+    def __init__(self, file: outputs.AppendedFile | None, tz: tzinfo | None) -> None:
+        self._file, self._tz = file, tz
+        self._on_stdout = Notices(partial(self._report, "stdout"))
+        self._on_stderr = Notices(partial(self._report, "stderr"))
         self.start_afresh()
 
     def start_afresh(self) -> None:
         """Forget the counts, as a forked child must: they are its parent's to report."""
         self._repeats, self._lock = Repeats(), threading.RLock()
+
+    def install(self) -> None:
+        global _current
+        _current = self
+
+    def uninstall(self) -> None:
+        """Report what was held back, and close the file."""
+        global _current
+        self.report_repeats(everything=True)
+        _current, file, self._file = _plain, self._file, None
+        if file is not None:
+            file.close()
 
     def take(self, record: logging.LogRecord, *, shown: bool = False) -> None:
         """Route a record. One that is `shown` elsewhere is only filed and stored."""
@@ -133,48 +147,46 @@ class Router:
         console.say(lambda: self._print(line, stream))
 
     def write(self, line: Line) -> None:
-        """Append a line to the file."""
-        if (file := self.file) is not None:
+        """Append a line to the file. A logger's own file has the configured time zone too."""
+        if (file := self._file) is not None:
             try:
-                file.write(lines.for_file(line, self.tz))
+                file.write(lines.for_file(line, _current._tz))
             except (OSError, ValueError) as error:
-                if file is self.file:
-                    self._fault("file", f"Cannot write {file.path} ({error}), so it lacks lines.")
+                if file is self._file:
+                    message = f"Cannot write {file.path} ({error}), so it lacks lines."
+                    self._on_stderr.say("file", message)
 
     def _print(self, line: Line, name: str) -> None:
         stream = getattr(sys, name)
         colour = outputs.is_terminal(stream) and not os.environ.get("NO_COLOR")
         try:
-            outputs.show(stream, lines.for_console(line, self.tz, colour), guest=bool(line.who))
+            outputs.show(stream, lines.for_console(line, self._tz, colour), guest=bool(line.who))
         except (OSError, ValueError) as error:
-            self._fault(name, f"Cannot print to {name} ({error}). Files and the run go on.")
+            other = self._on_stdout if name == "stderr" else self._on_stderr
+            other.say(name, f"Cannot print to {name} ({error}). Files and the run go on.")
 
-    def _fault(self, cause: str, message: str) -> None:
-        if cause in self._faults:
-            return
-        self._faults.add(cause)
+    def _report(self, stream: str, message: str) -> None:
         line = Line(time.time(), logging.WARNING, "steplog", lines.fit(message), place()[1])
         self.write(line)
-        self._print(line, "stdout" if cause == "stderr" else "stderr")
-        with contextlib.suppress(Exception):
-            if (sink := find_sink()) is not None:
-                sink.store(line)
+        self._print(line, stream)
+        if (sink := find_sink()) is not None:
+            sink.store(line)
 
 
-_plain = Router(None, None)
+#: That of the configuration in force, or else one that only prints.
+_current = _plain = Router(None, None)
+at_fork(after_in_child=lambda: _current.start_afresh())
 
 
 def show(line: Line) -> None:
     """Print and file a line of any rank, whether or not logging is configured here."""
-    (current or _plain).show(line)
+    _current.show(line)
 
 
 def write(level: int, logger: str, message: str, who: str = "") -> None:
     """Append to the configured file, if there is one, what was printed in another way."""
-    if (router := current) is not None:
-        router.write(Line(time.time(), level, logger, lines.fit(message), who))
+    _current.write(Line(time.time(), level, logger, lines.fit(message), who))
 
 
 def report_repeats(*, everything: bool = False) -> None:
-    if (router := current) is not None:
-        router.report_repeats(everything=everything)
+    _current.report_repeats(everything=everything)
