@@ -13,8 +13,10 @@ from steplog.recording.run import Run
 __all__ = ["MemoryLogger", "capture"]
 
 
-class MemoryLogger(Logger):
+class MemoryLogger(Logger, protocol=2):
     """Keeps every row. Reading waits for the rows of the steps that its run has finished."""
+
+    value_types = (object,)
 
     def __init__(self) -> None:
         self._rows: list[tuple[int, dict[str, Any]]] = []

@@ -6,6 +6,7 @@ from launch import until
 from single import tuned
 
 import steplog as sl
+from steplog._base.settings import Settings
 from steplog.loggers import Feed, Logger
 
 WAIT = 30
@@ -165,20 +166,18 @@ def test_a_lasting_fault_is_not_tried_again(error):
     assert logger.tries == [1, 2]
 
 
-def test_a_logger_that_was_given_up_gets_one_try_a_row_until_it_recovers(monkeypatch):
-    monkeypatch.setattr("steplog.loggers.feed.PAUSES", (0, 0))
+def test_a_logger_that_was_given_up_gets_one_try_a_row_until_it_recovers():
     logger, warnings = Flaky([1, 1, 1, 1, 0, 1]), []
-    feed = Feed(logger, warnings.append)
+    feed = Feed(logger, warnings.append, settings=Settings(logger_pauses=(0, 0)))
     put(feed, 1, 2, 3, 4)
     assert feed.flush().wait(WAIT)
     finish(feed)
     assert (logger.tries, steps_of(logger), len(warnings)) == ([1, 1, 1, 2, 3, 4, 4], [3, 4], 1)
 
 
-def test_neither_a_flush_nor_closing_waits_out_the_back_off(monkeypatch):
-    monkeypatch.setattr("steplog.loggers.feed.PAUSES", (0, 0, 0, 3600, 3600))
+def test_neither_a_flush_nor_closing_waits_out_the_back_off():
     logger, warnings = Flaky(itertools.repeat(1)), []
-    feed = Feed(logger, warnings.append)
+    feed = Feed(logger, warnings.append, settings=Settings(logger_pauses=(0, 0, 0, 3600, 3600)))
     put(feed, *range(1000))
     assert feed.flush().wait(WAIT)
     finish(feed)
@@ -186,11 +185,11 @@ def test_neither_a_flush_nor_closing_waits_out_the_back_off(monkeypatch):
     assert len(warnings) == 1
 
 
-class Told(Recorder):
-    def _restart(self, step):
+class Told(Recorder, protocol=2):
+    def restart_after(self, step):
         self.calls.append(f"restart {step}")
 
-    def _end(self, status):
+    def end_run(self, status):
         self.calls.append(status)
 
 
@@ -228,10 +227,9 @@ def test_no_row_overtakes_setup():
     assert steps_of(logger) == [1]
 
 
-def test_a_fault_that_outlasts_the_quiet_time_is_told_while_the_tries_go_on(monkeypatch):
-    monkeypatch.setattr("steplog.loggers.feed._QUIET", 0)
+def test_a_fault_that_outlasts_the_quiet_time_is_told_while_the_tries_go_on():
     logger, warnings = Flaky([1, 1]), []
-    feed = Feed(logger, warnings.append)
+    feed = Feed(logger, warnings.append, settings=Settings(logger_quiet=0))
     put(feed, 1)
     assert feed.flush().wait(WAIT)
     finish(feed)

@@ -12,8 +12,8 @@ import pytest
 
 from steplog.loggers import ProgressLogger, progress
 from steplog.loggers.console import display
-from steplog.loggers.console.rates import StepRate
 from steplog.loggers.console.status import Status
+from steplog.loggers.rates import StepRate
 from steplog.values import Histogram, Image
 
 

@@ -1,6 +1,8 @@
 """`steplog sync`. The app imports this module at start, so the work is imported late."""
 
+import contextlib
 import os
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -37,7 +39,9 @@ def sync(
     from steplog.cli.errors import say
     from steplog.cli.finding import find_run, place
     from steplog.cli.screen import Screen
-    from steplog.sync import targets as targets
+    from steplog.loggers import Logger, MLflowLogger, WandbLogger
+    from steplog.sync.replay import replay
+    from steplog.sync.tensorboard import TensorBoardTarget
 
     if to is Service.tensorboard and (project or id):
         raise typer.BadParameter("TensorBoard has no --project or --id. Pass --dir.")
@@ -62,10 +66,15 @@ def sync(
     if masked and to is not Service.tensorboard:  # which is sent no config
         say(describe_masking(masked))
     # The status is read before the points, so that a run never looks finished without its end.
-    stored = targets.Stored(reader, folder, config, reader.name, reader.status)
+    status = reader.status
     if to is Service.tensorboard:
-        sent, where = targets.to_tensorboard(stored)
+        logger: Logger = TensorBoardTarget(folder)
+    elif to is Service.wandb:
+        logger = WandbLogger(project, id=id, settings={"finish_timeout": 0})  # Backlogs take time.
     else:
-        send = targets.to_wandb if to is Service.wandb else targets.to_mlflow
-        sent, where = send(stored, project, id)
+        logger = MLflowLogger(project, run_id=id)
+    # MLflow prints links of its own, and only the result belongs on stdout.
+    with contextlib.redirect_stdout(sys.stderr):
+        where = logger.begin_sync(folder, reader.name, config)
+        sent = replay(reader, logger, status, by_point=to is Service.mlflow)
     print(Screen().clean(f"{place(reader)}: sent {sent:,} point{'s' * (sent != 1)} to {where}"))

@@ -5,10 +5,18 @@ A "trainer" is anything with `model_dir`, `global_step` and `device`; a `Run` is
 """
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
 
 from steplog._base.notices import Notices
+from steplog.values import TYPES, Histogram, Image
+
+#: By name, the steps of a series and its values.
+Columns = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 class Callback:
@@ -76,31 +84,75 @@ class Logger(Callback, ABC):
 
     A call that raises a passing `OSError`, such as `ConnectionError` or a full disk, is repeated.
     So a `log_metrics` that raises one must not have kept the row.
+
+    `value_types` and the methods from `log_row` on count only in a class that is declared as
+    `class Mine(Logger, protocol=2)`. Any other class may use those names for its own ends.
     """
+
+    #: What it takes besides numbers. A value of another type is left out of its rows.
+    value_types: ClassVar[tuple[type, ...]] = (str, Histogram, Image)
 
     #: Ends a warning about rows that this logger may miss.
     _CURE = ""
+    _declarer: ClassVar[type["Logger"]]
+
+    def __init_subclass__(cls, protocol: int = 1, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if protocol not in (1, 2):
+            raise TypeError(f"{cls.__name__}: protocol must be 1 or 2, got {protocol!r:.60}.")
+        if protocol == 2:
+            cls._declarer = cls
+        # Nor may a default hide the member of a mixin that is listed after `Logger`.
+        base = getattr(cls, "_declarer", Logger)
+        own = ChainMap(*(dict(vars(each)) for each in cls.__mro__ if each not in base.__mro__))
+        for name in own.keys() & vars(Logger).keys() - {"log_metrics", "flush"}:
+            if not name.startswith("_") and getattr(cls, name, None) is getattr(base, name):
+                setattr(cls, name, own[name])
 
     @abstractmethod
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
-        """Take one row: int, float, str, `Histogram` or `Image` values, highest priority first."""
+        """Take one row: numbers and values of `value_types`, highest priority first."""
 
     def flush(self) -> None:
         """Write out whatever is buffered."""
 
-    def _log_at(self, metrics: dict[str, Any], step: int, wall_time: float) -> None:
-        """Take a row that was made at `wall_time`. It may wait for `_after_batch` or `flush`."""
+    def log_row(self, metrics: dict[str, Any], step: int, wall_time: float) -> None:
+        """Take a row that was made at `wall_time`. It may wait for `end_batch` or `flush`."""
         self.log_metrics(metrics, step)
 
-    def _after_batch(self) -> None:
+    def end_batch(self) -> None:
         """The rows that arrived together have been handed over."""
 
-    def _restart(self, step: int | None) -> None:
+    def restart_after(self, step: int | None) -> None:
         """An attempt takes its first step after `step`, or afresh if None: the old rest is void.
 
         Called in order with the rows, and never with `append=True`. Rows that the attempt wrote
         before its first step may come before this call, and stand.
         """
 
-    def _end(self, status: str) -> None:
-        """The run is "finished", "failed" or "interrupted". Only a last `flush` follows."""
+    def end_run(self, status: str) -> None:
+        """The run is "finished", "failed" or "interrupted". Only a last `flush` follows.
+
+        In a sync it may also be "lost" or "running".
+        """
+
+    def begin_sync(self, folder: Path, name: str, config: dict[str, Any]) -> str:
+        """Get ready for a stored run, in place of `setup`. Return where it goes, for the user."""
+        return str(folder)
+
+    def find_missing(self, series: Columns) -> dict[str, np.ndarray]:
+        """Say, by name and for each point, whether the back end lacks it. A sync sends those."""
+        return {name: np.ones(len(steps), bool) for name, (steps, _) in series.items()}
+
+
+def declarer(logger: Logger) -> type[Logger]:
+    """The logger's nearest class with `protocol=2`. Look that protocol's members up only here."""
+    return getattr(type(logger), "_declarer", Logger)
+
+
+def refused_types(logger: Logger) -> tuple[type, ...]:
+    """The types of value that must not reach it. No class inherits a type beyond the default."""
+    declared = declarer(logger)
+    limits = (declared, declared if declared is type(logger) else Logger)
+    kinds = (each.value_class for each in TYPES.values())
+    return tuple(k for k in kinds if not all(issubclass(k, by.value_types) for by in limits))

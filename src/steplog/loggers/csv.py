@@ -35,7 +35,6 @@ class CSVLogger(FileLogger):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__("path", path, "metrics.csv")
-        self._tail: Tail | None = None
         self._rows: list[dict[str, Any]] = []
 
     def _keep(self, place: Path, row: dict[str, Value], step: int, wall_time: float) -> None:
@@ -55,10 +54,8 @@ class CSVLogger(FileLogger):
         self._rows.append(cells)
 
     def _write(self) -> None:
-        if (tail := self._tail) is None:
-            return
-        tail.write()
-        if not self._rows:
+        super()._write()
+        if (tail := self._tail) is None or not self._rows:
             return
         # Read each time, since an evaluation job may have added columns meanwhile.
         header = _header(tail.path)

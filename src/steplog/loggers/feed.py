@@ -2,7 +2,8 @@
 
 Invariants:
 - Only the feed's thread calls the logger, in the order of `put` and `flush`. No method but `join`
-  waits for it, and nothing it raises gets out.
+  waits for it, and nothing it raises gets out. A plain `ProgressLogger` only remembers its rows, so
+  it is called directly, and its feed has no thread.
 - Queued rows, and those being delivered, hold at most `max_points` values. What does not fit is
   dropped and counted.
 - The queue holds whole batches, so the lock is taken per batch, never per row.
@@ -18,19 +19,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from steplog.loggers.base import Logger
+from steplog._base.notices import Notices
+from steplog._base.settings import DEFAULT, Settings
+from steplog.loggers.base import Logger, declarer, refused_types
 from steplog.loggers.progress import ProgressLogger
 
 MAX_POINTS = 3_000_000
-#: Seconds before each further try: 51 in all.
-PAUSES = tuple(0.05 * 2**k for k in range(10))
-#: Seconds after which a fault is reported although tries are left, as each may take minutes.
-_QUIET = 60.0
 #: The pauses that a flush sits through, and all that are left once the feed is closed.
 _QUICK_TRIES = 3
 #: Seconds of nothing but failures, once closed, after which the remaining rows are given up.
 _CLOSING_PATIENCE = 1.0
-_WHEN = {"_restart": ", told of a restart,", "_end": ", told of the run's end,"}
+_AT_END = ", told of the run's end,"
 _LASTING = (
     BrokenPipeError,
     FileExistsError,
@@ -41,16 +40,19 @@ _LASTING = (
 )
 
 
-class _Batch(NamedTuple):
+class _QueuedRows(NamedTuple):
     steps: list[int]
     rows: list[dict[str, Any]]
     times: list[float]
     points: int
 
 
-class _Call(NamedTuple):
-    hook: str
-    argument: Any
+class _QueuedRestart(NamedTuple):
+    step: int | None
+
+
+#: An event asks for a flush, and a str is the run's final status.
+_Item = _QueuedRows | _QueuedRestart | str | threading.Event
 
 
 class Feed:
@@ -63,27 +65,28 @@ class Feed:
         *,
         max_points: int = MAX_POINTS,
         ready: threading.Event | None = None,
+        settings: Settings = DEFAULT,
     ) -> None:
         """The logger is not called before `ready` is set."""
-        self._ready = ready
-        self.logger = logger
+        self._ready, self._settings = ready, settings
+        self.logger, self._class, self._refused = logger, declarer(logger), refused_types(logger)
         self._name = type(logger).__name__
-        self._warn = warn
+        self._notices = Notices(warn)
         self._room = max_points
         self._dropped = 0
-        self._has_raised = False
-        self._is_broken = False
+        self._is_abandoned = self._is_broken = False
         self._closing_tries = 0
         self._failing_since: float | None = None
         self._flushing: threading.Event | None = None
-        # An event in the queue asks for a flush.
-        self._queue: deque[_Batch | _Call | threading.Event] = deque()
+        self._queue: deque[_Item] = deque()
         self._closed: threading.Event | None = None
         self._changed = threading.Condition()
-        self._thread = threading.Thread(
-            target=self._serve, name=f"steplog-{self._name}", daemon=True
-        )
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+        # A subclass, or a method that was replaced, may be slow.
+        if type(logger) is not ProgressLogger or vars(logger).keys() & {"log_metrics", "flush"}:
+            name = f"steplog-{self._name}"
+            self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+            self._thread.start()
 
     def put(
         self, steps: list[int], rows: list[dict[str, Any]], times: list[float] | None = None
@@ -102,15 +105,14 @@ class Feed:
                 points -= len(rows[kept]) + 1
             if kept:
                 self._room -= points
-                self._queue.append(_Batch(steps[:kept], rows[:kept], times[:kept], points))
-                self._changed.notify()
-            is_first_drop = kept < len(rows) and not self._dropped
+                self._add(_QueuedRows(steps[:kept], rows[:kept], times[:kept], points))
             self._dropped += len(rows) - kept
-        if is_first_drop:
+        if kept < len(rows):
             why = "is closed" if closed else "is not keeping up and its queue is full"
             self._say(
+                "full",
                 f"{self._name} {why}: it will miss rows, starting at step {steps[kept]}. "
-                "The store and other loggers are not affected."
+                "The store and other loggers are not affected.",
             )
 
     def restart(self, step: int | None) -> None:
@@ -119,11 +121,10 @@ class Feed:
             if self._closed is not None:
                 return
             # Neighbours become the one that voids more, which bounds a stalled logger's queue.
-            if self._queue and isinstance(last := self._queue[-1], _Call):
+            if self._queue and isinstance(last := self._queue[-1], _QueuedRestart):
                 self._queue.pop()
-                step = None if step is None or last.argument is None else min(step, last.argument)
-            self._queue.append(_Call("_restart", step))
-            self._changed.notify()
+                step = None if step is None or last.step is None else min(step, last.step)
+            self._add(_QueuedRestart(step))
 
     def flush(self) -> threading.Event:
         """Return an event that is set after the rows queued so far and `logger.flush()`.
@@ -138,9 +139,7 @@ class Feed:
                 if not last.is_set():
                     return last
                 self._queue.pop()  # It was let go during a fault.
-            done = threading.Event()
-            self._queue.append(done)
-            self._changed.notify()
+            self._add(done := threading.Event())
             return done
 
     def close(self, status: str = "finished") -> threading.Event:
@@ -148,12 +147,12 @@ class Feed:
         with self._changed:
             if self._closed is not None:
                 return self._closed
-            self._queue.append(_Call("_end", status))
+            self._add(status)
             done = self._closed = self.flush()
             dropped = self._dropped
         # Said here, since a stalled logger's thread may never get to it.
         if dropped:
-            self._say(f"{self._name} could not keep up and missed {dropped:,} of the rows.")
+            self._say("sum", f"{self._name} could not keep up and missed {dropped:,} of the rows.")
         return done
 
     def join(self, timeout: float | None = None) -> bool:
@@ -161,10 +160,18 @@ class Feed:
 
         If it has not, the caller warns, and the feed keeps quiet about the fault that may follow.
         """
+        if self._thread is None:
+            return True
         self._thread.join(timeout)
-        is_busy = self._thread.is_alive()
-        self._has_raised |= is_busy
+        self._is_abandoned |= (is_busy := self._thread.is_alive())
         return not is_busy
+
+    def _add(self, item: _Item) -> None:
+        if self._thread is None:
+            self._handle(item)
+        else:
+            self._queue.append(item)
+            self._changed.notify()
 
     def _serve(self) -> None:
         if self._ready is not None:
@@ -173,48 +180,58 @@ class Feed:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
                 item = self._queue.popleft()
-            if isinstance(item, _Batch):
-                self._deliver(item)
-            elif isinstance(item, _Call):
-                self._call(_WHEN[item.hook], item.hook, item.argument)
+            self._handle(item)
+            if item is self._closed:
+                return
+
+    def _handle(self, item: _Item) -> None:
+        if isinstance(item, _QueuedRows):
+            if self._thread is None:  # Every run pays for this, so the rows are not copied.
+                self._call(".log_metrics", ProgressLogger._show, item.rows, item.steps)
             else:
-                self._flushing = item
-                self._call(".flush", "flush")
-                item.set()
-                if item is self._closed:
-                    return
-
-    def _deliver(self, batch: _Batch) -> None:
-        if type(self.logger) is ProgressLogger:
-            # Every run pays for it, and it needs neither copies of the rows nor retries.
-            self._call(".log_metrics", "_show", batch.rows, batch.steps)
+                self._deliver(item)
+            with self._changed:
+                self._room += item.points
+        elif isinstance(item, _QueuedRestart):
+            self._call(", told of a restart,", self._class.restart_after, item.step)
+        elif isinstance(item, str):
+            self._call(_AT_END, self._class.end_run, item)
         else:
-            self._deliver_each(batch)
-        with self._changed:
-            self._room += batch.points
+            self._flushing = item
+            self._call(".flush", lambda logger: logger.flush())
+            item.set()
 
-    def _deliver_each(self, batch: _Batch) -> None:
+    def _deliver(self, batch: _QueuedRows) -> None:
         for step, row, at in zip(batch.steps, batch.rows, batch.times, strict=True):
             since = self._failing_since
             if since is not None and time.monotonic() - since > _CLOSING_PATIENCE:
                 break
-            if self._call(f".log_metrics at step {step}", "_log_at", row, step, at):
+            if self._refused and row and not (row := self._taken(row)):
+                continue
+            if self._call(f".log_metrics at step {step}", self._class.log_row, row, step, at):
                 self._is_broken, self._failing_since = False, None
             elif self._closed is not None and since is None:
                 self._failing_since = time.monotonic()
-        self._call(".flush", "_after_batch")
+        self._call(".flush", self._class.end_batch)
 
-    def _call(self, where: str, method: str, *arguments: Any) -> bool:
+    def _taken(self, row: dict[str, Any]) -> dict[str, Any]:
+        out = {name: type(x).__name__ for name, x in row.items() if isinstance(x, self._refused)}
+        for name, kind in out.items():
+            message = f"{self._name} takes no {kind}, such as {name!r}. The store has them."
+            self._notices.say(kind, message)
+        return {name: x for name, x in row.items() if name not in out} if out else row
+
+    def _call(self, where: str, method: Callable[..., object], *arguments: Any) -> bool:
         """Call the logger until it succeeds or is given up, and return which."""
         tries, began = 0, time.monotonic()
         while True:
             try:
                 copies = [dict(each) if isinstance(each, dict) else each for each in arguments]
-                getattr(self.logger, method)(*copies)
+                method(self.logger, *copies)
                 return True
             except BaseException as error:  # A client's sys.exit() must not end the thread either.
                 may_pass = isinstance(error, OSError) and not isinstance(error, _LASTING)
-                if time.monotonic() - began >= _QUIET:
+                if time.monotonic() - began >= self._settings.logger_quiet:
                     self._report(where, error)
                 if not (may_pass and self._pause(tries)):
                     self._is_broken |= may_pass
@@ -224,15 +241,16 @@ class Feed:
 
     def _pause(self, tries: int) -> bool:
         """Wait before another try, or return False if there is to be none."""
-        if self._is_broken or tries == len(PAUSES):
+        pauses = self._settings.logger_pauses
+        if self._is_broken or tries == len(pauses):
             return False
         if self._closed is not None:
             if self._closing_tries == _QUICK_TRIES:
                 return False
-            time.sleep(PAUSES[self._closing_tries])
+            time.sleep(pauses[self._closing_tries])
             self._closing_tries += 1
             return True
-        until = time.monotonic() + PAUSES[tries]
+        until = time.monotonic() + pauses[tries]
         with self._changed:
             while self._closed is None and (left := until - time.monotonic()) > 0:
                 # The training thread may be waiting for a flush. The request stays in the queue.
@@ -243,21 +261,19 @@ class Feed:
         return True
 
     def _report(self, where: str, error: BaseException) -> None:
-        if self._has_raised:
+        if self._is_abandoned:
             return
-        self._has_raised = True
         what = type(error).__name__
         with contextlib.suppress(Exception):
             what += f": {error}".rstrip(":. ")
         loss = "It still gets later rows, but may miss any on which it fails; this is said once."
-        if where == _WHEN["_end"]:
+        if where == _AT_END:
             loss = "It may miss the last rows and the final status."
         self._say(
+            "raised",
             f"{self._name}{where} raised {what}. {loss} The store and other loggers are not "
-            "affected."
+            "affected.",
         )
 
-    def _say(self, message: str) -> None:
-        # `warn` raises under `-W error` or on a closed stream; the rows must still flow.
-        with contextlib.suppress(Exception):
-            self._warn(f"{message} {self.logger._CURE}".rstrip())
+    def _say(self, cause: str, message: str) -> None:
+        self._notices.say(cause, f"{message} {self.logger._CURE}".rstrip())

@@ -10,19 +10,14 @@ Invariants:
 
 from __future__ import annotations
 
-import logging
-import operator
 import os
 import re
 import threading
-import time
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-from steplog.loggers.base import Logger
-from steplog.loggers.copying import Copyable
-from steplog.loggers.values import plain_row
+from steplog.loggers.builtin import BuiltinLogger
 from steplog.values import Value
 
 #: Values that may wait in memory. A picture, histogram or text counts for `_LARGE` of them.
@@ -44,39 +39,34 @@ class Tail:
                     del self.waiting[: file.write(bytes(self.waiting))]
 
 
-class _Delivery(threading.local):
-    #: The time of the row that this thread is handing over, unless the user calls directly.
-    time: float | None = None
-    #: Whether this thread has handed rows over, and so wants to hear of errors.
-    is_feed = False
-
-
-class FileLogger(Copyable, Logger):
+class FileLogger(BuiltinLogger, protocol=2):
     """Writes to the place it is given, or else below the trainer's `model_dir`."""
 
     def __init__(self, argument: str, place: str | os.PathLike[str] | None, default: str) -> None:
-        self._who, self._argument, self._default = type(self).__name__, argument, default
+        super().__init__()
+        self._argument, self._default = argument, default
         if place is not None and not isinstance(place, str | os.PathLike):
             raise TypeError(f"{self._who}: {argument} must be a path or None, got {place!r:.60}.")
         if place is not None and (place == "" or "://" in os.fspath(place)):
             raise ValueError(f"{self._who}: {argument} must be a local path, got {place!r}.")
         self._given = None if place is None else Path(os.path.abspath(os.path.expanduser(place)))
         self._place = self._given
-        self._delivery = _Delivery()
         self._lock = threading.RLock()
         self._waiting = 0
-        self._said: set[str] = set()
+        self._tail: Tail | None = None
 
     @abstractmethod
     def _keep(self, place: Path, row: dict[str, Value], step: int, wall_time: float) -> None:
         """Hold the row in memory, or raise and hold none of it."""
 
-    @abstractmethod
     def _write(self) -> None:
         """Write what is held. After an error, another call goes on where this one stopped."""
+        if self._tail is not None:
+            self._tail.write()
 
     def _forget(self) -> None:
         """Drop what is known of the files, since another run's rows follow."""
+        self._tail = None
 
     def setup(self, trainer: Any) -> None:
         place = self._given or Path(os.path.abspath(trainer.model_dir)) / self._default
@@ -86,62 +76,44 @@ class FileLogger(Copyable, Logger):
                 self._forget()
                 self._place = place
 
-    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+    def _take(self, row: dict[str, Value], step: int, when: float) -> None:
         if self._place is None:
             raise RuntimeError(
                 f"{self._who}.log_metrics: there is nowhere to write yet. Pass {self._argument}=, "
                 "give the logger to a Run, or call setup(trainer)."
             )
-        step = operator.index(step)
-        row = plain_row(self._who, metrics)
-        delivered = self._delivery.time
+        is_direct = self._delivery.time is None
         with self._lock:
             try:
                 if self._waiting >= _MAX_WAITING:
                     self._drain()
-                self._keep(self._place, row, step, time.time() if delivered is None else delivered)
+                self._keep(self._place, row, step, when)
                 self._waiting += 1 + sum(
                     1 if isinstance(value, int | float) else _LARGE for value in row.values()
                 )
-                if delivered is None:
+                if is_direct:
                     self._drain()
             except OSError as error:
-                if delivered is not None:  # The feed tries again.
-                    raise
-                self._say_fault(error)
+                self._fault(error, is_repeated=not is_direct)
 
     def flush(self) -> None:
         """Hand the rows so far to the operating system."""
         try:
             self._drain()
         except OSError as error:
-            if self._delivery.is_feed:
-                raise
-            self._say_fault(error)
-
-    def _log_at(self, metrics: dict[str, Any], step: int, wall_time: float) -> None:
-        # By way of `log_metrics`, which a subclass may override to filter or rename.
-        self._delivery.is_feed, self._delivery.time = True, wall_time
-        try:
-            self.log_metrics(metrics, step)
-        finally:
-            self._delivery.time = None
-
-    def _after_batch(self) -> None:
-        self._drain()
+            self._fault(error, is_repeated=self._delivery.is_feed)
 
     def _drain(self) -> None:
         with self._lock:
             self._write()
             self._waiting = 0
 
-    def _say_fault(self, error: OSError) -> None:
-        self._say("fault", f"cannot write ({error}), and may miss rows. It keeps trying.")
+    end_batch = _drain
 
-    def _say(self, cause: str, message: str) -> None:
-        if cause not in self._said:
-            self._said.add(cause)
-            logging.getLogger("steplog").warning("%s %s", self._who, message)
+    def _fault(self, error: OSError, *, is_repeated: bool) -> None:
+        if is_repeated:  # by the feed
+            raise error
+        self._say("fault", f"cannot write ({error}), and may miss rows. It keeps trying.")
 
 
 def column(name: str) -> str:

@@ -25,7 +25,6 @@ class JSONLLogger(FileLogger):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__("path", path, "metrics.jsonl")
-        self._tail: Tail | None = None
 
     def _keep(self, place: Path, row: dict[str, Value], step: int, wall_time: float) -> None:
         record: dict[str, Any] = {"step": step, "time": wall_time}
@@ -40,13 +39,6 @@ class JSONLLogger(FileLogger):
             self._end_last_line(place)
             self._tail = Tail(place)
         self._tail.waiting += _encode(record).encode() + b"\n"
-
-    def _write(self) -> None:
-        if self._tail is not None:
-            self._tail.write()
-
-    def _forget(self) -> None:
-        self._tail = None
 
     def _end_last_line(self, path: Path) -> None:
         """Remove a row that a kill cut short. Any other unfinished line gets its newline."""

@@ -2,15 +2,18 @@
 
 Invariants:
 - Only `MlflowClient` is used, so the user's active run and tracking URI stay as they are.
-- A number waits until a batch is full or `_DELAY` has passed. A batch that meets an outage is kept
-  with its timestamps, by which MLflow knows what it has already got. Rows are refused meanwhile,
-  so at most a batch and a row wait here.
+- A number waits until a batch is full or `service_delay` has passed. A batch that meets an outage
+  is kept with its timestamps, by which MLflow knows what it has already got. Rows are refused
+  meanwhile, so at most a batch and a row wait here.
 - `_lock` keeps the timer's thread and the logger's apart.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
+import os
+import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,15 +21,19 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from steplog._base.escaping import encodable
-from steplog.loggers.renaming import HISTOGRAM, Keys, as_path
-from steplog.loggers.service import ServiceLogger
-from steplog.loggers.values import as_float
+from steplog._base.settings import DEFAULT
+from steplog.loggers.base import Columns
+from steplog.loggers.builtin import as_float
+from steplog.loggers.services.base import ServiceLogger
+from steplog.loggers.services.renaming import HISTOGRAM, RemoteKeys, as_path
+from steplog.store.format.files import without_password
 from steplog.store.format.schema import leaves
 from steplog.values import Histogram, Image, Value
 
 _BATCH = 1000
-_DELAY = 2.0
 _MAX_PARAMETER = 6000
 _PARAMETER_BATCH = 10  # A request may hold 1 MB, and JSON spends up to 12 bytes on a character.
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "running": "RUNNING"}
@@ -37,7 +44,7 @@ _NO_RUN = "0" * 32
 _takers: dict[str, Path | None] = {}
 
 
-class MLflowLogger(ServiceLogger):
+class MLflowLogger(ServiceLogger, protocol=2):
     """Sends a run's config, rows and final status to MLflow.
 
     Args:
@@ -50,6 +57,8 @@ class MLflowLogger(ServiceLogger):
     """
 
     _SERVICE = "mlflow"
+    #: Tests set others, in a subclass.
+    _SETTINGS = DEFAULT
 
     def __init__(
         self,
@@ -75,33 +84,71 @@ class MLflowLogger(ServiceLogger):
         # Read now, since `mlflow.start_run` removes it.
         self._handed_id = self._library.environment_variables.MLFLOW_RUN_ID.get()
         self._keeps_files: bool | None = None
-        self._keys = Keys((), self._must_move)
+        self._keys = RemoteKeys((), self._must_move)
+        #: The keys and steps that a sync found of histograms that arrived in part.
+        self._arrived: set[tuple[str, int]] = set()
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
         self._id, self._is_open, self._was_told_end, self._waiting = None, False, False, []
 
+    def begin_sync(self, folder: Path, name: str, config: dict[str, Any]) -> str:
+        self._folder, self._stored_name, self._stored_config = folder, name, config
+        is_named = self._uri or self._library.is_tracking_uri_set()
+        if self._recall() and not (is_named or any(map(os.path.exists, ("mlflow.db", "mlruns")))):
+            raise ValueError(
+                "This run has been sent to MLflow before, but there is no MLflow store here. Set "
+                "MLFLOW_TRACKING_URI to the one that it went to, or to a new one."
+            )
+        with self._outages():
+            self._open()
+        uri = self._uri or self._library.get_tracking_uri()
+        return f"MLflow run {self._id} at {without_password(uri)}"
+
+    def find_missing(self, series: Columns) -> dict[str, np.ndarray]:
+        with self._outages():
+            return {name: self._lacks(name, *columns) for name, columns in series.items()}
+
+    def _lacks(self, name: str, steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+        @functools.cache
+        def held(key: str) -> set[tuple[int, str]]:
+            history = self._client.get_metric_history(self._id, self._keys.place(key))
+            return {(point.step, _mark(point.value)) for point in history}
+
+        is_numeric = values.dtype != object
+        files = () if is_numeric else self._client.list_artifacts(self._id, as_path(name))
+        paths, lacking = {file.path for file in files}, []
+        for step, value in zip(steps.tolist(), values.tolist(), strict=True):
+            if isinstance(value, str | Image):
+                lacking.append(_as_file(name, value, step)[0] not in paths)
+                continue
+            numbers = _as_numbers(name, value)
+            found = [(key, step) for key, x in numbers if (step, _mark(x)) in held(key)]
+            lacking.append(len(found) < len(numbers))
+            self._arrived.update(found if lacking[-1] else ())
+        return np.array(lacking, bool)
+
     def _take(self, row: dict[str, Value], step: int, when: float) -> None:
         with self._lock, self._outages():
             self._open()
             # Numbers first: artifacts go to another store, which may fail by itself.
-            self._add([point for item in row.items() for point in as_numbers(*item)], step, when)
+            points = [point for item in row.items() for point in _as_numbers(*item)]
+            self._add([each for each in points if (each[0], step) not in self._arrived], step, when)
             for name, value in row.items():
                 if isinstance(value, str | Image):
-                    self._upload(*as_file(name, value, step))
+                    self._upload(*_as_file(name, value, step))
 
     def _add(self, points: list[tuple[str, float]], step: int, when: float) -> None:
-        with self._lock:
-            if len(self._waiting) >= _BATCH:
-                self._send()
-            make, stamp = self._library.entities.Metric, int(when * 1000)
-            self._waiting += [make(self._keys.place(key), x, stamp, step) for key, x in points]
-            if self._timer is None:
-                self._timer = threading.Timer(_DELAY, self._send_late)
-                # Without a run nothing flushes at exit, so the interpreter has to wait for it.
-                self._timer.daemon = self._source is not None or self._row_time is not None
-                with contextlib.suppress(RuntimeError):  # At exit, where a flush follows.
-                    self._timer.start()
+        if len(self._waiting) >= _BATCH:
+            self._send()
+        make, stamp = self._library.entities.Metric, int(when * 1000)
+        self._waiting += [make(self._keys.place(key), x, stamp, step) for key, x in points]
+        if self._timer is None:
+            self._timer = threading.Timer(self._SETTINGS.service_delay, self._send_late)
+            # Without a run nothing flushes at exit, so the interpreter has to wait for it.
+            self._timer.daemon = self._source is not None or self._delivery.time is not None
+            with contextlib.suppress(RuntimeError):  # At exit, where a flush follows.
+                self._timer.start()
 
     def flush(self) -> None:
         with self._lock, self._outages():
@@ -109,7 +156,7 @@ class MLflowLogger(ServiceLogger):
                 self._open()
                 self._send()
 
-    def _end(self, status: str) -> None:
+    def end_run(self, status: str) -> None:
         with self._lock, self._outages():
             self._was_told_end = True
             if self._timer is not None:
@@ -121,10 +168,11 @@ class MLflowLogger(ServiceLogger):
                 self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
             self._is_open = self._was_told_end = False
 
-    def _close(self) -> None:
-        # An `_end` that failed is not repeated here, on the training thread.
+    def finalize(self, trainer: Any = None) -> None:
+        """End the remote run as finished, unless a `Run` has ended it."""
+        # An `end_run` that failed is not repeated here, on the training thread.
         if self._is_open and not self._was_told_end:
-            self._end("finished")
+            MLflowLogger.end_run(self, "finished")
 
     @contextlib.contextmanager
     def _outages(self) -> Iterator[None]:
@@ -169,7 +217,7 @@ class MLflowLogger(ServiceLogger):
             self._client, self._keeps_files = self._connect(), None
             self._id = self._id or self._given_id or self._handed_run() or self._earlier_run()
             self._id = self._id or self._new_run()
-            self._keys = Keys(self._client.get_run(self._id).data.metrics, self._must_move)
+            self._keys = RemoteKeys(self._client.get_run(self._id).data.metrics, self._must_move)
             self._client.update_run(self._id, status="RUNNING")
             self._remember(id=self._id)
             self._is_open, self._sent_config = True, None
@@ -235,7 +283,7 @@ class MLflowLogger(ServiceLogger):
         return run_id
 
     def _placed_tags(self, held: Iterable[str] = ()) -> dict[str, str]:
-        keys = Keys(held, self._must_move)
+        keys = RemoteKeys(held, self._must_move)
         return {keys.place(key): text for key, text in self._tags.items()}
 
     def _earlier_run(self) -> str | None:
@@ -272,7 +320,7 @@ class MLflowLogger(ServiceLogger):
                 key += "_"
             texts[as_path(key)] = _text(value)
         parameters, tags = [], []
-        keys = Keys(data.params, self._must_move)
+        keys = RemoteKeys(data.params, self._must_move)
         for key, text in {keys.place(key): text for key, text in texts.items()}.items():
             if key not in data.params:
                 parameters.append(entities.Param(key, text))
@@ -284,7 +332,7 @@ class MLflowLogger(ServiceLogger):
                 self._client.log_batch(self._id, **batch, synchronous=True)
 
 
-def as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
+def _as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
     """The metrics that stand for a number or a histogram."""
     key = as_path(name)
     if isinstance(value, str | Image):
@@ -295,13 +343,18 @@ def as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
     return [(f"{key}{HISTOGRAM}{what}", number) for what, number in found.items()]
 
 
-def as_file(name: str, value: str | Image, step: int) -> tuple[str, bytes]:
+def _as_file(name: str, value: str | Image, step: int) -> tuple[str, bytes]:
     """The path and content of the artifact that stands for a text or a picture."""
     if isinstance(value, str):
         data, suffix = value.encode(errors="backslashreplace"), "txt"
     else:
         data, suffix = value.to_png(), "png"
     return f"{as_path(name)}/{step:09}-{hashlib.sha256(data).hexdigest()[:8]}.{suffix}", data
+
+
+def _mark(number: float) -> str:
+    """A text, so that NaN equals NaN. MLflow's databases keep infinity as the largest float."""
+    return repr(min(max(number, -sys.float_info.max), sys.float_info.max) + 0.0)
 
 
 def _text(value: Any) -> str:

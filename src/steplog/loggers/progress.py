@@ -9,18 +9,20 @@ from typing import Any
 from steplog._base.formatting import clock
 from steplog.loggers.base import Logger
 from steplog.loggers.console.display import Display
-from steplog.loggers.console.rates import SampleRate
+from steplog.loggers.rates import SampleRate
 
 #: The names that a row of the health checks can begin with. Those rows are not shown.
 _SYSTEM_ROW = frozenset({"system/cpu_percent", "system/recompiles"})
 
 
-class ProgressLogger(Logger):
+class ProgressLogger(Logger, protocol=2):
     """Shows the step, the newest metrics and the rate; with `total` steps, a bar and time left.
 
     A terminal gets a live display. A pipe or file gets a plain line for the first row, one every
     5 seconds while rows arrive, and one at `finalize` or exit.
     """
+
+    value_types = (object,)
 
     def __init__(self, total: int | None = None) -> None:
         if total is not None and not (isinstance(total, Integral) and total > 0):
@@ -38,34 +40,26 @@ class ProgressLogger(Logger):
         self._fit: tuple[int, int, float] | None = None
 
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
-        display = self._display
-        if next(iter(metrics), None) in _SYSTEM_ROW:
-            return
-        if display is None or display.ended:
-            self._display = Display(self._total, metrics, step)
-        else:
-            display.take(metrics, step)
+        self._show([metrics], [step], may_block=True)
 
-    def _show(self, rows: list[dict[str, Any]], steps: list[int]) -> None:
+    def _show(self, rows: list[dict[str, Any]], steps: list[int], may_block: bool = False) -> None:
         for row, step in zip(rows, steps, strict=True):
-            self.log_metrics(row, step)
+            if next(iter(row), None) in _SYSTEM_ROW:
+                continue
+            if (display := self._display) is None or display.ended:
+                self._display = Display(self._total, row, step, may_block)
+            else:
+                display.take(row, step)
 
     def setup(self, trainer: Any) -> None:
-        self._lap()
-
-    def on_fit_start(self, trainer: Any) -> None:
-        self._lap()
-
-    def on_train_start(self, trainer: Any) -> None:
         self._lap()
 
     def on_validate_start(self, trainer: Any) -> None:
         self._validation = None
         self._lap()
 
-    def on_validate_end(self, trainer: Any) -> None:
-        self._validation = None
-        self._lap()
+    on_fit_start = on_train_start = setup
+    on_validate_end = on_validate_start
 
     def finalize(self, trainer: Any = None) -> None:
         """Stop refreshing and leave the last state on screen. A later row starts a new display."""

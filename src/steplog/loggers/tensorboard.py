@@ -25,7 +25,7 @@ class _Mode(threading.local):
     name: str | None = None
 
 
-class TensorBoardLogger(FileLogger):
+class TensorBoardLogger(FileLogger, protocol=2):
     """Writes an event for each row: scalars, histograms, pictures and text.
 
     Args:
@@ -119,7 +119,7 @@ class TensorBoardLogger(FileLogger):
             parts.setdefault(mode, {})[tag] = value
         return parts
 
-    def _restart(self, step: int | None) -> None:
+    def restart_after(self, step: int | None) -> None:
         first = 0 if step is None else step + 1
         modes = _MODES if self._legacy else ("",)
         with self._lock:

@@ -26,8 +26,8 @@ from google_crc32c import value as crc32c
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from steplog.loggers.builtin import as_float
 from steplog.loggers.files import Tail
-from steplog.loggers.values import as_float
 from steplog.values import Histogram, Image, Value
 
 _MAX_HELD = 1000
@@ -35,7 +35,7 @@ _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By the colour type in a PNG's header
 _NUMBERED = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.")
 
 
-class _Held(NamedTuple):
+class _Revocable(NamedTuple):
     """Values that a restart may have to write, or write again."""
 
     values: dict[str, Value]
@@ -61,7 +61,7 @@ class EventFolder:
         #: The highest step of earlier attempts.
         self._top = max(self._reached.values(), default=-1)
         self._tails: deque[Tail] = deque()
-        self._held: deque[_Held] = deque(maxlen=_MAX_HELD)
+        self._held: deque[_Revocable] = deque(maxlen=_MAX_HELD)
         self._has_restarted = False
         #: How many values were left out as their tag had got further, by tag.
         self.missed: dict[str, int] = {}
@@ -74,7 +74,7 @@ class EventFolder:
         reached = self._reached
         if late := {tag: v for tag, v in values.items() if step < reached.get(tag, step)}:
             values = {tag: value for tag, value in values.items() if tag not in late}
-            self._held.append(_Held(late, step, wall_time, False))
+            self._held.append(_Revocable(late, step, wall_time, False))
             for tag in late:
                 self.missed[tag] = self.missed.get(tag, 0) + 1
         if not values:
@@ -87,7 +87,7 @@ class EventFolder:
         self._tails[-1].waiting += _framed(event)
         reached.update(dict.fromkeys(values, step))
         if not self._has_restarted:
-            self._held.append(_Held(values, step, wall_time, True))
+            self._held.append(_Revocable(values, step, wall_time, True))
 
     def restart(self, first: int) -> None:
         """Void earlier attempts' points from step `first` on."""

@@ -10,34 +10,33 @@ Invariants:
 
 import atexit
 import contextlib
+import functools
 import importlib
+import inspect
 import io
-import logging
 import os
 import sys
-import tempfile
 import threading
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from steplog.loggers.renaming import WANDB_STEP, for_wandb
-from steplog.loggers.service import ServiceLogger
+import numpy as np
+
+from steplog._base.notices import warn
+from steplog.loggers.base import Columns
+from steplog.loggers.services import wandb_history
+from steplog.loggers.services.base import ServiceLogger
+from steplog.loggers.services.renaming import WANDB_STEP, for_wandb
 from steplog.values import Histogram, Image, Value
 
 #: The key of the run's status in the summary.
 STATUS = "steplog/status"
 _PLACE = ("id", "project", "entity")
-_MAX_BINS = 512
 #: Seconds that exit waits for a logger which the run's close has left busy.
 _EXIT_PATIENCE = 10.0
 _EXIT_CODES = {"finished": 0, "running": 0, "interrupted": 255}  # 255 is W&B's own for Ctrl-C.
 _OWN_OPTIONS = ("config", "fork_from", "reinit", "resume", "resume_from")
-
-
-def _refuse_to_stop() -> None:
-    logging.getLogger("steplog").warning("W&B asked to stop this run. Training goes on.")
-
-
 _SETTINGS = {
     "console": "off",
     "silent": True,
@@ -45,7 +44,8 @@ _SETTINGS = {
     "init_timeout": 25.0,
     "finish_timeout": 25.0,
     "finish_timeout_raises": True,
-    "stop_fn": _refuse_to_stop,  # By default W&B sends SIGINT.
+    # By default W&B sends SIGINT.
+    "stop_fn": functools.partial(warn, "W&B asked to stop this run. Training goes on."),
     # The run has `system/` series of its own, and W&B's probe calls a cloud metadata address.
     "x_disable_stats": True,
     "x_disable_meta": True,
@@ -53,7 +53,7 @@ _SETTINGS = {
 }
 
 
-class WandbLogger(ServiceLogger):
+class WandbLogger(ServiceLogger, protocol=2):
     """Sends a run's config, rows and final status to Weights & Biases.
 
     Args:
@@ -67,8 +67,6 @@ class WandbLogger(ServiceLogger):
     def __init__(
         self, project: str | None = None, *, settings: dict[str, Any] | None = None, **options: Any
     ) -> None:
-        import inspect
-
         super().__init__(project=project)
         allowed = inspect.signature(self._library.init).parameters.keys() - _OWN_OPTIONS
         if unknown := sorted(options.keys() - allowed):
@@ -88,10 +86,12 @@ class WandbLogger(ServiceLogger):
         self._sent_config: dict[str, Any] | None = None
         self._old_error: BaseException | None = None
         self._ended = threading.Event()
+        #: The remote run's summary, as a sync found it.
+        self._found: dict[str, Any] = {}
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        self._refusal = None
+        self._refusal, self._found = None, {}
         self._ended.clear()
         if hasattr(trainer, "__exit__"):
             # Starting W&B's local process registers the exit hook that stops it. Hooks run last
@@ -108,52 +108,68 @@ class WandbLogger(ServiceLogger):
         self._ended.wait(_EXIT_PATIENCE)
 
     def finalize(self, trainer: Any = None) -> None:
+        """End the remote run as finished, unless a `Run` has ended it."""
         atexit.unregister(self._close_run)
-        super().finalize(trainer)
+        if self._remote is not None:
+            WandbLogger.end_run(self, "finished")
 
     def _take(self, row: dict[str, Value], step: int, when: float) -> None:
         remote = self._open()
         sent: dict[str, Any] = {WANDB_STEP: step, "_timestamp": when}
-        scratch = None
-        try:
+        with contextlib.ExitStack() as stack:
+            scratch = None
             for name, value in row.items():
                 key = for_wandb(name, isinstance(value, Image))
                 if isinstance(value, Histogram):
-                    value = self._library.Histogram(np_histogram=bins(value))
+                    value = self._library.Histogram(np_histogram=wandb_history.bins(value))
                 elif isinstance(value, Image):
                     # From a file W&B keeps the very bytes, by whose digest a sync knows them.
-                    scratch = scratch or tempfile.TemporaryDirectory(prefix="steplog-")
-                    path = Path(scratch.name, f"{len(sent)}.png")
+                    scratch = scratch or stack.enter_context(TemporaryDirectory(prefix="steplog-"))
+                    path = Path(scratch, f"{len(sent)}.png")
                     path.write_bytes(value.to_png())
                     value = self._library.Image(str(path), caption=value.caption)
                 sent[key] = value
             remote.log(sent)
-        finally:
-            if scratch is not None:
-                scratch.cleanup()
 
     def flush(self) -> None:
         if self._remote is not None:
             self._open()
 
-    def _end(self, status: str) -> None:
+    def end_run(self, status: str) -> None:
         try:
-            self._finish(status)
+            if self._remote is None and self._found.get(STATUS) == status:
+                return
+            remote, self._remote = self._open(), None
+            remote.summary[STATUS] = status
+            try:
+                remote.finish(exit_code=_EXIT_CODES.get(status, 1))
+            except OSError as error:  # Which a run would repeat, by opening the remote run again.
+                raise RuntimeError(f"W&B did not finish its upload: {error}") from error
         finally:
             self._ended.set()
 
-    def _finish(self, status: str) -> None:
-        remote = self._open()
-        self._remote = None
-        remote.summary[STATUS] = status
-        try:
-            remote.finish(exit_code=_EXIT_CODES.get(status, 1))
-        except OSError as error:  # Which a run would repeat, by opening the remote run again.
-            raise RuntimeError(f"W&B did not finish its upload: {error}") from error
+    def begin_sync(self, folder: Path, name: str, config: dict[str, Any]) -> str:
+        self._folder, self._stored_name, self._stored_config = folder, name, config
+        address, offline = self._address(), self._is_offline()
+        if self._library.setup().settings.mode == "disabled":
+            raise ValueError("W&B is disabled, and would drop all it gets. Set WANDB_MODE=online.")
+        self._options["id"] = address["id"]
+        return f"{'offline ' * offline}W&B run {address['id']}"
 
-    def _close(self) -> None:
-        if self._remote is not None:
-            self._end("finished")
+    def find_missing(self, series: Columns) -> dict[str, np.ndarray]:
+        address = self._address()
+        if self._is_offline():
+            folders = {Path(each["dir"]) for each in (address, *self._recall()) if "dir" in each}
+            history = wandb_history.offline(folders, address["id"], self._found)
+        else:
+            self._log_in()
+            api = self._library.Api()
+            # Named outright, since the default of `wandb.init` depends on the working directory.
+            entity = address.get("entity") or api.settings["entity"] or api.default_entity
+            project = address.get("project") or api.settings["project"] or "uncategorized"
+            self._options |= {"entity": entity, "project": project}
+            history = wandb_history.online(api, f"{entity}/{project}/{address['id']}", self._found)
+        return wandb_history.missing(series, history)
 
     def _address(self) -> dict[str, Any]:
         """The arguments of `wandb.init`, with the same remote run as before."""
@@ -254,13 +270,3 @@ def _as_text(value: Any) -> Any:
         return {key: _as_text(each) for key, each in value.items()}
     is_order = isinstance(value, str) and value.startswith("wandb-artifact://")
     return f'"{value}"' if is_order else value
-
-
-def bins(histogram: Histogram) -> tuple[list[int], list[float]]:
-    """Counts and edges, with neighbours joined until W&B takes them."""
-    counts, edges = histogram.counts, histogram.edges
-    if not counts:
-        return [0], [0.0, 0.0]
-    width = -(-len(counts) // _MAX_BINS)
-    starts = range(0, len(counts), width)
-    return [sum(counts[i : i + width]) for i in starts], [*(edges[i] for i in starts), edges[-1]]

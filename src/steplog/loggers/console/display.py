@@ -8,17 +8,17 @@ Invariants:
 
 import atexit
 import contextlib
-import logging
 import os
 import sys
 import threading
 from time import monotonic
 from typing import Any
 
+from steplog._base.notices import Notices
 from steplog._base.process import at_fork
-from steplog.loggers.console.rates import StepRate
 from steplog.loggers.console.status import Status
 from steplog.loggers.console.terminal import is_terminal, screen
+from steplog.loggers.rates import StepRate
 
 REFRESH_SECONDS = 0.2
 PLAIN_SECONDS = 5.0
@@ -45,7 +45,10 @@ def merge_order(order: list[str], row: list[str]) -> list[str]:
 class Display:
     """The newest value of each name, shown live on a terminal and as plain lines elsewhere."""
 
-    def __init__(self, total: int | None, metrics: dict[str, Any], step: int) -> None:
+    def __init__(
+        self, total: int | None, metrics: dict[str, Any], step: int, may_block: bool
+    ) -> None:
+        """Unless the caller `may_block`, even the first line is left to the thread."""
         self.ended = False
         self.total = total
         self._values: dict[str, Any] = {}
@@ -57,13 +60,14 @@ class Display:
         self._rate = StepRate()
         self._stream = sys.stdout
         self._live = is_terminal(self._stream)
-        self._has_failed = False
+        self._notices = Notices()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._refresh, name="steplog-progress", daemon=True)
         self.take(metrics, step)
         _showing.add(self)
-        if not self._live:
-            self._draw(final=False)
+        self._first = None if self._live else self._status(final=False)
+        if may_block:
+            self._draw_first()
         # No thread can start while the interpreter exits; `end` still shows the result.
         with contextlib.suppress(RuntimeError):
             self._thread.start()
@@ -95,14 +99,20 @@ class Display:
             self._thread.join(_STOP_SECONDS)
         # A thread that is still alive is stuck on a full pipe, where this one would stick too.
         if not self._thread.is_alive() and (self._live or self._rows != self._printed_rows):
-            self._draw(final=True)
+            self._draw(self._rows, self._status(final=True))
+
+    def _draw_first(self) -> None:
+        first, self._first = self._first, None
+        if first is not None:
+            self._draw(1, first)
 
     def _refresh(self) -> None:
+        self._draw_first()
         while not self._stop.wait(REFRESH_SECONDS):
             self._rate.see(*self._newest)
             is_due = monotonic() - self._printed_at >= PLAIN_SECONDS
             if self._live or (is_due and self._rows != self._printed_rows):
-                self._draw(final=False)
+                self._draw(self._rows, self._status(final=False))
 
     def _status(self, final: bool) -> Status:
         if final:
@@ -119,29 +129,25 @@ class Display:
             final=final,
         )
 
-    def _draw(self, final: bool) -> None:
-        self._printed_rows, self._printed_at = self._rows, monotonic()
+    def _draw(self, rows: int, status: Status) -> None:
+        """`status` covers the first `rows` rows."""
+        self._printed_rows, self._printed_at = rows, monotonic()
         try:
             if self._live:
-                self._draw_live(self._status(final))
+                from steplog.loggers.console.panel import render
+
+                stream = self._stream
+                lines = render(status, *screen.room(self, stream), stream.encoding or "ascii")
+                (screen.leave if status.final else screen.show)(self, stream, lines)
             else:
-                _print(self._status(final).plain_line())
+                _print(status.plain_line())
         except Exception as error:
             screen.unshare(self)
-            if not self._has_failed:
-                self._has_failed = True
-                logging.getLogger("steplog").warning(
-                    "ProgressLogger cannot write to standard output (%r), so progress may not "
-                    "show. The store and other loggers are not affected.",
-                    error,
-                )
-
-    def _draw_live(self, status: Status) -> None:
-        from steplog.loggers.console.panel import render
-
-        stream = self._stream
-        lines = render(status, *screen.room(self, stream), stream.encoding or "ascii")
-        (screen.leave if status.final else screen.show)(self, stream, lines)
+            self._notices.say(
+                "write",
+                f"ProgressLogger cannot write to standard output ({error!r}), so progress may not "
+                "show. The store and other loggers are not affected.",
+            )
 
 
 def _print(line: str) -> None:

@@ -25,10 +25,8 @@ def render(status: Status, width: int, height: int, encoding: str) -> list[str]:
     """At most `height` styled lines of at most `width` cells."""
     width = min(width, _MAX_WIDTH)
     # Escape before measuring: the escaped form is wider.
-    cells = [
-        (_encodable(name, encoding), _encodable(value, encoding)) for name, value in status.cells()
-    ]
-    unicode = _encodable("━…", encoding) == "━…"
+    cells = [(encodable(name, encoding), encodable(x, encoding)) for name, x in status.cells()]
+    unicode = encodable("━…", encoding) == "━…"
     lines = [_headline(status, width, unicode)]
     if cells and height > 1:
         lines += _grid(cells, status.names, width, min(height - 1, _MAX_METRIC_LINES), unicode)
@@ -38,10 +36,6 @@ def render(status: Status, width: int, height: int, encoding: str) -> list[str]:
         line.truncate(width, overflow="crop")
         console.print(line, soft_wrap=True)
     return buffer.getvalue().splitlines()
-
-
-def _encodable(text: str, encoding: str) -> str:
-    return encodable(text, encoding)
 
 
 def _headline(status: Status, width: int, unicode: bool) -> Text:

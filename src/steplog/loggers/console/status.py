@@ -4,7 +4,7 @@ Every name and value passes through `printable`, so none can carry a control cod
 """
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import NamedTuple
 
 from steplog._base.escaping import printable
@@ -56,8 +56,6 @@ class Status(NamedTuple):
 def _value(value: object) -> str:
     if (kind := type_of(value)) is not None:
         return printable(kind.brief(value), _MAX_TEXT)
-    if isinstance(value, Integral) and abs(int(value)) < 10**15:
-        return f"{int(value):,}"
     if isinstance(value, Real) or getattr(value, "shape", None) == ():
         try:
             number = float(value)  # type: ignore[arg-type]

@@ -39,7 +39,7 @@ def is_terminal(stream: TextIO | None) -> bool:
         return False
 
 
-class _Guard:
+class _GuardedWrite:
     """Stands in for one stream's `write`.
 
     The method is replaced, not `sys.stdout`, since logging handlers hold the stream itself.
@@ -70,12 +70,12 @@ class _Guard:
                 attributes["write"] = self._write
 
 
-class Screen:
+class Panels:
     """The process's one display: a panel of lines for each owner, stacked."""
 
     def __init__(self) -> None:
         self.mid_line = False
-        self._guards: list[_Guard] = []
+        self._guards: list[_GuardedWrite] = []
         self._sharers: set[object] = set()
         self.forget_panels()
 
@@ -92,7 +92,7 @@ class Screen:
                 streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
                 for stream in {id(stream): stream for stream in streams}.values():
                     if stream is not None and is_terminal(stream) and hasattr(stream, "__dict__"):
-                        self._guards.append(_Guard(stream))
+                        self._guards.append(_GuardedWrite(stream))
             self._sharers.add(owner)
 
     def unshare(self, owner: object) -> None:
@@ -152,7 +152,7 @@ def _send(stream: TextIO, text: str) -> None:
         data = data[os.write(stream.fileno(), data) :]
 
 
-screen = Screen()
+screen = Panels()
 at_fork(after_in_child=screen.forget_panels)
 
 

@@ -12,7 +12,12 @@ from launch import until
 from single import python
 
 import steplog as sl
-from steplog.loggers.renaming import as_path
+from steplog._base.settings import Settings
+from steplog.loggers.services.renaming import as_path
+
+
+def delayed(seconds):
+    return type("Delayed", (sl.MLflowLogger,), {"_SETTINGS": Settings(service_delay=seconds)})()
 
 
 @pytest.fixture(scope="module")
@@ -151,9 +156,8 @@ def test_rows_go_in_batches_with_the_times_that_the_store_has(client, train, mon
         sizes.append(len(metrics))
         log_batch(self, run_id, metrics, **options)
 
-    monkeypatch.setattr("steplog.loggers.mlflow._DELAY", 3600)
     monkeypatch.setattr(type(client), "log_batch", counted)
-    train(range(2100), sl.MLflowLogger())
+    train(range(2100), delayed(3600))
     assert sizes == [1000, 1000, 100]
     history = client.get_metric_history(only_run(client).info.run_id, "loss")
     stored = sl.open_run("r").series("loss").times
@@ -193,9 +197,8 @@ def test_without_a_run_any_scalar_arrives_and_the_last_batch_is_sent_at_exit(cli
 
 def test_a_row_is_sent_without_waiting_for_another(client, monkeypatch):
     sent, log_batch = threading.Event(), type(client).log_batch
-    monkeypatch.setattr("steplog.loggers.mlflow._DELAY", 0.01)
     monkeypatch.setattr(type(client), "log_batch", lambda *a, **k: (log_batch(*a, **k), sent.set()))
-    logger = sl.MLflowLogger()
+    logger = delayed(0.01)
     logger.log_metrics({"loss": 0.5}, 7)
     assert sent.wait(60)
     assert points(client, "loss") == [(7, 0.5)]
@@ -251,6 +254,27 @@ def test_a_file_store_gets_a_name_and_one_below_it_in_either_order(
     assert sorted(remote.data.params.values()) == ["1", "2"]
     assert {"a", "b"} < set(remote.data.tags.values())
     assert remote.info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("client", ["files"], indirect=True)
+def test_a_sync_completes_a_histogram_that_arrived_in_part(client, train, sync):
+    train([], write={"h": sl.Histogram([0, 2], [4])})
+    run_id = client.create_run(client.mine).info.run_id
+    client.log_metric(run_id, "h/histogram.min", 0.0, step=0)
+    assert "sent 1 point " in sync("mlflow", "--id", run_id)
+    assert "sent 0 points" in sync("mlflow", "--id", run_id)
+    assert points(client, "h/histogram.min") == [(0, 0)]
+    assert points(client, "h/histogram.max") == [(0, 2)]
+
+
+def test_a_sync_gives_each_point_its_own_time_and_the_run_its_name_and_config(client, train, sync):
+    train([1], write={"late": 2}, name="mine", config={"lr": 0.1})
+    sync("mlflow")
+    remote = only_run(client)
+    assert (remote.info.run_name, remote.data.params) == ("mine", {"lr": "0.1"})
+    for name in ("loss", "late"):
+        [point] = client.get_metric_history(remote.info.run_id, name)
+        assert point.timestamp == int(sl.open_run("r").series(name).times[0] * 1000)
 
 
 def test_a_database_gets_a_name_and_one_below_it_as_they_are(client, train, caplog):

@@ -2,7 +2,7 @@
 
 A name's replacement depends on that name alone, so it is the same in every process and attempt.
 Distinct names stay distinct: a replacement ends in a digest of the original, and a name that
-already ends like one is replaced too. Only whether `Keys` needs one depends on other names.
+already ends like one is replaced too. Only `RemoteKeys` looks at other names.
 """
 
 import functools
@@ -41,7 +41,7 @@ def for_wandb(name: str, is_picture: bool = False) -> str:
     return as_path(name) if is_picture or not name.isprintable() else name
 
 
-class Keys:
+class RemoteKeys:
     """A remote run's keys of one kind. In a store of files, `a` and `a/b` cannot both be paths."""
 
     def __init__(self, held: Iterable[str], must_move: Callable[[str, str], bool]) -> None:

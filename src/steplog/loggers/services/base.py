@@ -9,89 +9,51 @@ Invariants:
 
 import importlib
 import json
-import logging
-import operator
-import time
-from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
 from steplog._base.files import write_whole
-from steplog.loggers.base import Logger
-from steplog.loggers.copying import Copyable
-from steplog.loggers.values import plain_row
-from steplog.values import Value
+from steplog.loggers.builtin import BuiltinLogger
 
 
-def library(service: str, who: str) -> Any:
-    """Import a service's client, whose extra has the same name."""
-    try:
-        return importlib.import_module(service)
-    except ModuleNotFoundError as error:
-        if error.name != service:
-            raise
-        raise ModuleNotFoundError(
-            f"{who} needs {service}. Install it with: pip install 'steplog[{service}]'",
-            name=service,
-        ) from None
-
-
-class ServiceLogger(Copyable, Logger):
+class ServiceLogger(BuiltinLogger, protocol=2):
     _SERVICE: ClassVar[str]
     _CURE = "`steplog sync` can send what it missed."
 
     def __init__(self, **texts: object) -> None:
-        who = type(self).__name__
-        for argument, value in texts.items():
+        super().__init__()
+        for name, value in texts.items():
             if value is not None and not isinstance(value, str):
-                raise TypeError(f"{who}: {argument} must be a str or None, got {value!r:.60}.")
-        library(self._SERVICE, who)
+                raise TypeError(f"{self._who}: {name} must be a str or None, got {value!r:.60}.")
+        _ = self._library  # A missing one raises now.
         self._source: Any = None
         self._folder: Path | None = None
-        #: When the row that a run is handing over was made. None in a direct call.
-        self._row_time: float | None = None
-        self._said: set[str] = set()
+        #: In a sync, where there is no run to ask.
+        self._stored_name: str | None = None
+        self._stored_config: dict[str, Any] | None = None
 
     @property
     def _library(self) -> Any:
-        """Not an attribute, since a module cannot be pickled."""
-        return library(self._SERVICE, type(self).__name__)
+        """The client, whose extra has the same name. Not kept, as a module cannot be pickled."""
+        try:
+            return importlib.import_module(name := self._SERVICE)
+        except ModuleNotFoundError as error:
+            if error.name != name:
+                raise
+            message = f"{self._who} needs {name}. Install it with: pip install 'steplog[{name}]'"
+            raise ModuleNotFoundError(message, name=name) from None
 
     def setup(self, trainer: Any) -> None:
         self._source = getattr(trainer, "run", trainer)
         self._folder = Path(trainer.model_dir)
 
-    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
-        row = plain_row(type(self).__name__, metrics)
-        self._take(row, operator.index(step), self._row_time or time.time())
-
-    def _log_at(self, metrics: dict[str, Any], step: int, wall_time: float) -> None:
-        # By way of `log_metrics`, which a subclass may override to filter or rename.
-        self._row_time = wall_time
-        try:
-            self.log_metrics(metrics, step)
-        finally:
-            self._row_time = None
-
-    @abstractmethod
-    def _take(self, row: dict[str, Value], step: int, when: float) -> None:
-        """Send the row, or keep it for a batch."""
-
-    def finalize(self, trainer: Any = None) -> None:
-        """End the remote run as finished, unless a `Run` has ended it."""
-        self._close()
-
-    @abstractmethod
-    def _close(self) -> None:
-        """Call `_end("finished")` if a remote run is open."""
-
     def _config(self) -> dict[str, Any] | None:
         """The run's config: a new object after each change."""
-        return getattr(self._source, "_config", None)
+        return getattr(self._source, "_config", self._stored_config)
 
     def _run_name(self, default: str | None = None) -> str | None:
         folder = self._folder.name if self._folder else None
-        return getattr(self._source, "_name", None) or default or folder
+        return getattr(self._source, "_name", self._stored_name) or default or folder
 
     def _recall(self) -> list[dict[str, str]]:
         """The remote runs that `_remember` was given for this folder, the last one first."""
@@ -121,11 +83,6 @@ class ServiceLogger(Copyable, Logger):
             write_whole(path, json.dumps([address, *others]).encode())
         except OSError as error:
             self._say("id", f"cannot write {path} ({error}). A resume may start a new remote run.")
-
-    def _say(self, cause: str, message: str) -> None:
-        if cause not in self._said:
-            self._said.add(cause)
-            logging.getLogger("steplog").warning("%s %s", type(self).__name__, message)
 
 
 def _is_address(entry: object) -> bool:

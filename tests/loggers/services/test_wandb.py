@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from launch import until
-from services.wandb_server import Server
+from loggers.services.wandb_server import Server
 from single import python
 
 import steplog as sl

@@ -1,0 +1,1 @@
+"""What `WandbLogger` and `MLflowLogger` are built from."""
