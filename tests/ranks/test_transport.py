@@ -278,13 +278,13 @@ def test_a_link_works_after_the_process_group_is_destroyed(meeting, tmp_path):
     assert [o.stderr for o in outcomes] == ["", ""]
 
 
-def test_a_link_is_freed_with_its_last_user_and_is_new_for_a_new_group():
+def test_a_process_group_has_one_link_which_is_freed_with_it():
     def work(rank):
-        freed = weakref.ref(find_link())() is None
-        old = find_link()
+        old = weakref.ref(find_link())
+        shared = find_link() is old()
         dist.destroy_process_group()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        return freed, find_link() is not old
+        return shared, old() is None and find_link() is not None
 
     assert launch.ranks(1, work)[0].value == (True, True)
 

@@ -41,6 +41,8 @@ class Monitor(Extension):
         self._period_ends = self._opened + self._period
         self._stop = threading.Event()
         self._sampler: threading.Thread | None = None
+        self._system: system.System | None = None
+        self._sample_due = self._opened + self._settings.first_sample / 2
         self._compiled = system.compiler()
         self._grouped_at = -math.inf
 
@@ -59,7 +61,8 @@ class Monitor(Extension):
     def tick(self, now: float) -> None:
         if self._session.book.stopped_at is not None:
             self._grouped_at = now
-        if self._sampler is None and now - self._opened >= self._settings.first_sample / 2:
+        if now >= self._sample_due and not self._stop.is_set():
+            self._sample_due = math.inf  # until this one is over
             self._sampler = threading.Thread(
                 target=self._sample, name="steplog-health", daemon=True
             )
@@ -73,12 +76,12 @@ class Monitor(Extension):
 
     def _sample(self) -> None:
         try:
-            reader = system.System()
-            pause = self._settings.first_sample / 2
-            while not self._stop.wait(pause):
-                self._compiled = system.compiler()
-                self.send(notes.encode(notes.Sample(reader.read())))
-                pause = self._settings.sample_every
+            if self._system is None:
+                self._system, pause = system.System(), self._settings.first_sample / 2
+            else:
+                self._compiled, pause = system.compiler(), self._settings.sample_every
+                self.send(notes.encode(notes.Sample(self._system.read())))
+            self._sample_due = time.monotonic() + pause
         except Exception as error:
             self._session.notices.tell(
                 f"The system/ series end here: reading one raised {error!r}."

@@ -150,6 +150,15 @@ class Run:
             session.notices.tell(describe_masking(new))
 
     @property
+    def _name(self) -> str | None:
+        """The loggers of services read this and `_config` from what their `setup` is given."""
+        return self._target.name
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        return self._session.config.values
+
+    @property
     def global_step(self) -> int:
         """The number of the last finished step."""
         return self._session.step

@@ -11,7 +11,7 @@ with its `Outlet` on rank 0, and a `Follower` elsewhere.
 | `steplog-store`    | one attempt's files                                 | rank 0             |
 | `steplog-sigterm`  | waiting for SIGTERM, beside one sleeping shell      | while any is open  |
 | `steplog-progress` | drawing the progress display                        | rank 0, if shown   |
-| `steplog-health`   | reading the system's figures, as a driver may hang  | if `health`        |
+| `steplog-health`   | reading the system's figures, as a driver may hang  | during each sample |
 
 Each further logger has a thread, and so has a mirror. Threads for opening, sealing and printing
 come and go. None of them ever needs a lock that a thread of the user's can hold.

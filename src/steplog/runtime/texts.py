@@ -27,7 +27,7 @@ from steplog.runtime.worker.extensions import Extension
 from steplog.runtime.worker.follower import Follower
 from steplog.runtime.worker.thread import worker
 from steplog.text import router, uncaught
-from steplog.text.gathering import Gathering
+from steplog.text.gathering import WarningPool
 from steplog.text.lines import Line
 
 #: Seconds that a warning waits for rank 0's first answer, and is remembered after being sent.
@@ -90,7 +90,7 @@ class Texts(Extension):
 
     def grown(self) -> None:
         hold = self._session.plan.settings.warning_hold
-        self._gathering = Gathering(self._engine.world_size, hold)
+        self._gathering = WarningPool(self._engine.world_size, hold)
         if self._engine.world_size > 1:
             uncaught.install()
 

@@ -51,6 +51,3 @@ class WarningPool:
             if not copies:
                 del self._held[key]
         return sorted(due, key=lambda gathered: gathered.line.time)
-
-
-Gathering = WarningPool

@@ -67,7 +67,8 @@ def test_a_run_works_without_the_calls_that_windows_lacks(tmp_path):
 )
 def test_a_module_that_another_thread_is_importing_stops_nothing(tmp_path, module):
     source = f"""
-    import fractions, importlib.machinery, sys, types, numpy as np, steplog as sl
+    import fractions, statistics  # They would wait for a real import of decimal.
+    import importlib.machinery, sys, types, numpy as np, steplog as sl
     half = sys.modules[{module!r}] = types.ModuleType({module!r})
     half.__spec__ = importlib.machinery.ModuleSpec({module!r}, None)
     half.__spec__._initializing = True

@@ -44,7 +44,9 @@ class Outlet:
         #: Set once the loggers' `setup` has run, so that no row overtakes it.
         self.loggers_ready = threading.Event()
         loggers = [each for each in target.callbacks if isinstance(each, Logger)]
-        self._feeds = [Feed(logger, self._warn, ready=self.loggers_ready) for logger in loggers]
+        self._feeds = [
+            Feed(each, self._warn, ready=self.loggers_ready, settings=settings) for each in loggers
+        ]
         #: By rank, the lost rows of each writer that its flushes have been told of.
         self._reported: dict[int, dict[Writer, int]] = {}
         self._reported_journals: dict[int, int] = {}
