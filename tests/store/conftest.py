@@ -2,14 +2,15 @@ import time
 
 import pytest
 
+from steplog._base.settings import Settings
 from steplog.store.format.rows import Rows
 from steplog.store.write.writer import Writer
 
 
 class Job:
-    """A writer, with its warnings collected."""
+    """A writer, with its warnings collected. Further options are fields of `Settings`."""
 
-    def __init__(self, dir, *, name=None, config=None, rank_count=1, append=False):
+    def __init__(self, dir, *, name=None, config=None, rank_count=1, append=False, **settings):
         self.warnings = []
         self.writer = Writer(
             dir,
@@ -18,6 +19,7 @@ class Job:
             rank_count=rank_count,
             append=append,
             warn=self.warnings.append,
+            settings=Settings(**settings),
         )
 
     def begin(self, step=None, window_start=None):

@@ -30,7 +30,8 @@ class ValueType(ABC, Generic[V, R]):
     noun: str
     #: Bytes of these values that may wait for the disk.
     queue_bytes = 64 * 2**20
-    #: If set, each value has a file of its own, such as "images/000001.png".
+    #: If set, each value has a file of its own, such as "images/000001.png". The record
+    #: then needs a `path` with a pattern, as `ImageRecord` has, and the type `to_file` and `size`.
     suffix = ""
 
     @property

@@ -1,22 +1,25 @@
-"""Histograms, images and text over steps, bounded in number and size."""
+"""Values that are no numbers over steps, bounded in number and size."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import urlencode
 
+import msgspec
 import numpy as np
 
 from steplog._base.escaping import spell
 from steplog.store.read.parts import Deferred, type_name
 from steplog.store.read.series import Points
-from steplog.values import Histogram
-from steplog.values.histogram import HistogramRecord
-from steplog.values.image import ImageRecord
+from steplog.values import FOLDERS, TYPES, Histogram
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+_FILES = "|".join(f"{name}/[0-9]+{re.escape(each.suffix)}" for name, each in FOLDERS.items())
+#: What the `file` in an item's `url` may be.
+FILE = rf"attempt-[0-9]{{4,}}/(?:{_FILES})"
 _TEXT_CHARACTERS = 2**23  # In one answer.
 
 
@@ -24,11 +27,9 @@ def histograms(points: Points, limit: int, bins: int) -> dict[str, Any]:
     count, picked = _spread(points, ("histogram",), limit)
     steps, times, found = [], [], []
     for step, time, value in picked:
-        record: HistogramRecord = value.record
         try:
-            total = None if record.sum is None else float(record.sum)
-            found.append(Histogram(record.edges, record.counts, total, record.nonfinite))
-        except (ValueError, OverflowError):
+            found.append(TYPES["histogram"].from_record(value.record, value.folder.read))
+        except ValueError:
             count -= 1
             continue
         steps.append(step)
@@ -54,25 +55,26 @@ def histograms(points: Points, limit: int, bins: int) -> dict[str, Any]:
 
 
 def items(points: Points, limit: int, run: str) -> dict[str, Any]:
-    count, picked = _spread(points, ("image", "text"), limit)
+    """Each item has the fields of its record, with a `url` in place of a `path`."""
+    count, picked = _spread(points, TYPES.keys() - {"histogram"}, limit)
     listed, room = [], _TEXT_CHARACTERS // max(1, min(count, limit))
     for step, time, value in picked:
         item: dict[str, Any] = {"step": step, "time": time, "type": type_name(value)}
-        if isinstance(value, Deferred) and isinstance(record := value.record, ImageRecord):
-            attempt = os.path.basename(str(value.folder))
-            # The time keeps a browser from showing the picture of a run that was replaced.
-            query = urlencode({"run": run, "file": f"{attempt}/{record.path}", "time": time})
-            item |= {"url": f"api/image?{query}", "caption": record.caption}
-            item |= {"width": record.width, "height": record.height}
+        if isinstance(value, Deferred):
+            item = msgspec.structs.asdict(value.record) | item
         else:
             cut = f"\n[{len(value) - room:,} more characters]" if len(value) > room else ""
             item["text"] = value[:room] + cut
+        if TYPES[type_name(value)].suffix:
+            file = f"{os.path.basename(str(value.folder))}/{item.pop('path')}"
+            # The time keeps a browser from showing the picture of a run that was replaced.
+            item["url"] = f"api/image?{urlencode({'run': run, 'file': file, 'time': time})}"
         listed.append(item)
     return {"count": count, "items": listed}
 
 
 def _spread(
-    points: Points, types: tuple[str, ...], limit: int
+    points: Points, types: Collection[str], limit: int
 ) -> tuple[int, Iterator[tuple[int, float, Any]]]:
     others = np.flatnonzero(points.is_other())
     at = others[np.array([type_name(value) in types for value in points.others[others]], bool)]

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 #: Seconds that `close` waits after Ctrl-C, for the last manifest and then for the mirror.
 _LAST_PATIENCE = 1.0
+_MERGED_FIELDS = Rows.__annotations__.keys() - {"source"}
 
 
 class Outlet:
@@ -37,7 +38,7 @@ class Outlet:
         if target.mirror is not None:
             from steplog.store.mirror import keeper
 
-            self._mirror = keeper.Mirror(target.mirror, target.dir, self._warn)
+            self._mirror = keeper.Mirror(target.mirror, target.dir, self._warn, settings)
         self.latest: dict[str, Any] = {}
         self.writer = self._new_writer(None, side=False)
         self._earlier: list[Writer] = []
@@ -67,8 +68,9 @@ class Outlet:
             append=self._target.append,
             after=after,
             warn=self._warn,
-            taken=self._mirror.last_number if self._mirror else None,
+            taken=self._mirror.last_number if self._mirror else lambda: 0,
             side=side,
+            settings=self._settings,
         )
 
     def set_config(self, config: Config) -> None:
@@ -230,19 +232,5 @@ class Outlet:
 def _as_rows(merged: Merged) -> Rows:
     for row, name in merged.binned:
         merged.values[row][name] = Histogram(**merged.values[row][name])
-    return Rows(
-        steps=merged.steps,
-        times=merged.times,
-        values=merged.values,
-        names=merged.names,
-        offsets=merged.offsets,
-        ids=merged.ids,
-        numbers=merged.numbers,
-        low=merged.low,
-        high=merged.high,
-        high_rank=merged.high_rank,
-        source="group" if merged.from_group else "window",
-        closing=merged.closing,
-        provisional=merged.provisional,
-        missing=merged.missing,
-    )
+    alike = {name: getattr(merged, name) for name in _MERGED_FIELDS}
+    return Rows(**alike, source="group" if merged.from_group else "window")

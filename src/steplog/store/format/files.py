@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from steplog.store.format import pieces as pieces
+from steplog.store.format import pieces
 from steplog.store.format.schema import MANIFEST, decode_manifest
 
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from steplog.store.format.schema import (
-    Manifest,
-)
+from steplog.store.format.schema import Manifest
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 

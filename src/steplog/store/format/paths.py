@@ -7,7 +7,7 @@ import re
 import time
 from pathlib import Path
 
-from steplog.store.format.schema import MANIFEST, NewerFormatError, attempts_in, decode_manifest
+from steplog.store.format.schema import NewerFormatError, attempts_in, read_manifest
 
 
 def new_run_dir(root: str | os.PathLike[str], name: str | None) -> Path:
@@ -37,9 +37,8 @@ def check_run_dir(path: str | os.PathLike[str]) -> None:
     except OSError:
         return
     for _, name in attempts:
-        manifest = folder / name / MANIFEST
         try:
-            decode_manifest(manifest.read_bytes(), str(manifest))
+            read_manifest(folder / name)
         except NewerFormatError:
             raise
         except (OSError, ValueError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -44,17 +44,9 @@ class Rows:
 
     @classmethod
     def single(
-        cls,
-        step: int,
-        time: float,
-        values: dict[str, Value],
-        source: Source = "write",
-        *,
-        closing: bool = False,
-        provisional: bool = False,
-        missing: tuple[int, ...] = (),
+        cls, step: int, time: float, values: dict[str, Value], source: Source = "write", **rest: Any
     ) -> Rows:
-        """One row without extremes."""
+        """One row without extremes. `rest` are `closing`, `provisional` and `missing`."""
         numeric = {k: v for k, v in values.items() if not isinstance(v, CLASSES)}
         numbers = np.array(list(numeric.values()), dtype=np.float64)
         return cls(
@@ -69,7 +61,5 @@ class Rows:
             high=numbers,
             high_rank=np.full(len(numeric), -1, dtype=np.int32),
             source=source,
-            closing=closing,
-            provisional=provisional,
-            missing=missing,
+            **rest,
         )

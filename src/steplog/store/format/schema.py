@@ -9,13 +9,14 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
 from steplog._base.escaping import Spelled, encodable, spell
-from steplog.values import TYPES, Record
+from steplog.values import FOLDERS, TYPES, Record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -45,7 +46,7 @@ def segment_name(number: int) -> str:
 
 
 def image_name(number: int) -> str:
-    return f"images/{number:06d}.png"
+    return FOLDERS[IMAGES].path(number)
 
 
 def attempts_in(names: Iterable[str]) -> list[tuple[int, str]]:
@@ -167,11 +168,16 @@ class Start(msgspec.Struct, frozen=True):
     window_start: Step | None = None
 
 
-class Contents(msgspec.Struct, frozen=True):
-    """What an attempt held at its end."""
+_FileCounts: Any = msgspec.defstruct(
+    "_FileCounts", [(folder, int, 0) for folder in FOLDERS], frozen=True, kw_only=True
+)
 
-    sizes: dict[str, list[int]] = {}  # By stream, the bytes of its files from number 1 on.
-    images: int = 0
+
+class Contents(_FileCounts):  # type: ignore[misc]
+    """What an attempt held at its end. Each of `FOLDERS`, such as `images`, is a count of files."""
+
+    #: By stream, the bytes of its files from number 1 on.
+    sizes: dict[str, list[int]] = msgspec.field(default_factory=dict)
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -230,19 +236,12 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         raise ValueError(str(error)) from None
 
 
+def read_manifest(attempt: Path) -> Manifest:
+    return decode_manifest((attempt / MANIFEST).read_bytes(), str(attempt / MANIFEST))
+
+
 def encode_manifest(manifest: Manifest) -> bytes:
     return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
-
-
-def unencodable(config: dict[str, Any]) -> list[str]:
-    """The keys whose values JSON cannot hold, such as an integer of 5,000 digits."""
-    keys = []
-    for key, value in config.items():
-        try:
-            msgspec.json.encode(value)
-        except Exception:
-            keys.append(key)
-    return keys
 
 
 def pack_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[list[str | int]]]:

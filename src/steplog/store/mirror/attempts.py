@@ -22,18 +22,12 @@ import msgspec
 
 from steplog._base.escaping import encodable
 from steplog._base.files import write_whole
+from steplog.store.format import schema
 from steplog.store.format.files import Folder
-from steplog.store.format.schema import (
-    IMAGES,
-    MANIFEST,
-    Manifest,
-    NewerFormatError,
-    attempt_name,
-    attempts_in,
-    decode_manifest,
-)
+from steplog.store.format.schema import MANIFEST, Manifest, attempt_name, attempts_in
 from steplog.store.mirror.remote import Remote
 from steplog.store.mirror.upload import as_listed, in_order, unfinished
+from steplog.values import FOLDERS
 
 _COPY = "copied-from-mirror"
 Identity = tuple[float, int | None, str | None]
@@ -90,7 +84,7 @@ class Attempts:
         for number, name in attempts_in(os.listdir(self._dir) if self._dir.is_dir() else []):
             path = self._dir / name
             with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-                manifest = decode_manifest((path / MANIFEST).read_bytes(), name)
+                manifest = schema.read_manifest(path)
                 found.append(Local(number, path, manifest, (path / _COPY).exists()))
         return found
 
@@ -114,9 +108,9 @@ class Attempts:
         folder = remote.folder.child(attempt_name(number))
         manifest = None
         try:
-            manifest = decode_manifest(folder.read(MANIFEST), f"{folder}/{MANIFEST}")
+            manifest = schema.decode_manifest(folder.read(MANIFEST), f"{folder}/{MANIFEST}")
             self.numbers[identity(manifest)] = number
-        except NewerFormatError:
+        except schema.NewerFormatError:
             raise
         except (FileNotFoundError, ValueError):
             pass
@@ -178,13 +172,14 @@ class Attempts:
         while True:
             manifest = source.read(MANIFEST)
             sizes = source.files()
-            if not (before := decode_manifest(manifest, name)).ended:  # It may have a `start` now.
-                again = decode_manifest(source.read(MANIFEST), name)
+            before = schema.decode_manifest(manifest, name)
+            if not before.ended:  # It may have a `start` now.
+                again = schema.decode_manifest(source.read(MANIFEST), name)
                 manifest = msgspec.json.encode(as_listed(before, again))
             try:
-                if IMAGES in source.folders():
-                    images = source.child(IMAGES)
-                    yield from _fetch(images, images.files(), path / IMAGES)
+                for folder in FOLDERS.keys() & source.folders():
+                    inner = source.child(folder)
+                    yield from _fetch(inner, inner.files(), path / folder)
                 yield from _fetch(source, sizes, path)
             except FileNotFoundError:
                 if source.files().keys() >= sizes.keys():

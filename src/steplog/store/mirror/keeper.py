@@ -12,9 +12,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from steplog._base.backoff import backoff
+from steplog._base.notices import Notices
+from steplog._base.settings import Settings
 from steplog.store.format.files import without_password
 from steplog.store.format.schema import attempt_name
 from steplog.store.mirror.attempts import Attempts, Identity, Local, identity
@@ -22,20 +24,17 @@ from steplog.store.mirror.crash_files import CrashFiles
 from steplog.store.mirror.remote import Remote
 from steplog.store.mirror.upload import Upload
 
-ROUND_SECONDS = 15.0
-START_SECONDS = 3.0  # The local store waits this long at most to learn its attempt's number.
-CLOSE_SECONDS = 60.0
-RETRY_SECONDS = 0.25  # Doubles with each failure, up to a round.
-
 
 class Mirror:
     """Mirrors the attempts that this process opens in `dir` from now on, and completes the rest."""
 
-    def __init__(self, url: str, dir: Path, warn: Callable[[str], None]) -> None:
-        self._url, self._dir, self._warn = url, dir, warn
+    def __init__(
+        self, url: str, dir: Path, warn: Callable[[str], None], settings: Settings
+    ) -> None:
+        self._url, self._dir, self._notices, self._settings = url, dir, Notices(warn), settings
         self._shown = without_password(url)
         self._pid, self._opened = os.getpid(), time.time()
-        self._hold_until = time.monotonic() + START_SECONDS
+        self._hold_until = time.monotonic() + settings.mirror_start
         self._surveyed, self._closing = threading.Event(), threading.Event()
         self._woken = threading.Event()
         self._hurried_until = 0.0
@@ -47,9 +46,7 @@ class Mirror:
         self._complete: set[Identity] = set()
         self._chore = ""  # What `close` names if it must give up.
         self._sent_own = self._transferred = False
-        self._fault: Exception | None = None
-        self._failures = 0
-        self._said: set[str] = set()
+        self._fault, self._failures = "", 0
         self._beat = time.monotonic()
 
         self._thread = threading.Thread(target=self._run, name="steplog-mirror", daemon=True)
@@ -63,7 +60,7 @@ class Mirror:
     def hurry(self) -> None:
         """Stop holding up the local store, and send soon: the process may be about to end."""
         self._surveyed.set()
-        self._hurried_until = time.monotonic() + ROUND_SECONDS
+        self._hurried_until = time.monotonic() + self._settings.mirror_every
         self._woken.set()
 
     def close(self, limit: float | None) -> None:
@@ -73,7 +70,7 @@ class Mirror:
         """
         if os.getpid() != self._pid or self._abandoned:
             return
-        patience = CLOSE_SECONDS if limit is None else max(0.1, limit)
+        patience = self._settings.mirror_close if limit is None else max(0.1, limit)
         self._closing.set()
         self._woken.set()
         try:
@@ -86,8 +83,8 @@ class Mirror:
         missing = (
             ", and ".join(filter(None, (own, self._chore))) or "any new attempts of other jobs"
         )
-        why = f" ({self._describe_fault()})" if self._fault else ""
-        self._say(
+        why = f" ({self._fault})" if self._fault else ""
+        self._notices.say(
             "left",
             f"Stopped mirroring {self._dir} to {self._shown} after {patience:.2g} s{why}. Not "
             f"transferred: {missing}. Nothing local is lost, and the next Run on this "
@@ -95,6 +92,7 @@ class Mirror:
         )
 
     def _run(self) -> None:
+        retry = self._settings.mirror_retry
         while not self._abandoned:
             try:
                 self._work(Remote(self._url))
@@ -104,24 +102,25 @@ class Mirror:
                 self._uploads.clear()
                 if self._transferred:  # Only tidying is left, which a later attempt can do.
                     return
-                self._fault, self._failures = error, self._failures + 1
+                self._fault = without_password(f"{type(error).__name__}: {error}")
+                self._failures += 1
             else:
                 return
             if self._failures > 1:  # One failure may be no more than a stale connection.
                 self._surveyed.set()
                 self._say(
                     "outage",
-                    f"Cannot mirror to {self._shown} ({self._describe_fault()}). Training goes on, "
-                    f"and the mirror catches up when it can. Until then, new rows are only in "
-                    f"{self._dir}.",
+                    f"Cannot mirror to {self._shown} ({self._fault}). Training goes on, and the "
+                    f"mirror catches up when it can. Until then, new rows are only in {self._dir}.",
                 )
-            pause = min(RETRY_SECONDS * 2 ** min(self._failures - 1, 16), ROUND_SECONDS)
+            pause = backoff(self._failures, retry, self._settings.mirror_every)
             if self._closing.is_set():
-                time.sleep(min(pause, 4 * RETRY_SECONDS))
+                time.sleep(min(pause, 4 * retry))
             else:
                 self._closing.wait(pause)
 
     def _work(self, remote: Remote) -> None:
+        retry, every = self._settings.mirror_retry, self._settings.mirror_every
         self._attempts.survey(remote)
         self._attempts.place(remote, self._attempts.local())
         self._surveyed.set()
@@ -129,9 +128,9 @@ class Mirror:
         chores: Iterator[None] | None = None
         while not self._closing.is_set():
             now = time.monotonic()
-            due = now + (RETRY_SECONDS if now < self._hurried_until else ROUND_SECONDS)
+            due = now + (retry if now < self._hurried_until else every)
             if not self._send_own(remote):  # The writer is about to make its folder.
-                self._closing.wait(min(RETRY_SECONDS, ROUND_SECONDS))
+                self._closing.wait(min(retry, every))
                 continue
             crashes.send()
             chores = chores or self._chores(remote, crashes, closing=False)
@@ -140,7 +139,7 @@ class Mirror:
                     break
             else:
                 chores = None
-            self._fault, self._failures = None, 0
+            self._fault, self._failures = "", 0
             self._woken.wait(max(0.0, due - time.monotonic()))
             self._woken.clear()
         self._send_own(remote)
@@ -160,7 +159,7 @@ class Mirror:
             upload = self._upload(remote, attempt)
             for _ in upload.send(attempt.path):
                 self._check()
-                if time.monotonic() - self._beat > 1.5 * ROUND_SECONDS:
+                if time.monotonic() - self._beat > 1.5 * self._settings.mirror_every:
                     self._beat = time.monotonic()
                     upload.send_heartbeat(attempt.path)
         self._beat = time.monotonic()
@@ -216,14 +215,9 @@ class Mirror:
         if self._abandoned:
             raise _Abandoned
 
-    def _describe_fault(self) -> str:
-        return without_password(f"{type(self._fault).__name__}: {self._fault}")
-
     def _say(self, cause: str, message: str) -> None:
-        if cause not in self._said and (cause == "left" or not self._abandoned):
-            self._said.add(cause)
-            with suppress(Exception):
-                self._warn(message)
+        if not self._abandoned:
+            self._notices.say(cause, message)
 
 
 class _Abandoned(Exception):

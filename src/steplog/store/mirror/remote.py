@@ -106,10 +106,9 @@ class Remote:
                 return
             self.put(f"{folder}/{name}", data)
 
-    def remove(self, names: list[str]) -> None:
-        for name in names:  # Not `rm`, which takes brackets in a path for a pattern.
-            with suppress(FileNotFoundError):
-                self._filesystem.rm_file(f"{self._path}/{name}")
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):  # Not `rm`, which takes brackets in a path for a pattern.
+            self._filesystem.rm_file(f"{self._path}/{name}")
 
     def _create(self, path: str, data: bytes) -> bool:
         """Write if absent, in one request. False if the driver or the store cannot."""

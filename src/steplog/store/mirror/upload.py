@@ -2,7 +2,8 @@
 
 At every moment the mirror holds a prefix of what the attempt wrote:
 
-- a `start` goes before the rows that follow it, a picture before its row, files in order of number;
+- a `start` goes before the rows that follow it, a value's file before its row, and files in order
+  of number;
 - pieces are removed only once the file that replaces them is there;
 - the manifest says that the attempt has ended only once all else is there.
 """
@@ -11,15 +12,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from steplog.store.format import pieces as pieces
+from steplog.store.format import pieces
 from steplog.store.format.files import LocalFolder
 from steplog.store.format.pieces import HEARTBEAT, Piece
-from steplog.store.format.schema import IMAGES, MANIFEST, Manifest, decode_manifest
+from steplog.store.format.schema import MANIFEST, Manifest, decode_manifest, read_manifest
 from steplog.store.mirror.remote import Remote
+from steplog.values import FOLDERS
 
 _PIECE_BYTES = 16 * 2**20
 
@@ -39,7 +42,7 @@ def as_listed(before: Manifest, after: Manifest) -> Manifest:
 
 def in_order(names: Iterable[str]) -> list[str]:
     """The data files among `names`, by number, and a finished one before a journal."""
-    numbered = ((re.fullmatch(r"[a-z-]*([0-9]+)\.([a-z]+)", name), name) for name in names)
+    numbered = ((re.fullmatch(r"[a-z-]*([0-9]+)\.(\w+)", name), name) for name in names)
     return [name for *_, name in sorted((int(m[1]), m[2] == "jsonl", n) for m, n in numbered if m)]
 
 
@@ -50,22 +53,19 @@ class Upload:
         self._remote, self._name = remote, name
         self.manifest = manifest  # as the mirror has it
         names = remote.names(name)
-        self._whole = set(names)
-        self._whole.update(f"{IMAGES}/{image}" for image in remote.names(f"{name}/{IMAGES}"))
+        self._whole = {*names, *(f"{f}/{n}" for f in FOLDERS for n in remote.names(f"{name}/{f}"))}
         self._pieces = pieces.by_file(names)
 
     def send(self, path: Path) -> Iterator[None]:
         """Send what is new in `path`, and yield between files."""
         while True:
-            try:
+            with suppress(_Sealed):
                 yield from self._send(path)
-            except _Sealed:
-                continue
-            return
+                return
 
     def send_heartbeat(self, path: Path) -> None:
         """Show that the attempt is alive while a long upload is under way."""
-        heartbeat = _manifest(path)[1].heartbeat
+        heartbeat = read_manifest(path).heartbeat
         if heartbeat != self.manifest.heartbeat and not self.manifest.ended:
             self._put(HEARTBEAT, repr(heartbeat).encode())
             self.manifest = msgspec.structs.replace(self.manifest, heartbeat=heartbeat)
@@ -79,21 +79,23 @@ class Upload:
                 self._put(file, (path / file).read_bytes())
                 self._whole.add(file)
             yield from self._drop_pieces(file)
-        self._remote.remove([f"{self._name}/{HEARTBEAT}"])
+        self._remote.remove(f"{self._name}/{HEARTBEAT}")
 
     def _send(self, path: Path) -> Iterator[None]:
         if self.manifest.ended:
             return
         folder = LocalFolder(str(path))
-        text, before = _manifest(path)
+        text = (path / MANIFEST).read_bytes()
+        before = decode_manifest(text, str(path / MANIFEST))
         # A listing is no snapshot, and may miss both a journal and the segment that replaces it.
         # Two listings in a row cannot.
         sizes = folder.files() | folder.files()
-        after = _manifest(path)[1]
+        after = read_manifest(path)
         if after.start != self.manifest.start:
             self._put_manifest(unfinished(after))
-        images = folder.child(IMAGES).files() if (path / IMAGES).is_dir() else {}
-        for name in [f"{IMAGES}/{n}" for n in in_order(images)] + in_order(sizes):
+        inner = {each: folder.child(each).files() for each in FOLDERS if (path / each).is_dir()}
+        values = [f"{each}/{name}" for each, names in inner.items() for name in in_order(names)]
+        for name in values + in_order(sizes):
             if name in self._whole:
                 continue
             try:
@@ -138,7 +140,7 @@ class Upload:
     def _drop_pieces(self, file: str) -> Iterator[None]:
         # From the front: what is left then has a hole at 0, and never reads as a shorter file.
         for piece in self._pieces[file]:
-            self._remote.remove([f"{self._name}/{piece.name}"])
+            self._remote.remove(f"{self._name}/{piece.name}")
             yield
         del self._pieces[file]
 
@@ -152,11 +154,6 @@ class Upload:
 
 class _Sealed(Exception):
     """A file went away after it was listed. What replaces it must be sent before later ones."""
-
-
-def _manifest(path: Path) -> tuple[bytes, Manifest]:
-    text = (path / MANIFEST).read_bytes()
-    return text, decode_manifest(text, str(path / MANIFEST))
 
 
 def _essence(manifest: Manifest) -> Manifest:

@@ -14,21 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from steplog._base.files import replacing
-from steplog.store.format.schema import (
-    EVENTS,
-    IMAGES,
-    LOGS,
-    MANIFEST,
-    ROWS,
-    Contents,
-    attempt_name,
-    attempts_in,
-    decode_manifest,
-    segment_name,
-    stream_name,
-)
-
-FILE_BYTES = 16 * 2**20  # A journal file this large is full, and never written again.
+from steplog._base.settings import DEFAULT
+from steplog.store.format import schema
+from steplog.store.format.schema import EVENTS, LOGS, ROWS, Contents, stream_name
+from steplog.values import FOLDERS
 
 
 class Gone(OSError):
@@ -38,21 +27,23 @@ class Gone(OSError):
 class AttemptFiles:
     """Constructing it claims the next attempt of the run, with a number above `after`."""
 
-    def __init__(self, run: Path, after: int = 0) -> None:
+    def __init__(self, run: Path, after: int = 0, file_bytes: int = DEFAULT.journal_bytes) -> None:
         run.mkdir(parents=True, exist_ok=True)
-        self.number = max([after, *(n for n, _ in attempts_in(os.listdir(run)))]) + 1
+        self.number = max([after, *(n for n, _ in schema.attempts_in(os.listdir(run)))]) + 1
         while True:
-            self._path = run / attempt_name(self.number)
+            self._path = run / schema.attempt_name(self.number)
             try:
                 self._path.mkdir()
                 break
             except FileExistsError:
                 self.number += 1
         self._synced = False
-        self._images = 0
+        self._files = dict.fromkeys(FOLDERS, 0)
+        self.lost_journals = 0  # Removed while they were being written.
         self._unsynced = {self._path, run, run.parent}
         self._streams = {
-            name: _Stream(self._path, name, self._unsynced) for name in (ROWS, LOGS, EVENTS)
+            name: _Appender(self._path, name, file_bytes, self._unsynced)
+            for name in (ROWS, LOGS, EVENTS)
         }
 
     def append(self, stream: str, lines: bytes) -> None:
@@ -68,7 +59,7 @@ class AttemptFiles:
             self._path.stat()
             if created is not None:
                 with suppress(FileNotFoundError, ValueError):  # The next one replaces it.
-                    found = decode_manifest((self._path / MANIFEST).read_bytes(), "").created
+                    found = schema.read_manifest(self._path).created
             if found == created:
                 return
         except (FileNotFoundError, NotADirectoryError):
@@ -81,11 +72,12 @@ class AttemptFiles:
         rows = self._streams[ROWS]
         if lost := rows.is_open and not rows.path.exists():
             rows.next_file()
+            self.lost_journals += 1
         return lost
 
     def contents(self) -> Contents:
         sizes = {name: [*s.full, s.size] if s.size else s.full for name, s in self._streams.items()}
-        return Contents({name: each for name, each in sizes.items() if each}, self._images)
+        return Contents({name: each for name, each in sizes.items() if each}, **self._files)
 
     @property
     def journal(self) -> int:
@@ -103,7 +95,7 @@ class AttemptFiles:
         self, number: int, segment: memoryview, cancelled: Callable[[], bool]
     ) -> None:
         """Put a segment in the place of an ended journal. Another thread may call this."""
-        with replacing(self._path / segment_name(number), ".tmp") as draft:
+        with replacing(self._path / schema.segment_name(number), ".tmp") as draft:
             draft.write_bytes(segment)
             _fsync(draft)
             if cancelled():
@@ -123,7 +115,8 @@ class AttemptFiles:
         self._unsynced.update((path, path.parent, self._path))
         if len(self._unsynced) > 1024:
             self.sync()
-        self._images += path.parent.name == IMAGES
+        if path.parent != self._path:
+            self._files[path.parent.name] += 1
 
     def sync(self) -> None:
         self._synced = True
@@ -137,9 +130,11 @@ class AttemptFiles:
             stream.release()
 
 
-class _Stream:
-    def __init__(self, folder: Path, name: str, unsynced: set[Path]) -> None:
-        self._folder, self._name, self._unsynced = folder, name, unsynced
+class _Appender:
+    """One stream of numbered files. One of `limit` bytes is full, and never written again."""
+
+    def __init__(self, folder: Path, name: str, limit: int, unsynced: set[Path]) -> None:
+        self._folder, self._name, self._limit, self._unsynced = folder, name, limit, unsynced
         self.number = 1
         self.path = folder / stream_name(name, 1)
         self.size = 0  # after the last append that succeeded
@@ -151,7 +146,7 @@ class _Stream:
         return self._file is not None
 
     def append(self, lines: bytes) -> None:
-        if self.size >= FILE_BYTES:
+        if self.size >= self._limit:
             self.next_file()
         written = 0
         try:

@@ -1,4 +1,4 @@
-"""Rows and messages to journal lines.
+"""Rows and messages to lines of JSON.
 
 The usual batch, of finite numbers only, goes to msgspec as it is: no Python code runs per point.
 NumPy finds the rows that need more.
@@ -13,26 +13,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from steplog._base.escaping import encodable, spell
+from steplog._base.escaping import spell
 from steplog.store.format.rows import Rows
-from steplog.store.format.schema import Event, LogRecord, RowRecord, StoredObject, StoredValue
+from steplog.store.format.schema import RowRecord, StoredObject, StoredValue
 from steplog.store.write.columns import Columns, Packer
-from steplog.values import Histogram, Image, Value
-from steplog.values.histogram import HistogramRecord
-from steplog.values.image import ImageRecord
-from steplog.values.text import TextRecord
+from steplog.values import Record, Value, ValueType, type_of
 
-# Queues a picture and gives its path, or None if there is no room for it.
-KeepImage = Callable[[Image], str | None]
-# Says whether there is room for so many bytes of "texts" or "histograms", and takes it.
-KeepBytes = Callable[[str, int], bool]
+#: Gives the record of a value that is no number, or None if there is no room for it.
+Keep = Callable[[ValueType[Any, Any], Value], Record | None]
 
 _encoder = msgspec.json.Encoder(enc_hook=float)  # The hook is for NumPy's scalars.
 
 
-def encode_rows(
-    rows: Rows, world_size: int, keep_image: KeepImage, keep_bytes: KeepBytes, packer: Packer
-) -> tuple[bytes, Columns]:
+def encode_rows(rows: Rows, world_size: int, keep: Keep, packer: Packer) -> tuple[bytes, Columns]:
     """The lines, and the same points as columns for sealing."""
     values: list[Any] = rows.values
     objects: list[tuple[int, str, StoredObject]] = []
@@ -40,8 +33,8 @@ def encode_rows(
     if unusual:
         values = list(values)
         for i in sorted(unusual):
-            values[i] = _stored_values(values[i], keep_image, keep_bytes)
-            objects += [(i, k, v) for k, v in values[i].items() if isinstance(v, StoredObject)]
+            values[i] = _stored_values(values[i], keep)
+            objects += [(i, k, v) for k, v in values[i].items() if isinstance(v, Record)]
     telling = _telling(rows, world_size)
     records = map(
         RowRecord,
@@ -57,25 +50,8 @@ def encode_rows(
     return _encoder.encode_lines(list(records)), packer.pack(rows, telling, objects)
 
 
-def encode_log(
-    time: float,
-    step: int,
-    rank: int,
-    level: str,
-    logger: str,
-    message: str,
-    ranks: tuple[int, ...] = (),
-) -> bytes:
-    texts = encodable(level), encodable(logger), encodable(message)
-    level, logger, message = texts
-    record = LogRecord(time, int(step), int(rank), level, logger, message, ranks)
+def encode_line(record: object) -> bytes:
     return _encoder.encode(record) + b"\n"
-
-
-def encode_event(event: Event) -> bytes:
-    fields = msgspec.structs.asdict(event)
-    del fields["abandoned"]
-    return _encoder.encode(fields) + b"\n"
 
 
 def _unusual_rows(rows: Rows) -> set[int]:
@@ -91,26 +67,13 @@ def _unusual_rows(rows: Rows) -> set[int]:
     return found
 
 
-def _stored_values(
-    values: dict[str, Value], keep_image: KeepImage, keep_bytes: KeepBytes
-) -> dict[str, StoredValue]:
+def _stored_values(values: dict[str, Value], keep: Keep) -> dict[str, StoredValue]:
     stored: dict[str, StoredValue] = {}
     for name, value in values.items():
-        if isinstance(value, str):
-            text = TextRecord(encodable(value))
-            if keep_bytes("texts", len(_encoder.encode(text))):
-                stored[name] = text
-        elif isinstance(value, Histogram):
-            total = None if value.sum is None else spell(value.sum)
-            bins = HistogramRecord(value.edges, value.counts, total, value.nonfinite)
-            if keep_bytes("histograms", len(_encoder.encode(bins))):
-                stored[name] = bins
-        elif isinstance(value, Image):
-            if path := keep_image(value):
-                caption = value.caption and encodable(value.caption)
-                stored[name] = ImageRecord(path, value.width, value.height, caption)
-        else:
+        if (kind := type_of(value)) is None:
             stored[name] = value if isinstance(value, int) else spell(float(value))
+        elif (record := keep(kind, value)) is not None:
+            stored[name] = record
     return stored
 
 

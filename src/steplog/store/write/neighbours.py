@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from steplog.store.format import roles
-from steplog.store.format.schema import MANIFEST, SIDE, Manifest, attempts_in, decode_manifest
+from steplog.store.format.schema import SIDE, Manifest, attempts_in, read_manifest
 
 _START_TOLERANCE = 0.05  # seconds
 
@@ -68,8 +68,7 @@ class Neighbours:
                 known = self.manifests.get(number)
                 if number != own and not (known and known.ended):
                     with suppress(OSError, ValueError):
-                        data = (self._dir / name / MANIFEST).read_bytes()
-                        self.manifests[number] = decode_manifest(data, name)
+                        self.manifests[number] = read_manifest(self._dir / name)
 
     def _is_alive(self, number: int, other: Manifest, own: Manifest) -> bool:
         first_beat = self._first_beats.setdefault(number, other.heartbeat)

@@ -13,32 +13,29 @@ import importlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from steplog._base.notices import Notices
 from steplog._base.process import at_fork
+from steplog._base.settings import Settings
 from steplog.store.write.columns import Columns, from_journal
 from steplog.store.write.disk import AttemptFiles
-
-WORTH_BYTES = 2**18  # A smaller journal is not worth importing pyarrow for.
-AGE_SECONDS = 3600.0  # A slow run's journal is ended at this age.
-BACKLOG = 4  # Journals whose columns may wait; later ones are read back from the disk.
 
 _importing = threading.RLock()
 
 
-class _Finished(NamedTuple):
+class _EndedJournal(NamedTuple):
     files: AttemptFiles
     number: int
     columns: Columns | None
 
 
 class Sealer:
-    def __init__(self, names: list[str], say: Callable[[object, str], None]) -> None:
-        self._names, self._say = names, say
+    def __init__(self, names: list[str], settings: Settings, notices: Notices) -> None:
+        self.names, self._settings, self._say = names, settings, notices.say
         self._columns, self._number, self._size, self._since = Columns(), 0, 0, 0.0
-        self._waiting: deque[_Finished] = deque()
+        self._waiting: deque[_EndedJournal] = deque()
         self._thread: threading.Thread | None = None
         self._working = False
         self._lock = threading.Lock()  # for `_working` together with `_waiting`
@@ -56,7 +53,8 @@ class Sealer:
         self._size += size
 
     def end_if_old(self, files: AttemptFiles) -> None:
-        if self._size >= WORTH_BYTES and time.monotonic() - self._since >= AGE_SECONDS:
+        is_old = time.monotonic() - self._since >= self._settings.journal_age
+        if is_old and self._size >= self._settings.worth_sealing:
             files.end_journal()
             self._queue(files)
             self._start()
@@ -69,7 +67,7 @@ class Sealer:
     @property
     def _is_worth_it(self) -> bool:
         # Once there are segments, they should hold all points, for those who read only Parquet.
-        return self._size >= WORTH_BYTES or (self._size > 0 and self._number > 1)
+        return self._size >= self._settings.worth_sealing or (self._size > 0 and self._number > 1)
 
     def finish(self, files: AttemptFiles) -> None:
         """Seal what is left, on this thread: at exit, Python starts no new one."""
@@ -91,10 +89,9 @@ class Sealer:
 
     def _queue(self, files: AttemptFiles) -> None:
         with self._lock:
-            has_room = sum(each.columns is not None for each in self._waiting) < BACKLOG
-            self._waiting.append(
-                _Finished(files, self._number, self._columns if has_room else None)
-            )
+            held = sum(each.columns is not None for each in self._waiting)
+            columns = self._columns if held < self._settings.seal_backlog else None
+            self._waiting.append(_EndedJournal(files, self._number, columns))
         self._columns, self._size = Columns(), 0
 
     def _start(self) -> None:
@@ -130,19 +127,20 @@ class Sealer:
             with self._lock:
                 self._waiting.popleft()
 
-    def _seal(self, finished: _Finished) -> None:
+    def _seal(self, finished: _EndedJournal) -> None:
         files, number, columns = finished
         import_pyarrow()
         from steplog.store.write.segment_writing import encode_segment
 
         if columns is None:
-            columns = from_journal(files.read_journal(number), self._names[:])
+            columns = from_journal(files.read_journal(number), self.names[:])
+        cancelled, group_points = self._cancelled.is_set, self._settings.group_points
         with self._encoding:
-            if self._cancelled.is_set():
+            if cancelled():
                 return
-            data = encode_segment(columns, self._names, files.number, self._cancelled.is_set)
+            data = encode_segment(columns, self.names, files.number, cancelled, group_points)
         if data is not None:
-            files.replace_journal(number, data, self._cancelled.is_set)
+            files.replace_journal(number, data, cancelled)
 
 
 @functools.cache

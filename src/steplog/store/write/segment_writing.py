@@ -16,18 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from steplog._base.settings import DEFAULT
+from steplog.store.format import schema
 from steplog.store.format.arrow import from_numbers, from_texts
-from steplog.store.format.schema import (
-    GROUPS_KEY,
-    NAMES_KEY,
-    Detail,
-    RowGroup,
-    SegmentNames,
-    first_point,
-)
+from steplog.store.format.schema import GROUPS_KEY, NAMES_KEY, Detail, RowGroup, first_point
 from steplog.store.write.columns import EXTREMES, OBJECT, ROW, WITH_EXTREMES, Columns
-
-GROUP_POINTS = 8192  # Shorter series share a row group, which costs a kilobyte of footer.
 
 _SCHEMA = pa.schema(
     [
@@ -57,13 +50,17 @@ _OPTIONS = {
 
 
 def encode_segment(
-    columns: Columns, names: Sequence[str], attempt: int, cancelled: Callable[[], bool]
+    columns: Columns,
+    names: Sequence[str],
+    attempt: int,
+    cancelled: Callable[[], bool],
+    group_points: int = DEFAULT.group_points,
 ) -> memoryview | None:
     """None if `cancelled`, which is asked between row groups."""
     points = _Sorted(columns, names)
     sink, groups = pa.BufferOutputStream(), []
     with pq.ParquetWriter(sink, _SCHEMA, **_OPTIONS) as writer:
-        for first, stop in points.groups():
+        for first, stop in points.groups(group_points):
             if cancelled():
                 return None
             table, group = points.group(first, stop, attempt)
@@ -102,11 +99,11 @@ class _Sorted:
         self._missing = dict(zip(lacking, columns.missing, strict=True))
         self._firsts: list[tuple[int, int]] = []
 
-    def groups(self) -> Iterator[tuple[int, int]]:
-        """Ranges of the sorted names."""
+    def groups(self, enough: int) -> Iterator[tuple[int, int]]:
+        """Ranges of the sorted names. Series with fewer than `enough` points share one."""
         first, size = 0, 0
         for i, count in enumerate(self._counts.tolist()):
-            if size and (size >= GROUP_POINTS or count >= GROUP_POINTS):
+            if size and (size >= enough or count >= enough):
                 yield first, i
                 first, size = i, 0
             size += count
@@ -149,7 +146,7 @@ class _Sorted:
         group = RowGroup(names[0], names[-1], int(steps.min()), int(steps.max()), used)
         return pa.Table.from_arrays(arrays, schema=_SCHEMA), group
 
-    def summary(self) -> SegmentNames:
+    def summary(self) -> schema.SegmentNames:
         """Once all groups were made."""
         order = np.argsort(self._ids).tolist()
         return [(self._names[i], *self._firsts[i]) for i in order]

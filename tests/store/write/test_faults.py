@@ -6,8 +6,7 @@ import threading
 
 import pytest
 
-from steplog.store.read.reader import open_run
-from steplog.store.write import writer
+from steplog import open_run
 
 
 class Disk:
@@ -36,13 +35,12 @@ class Disk:
 def disk(job, monkeypatch):
     disk = Disk()
     monkeypatch.setattr(os, "write", disk.write)
-    monkeypatch.setattr(writer, "RETRY_SECONDS", 0.005)
     yield disk
     disk.moving.set()
 
 
 def test_an_outage_is_written_when_space_returns(job, disk, tmp_path, until):
-    one = job().add([1], {"x": 1}).flush()
+    one = job(write_retry=0.005).add([1], {"x": 1}).flush()
     disk.room = 10
     one.add([2], {"x": 2})
     until(lambda: one.writer.failing)
@@ -69,19 +67,18 @@ def test_close_gives_up_and_says_what_was_lost(job, disk):
     assert one.writer.failing
 
 
-def test_a_stalled_disk_holds_bounded_memory_and_counts_the_rest(job, disk, tmp_path, monkeypatch):
-    monkeypatch.setitem(writer.QUEUE_BYTES, "rows", 2000)
+def test_a_stalled_disk_holds_bounded_memory_and_counts_the_rest(job, disk, tmp_path):
     disk.moving.clear()
-    one = job().add(range(500), {"x": 1})
+    name = "x" * 2**22  # 16 such rows fill the 64 MiB that may wait.
+    one = job(worth_sealing=2**30, journal_bytes=2**30).add(range(30), {name: 1})
     one.writer.close("finished", None)
     one.writer.join(0)
-    assert "500 rows may be lost" in one.warnings[-1]
+    assert "30 rows may be lost" in one.warnings[-1]
     disk.moving.set()
     one.close()
-    kept = open_run(tmp_path).series("x").steps.tolist()
-    assert 0 < len(kept) < 60
-    assert kept == list(range(len(kept)))
-    assert f"{500 - len(kept)} rows could not be saved" in one.warnings[-1]
+    kept = open_run(tmp_path).series(name).steps.tolist()
+    assert kept == list(range(16))
+    assert "14 rows could not be saved" in one.warnings[-1]
     assert sum("are dropped" in warning for warning in one.warnings) == 1
 
 

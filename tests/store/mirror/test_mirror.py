@@ -10,17 +10,17 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import urllib.parse
 
 import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
+from single import tuned
 
 import steplog as sl
-from steplog.store.format.files import open_folder
-from steplog.store.mirror import keeper
-from steplog.store.read.reader import RunReader
-from steplog.store.write import disk, writer
+
+QUICK = {"mirror_every": 0.05, "mirror_retry": 0.02, "mirror_start": 60}
 
 
 class Proxy:
@@ -113,14 +113,18 @@ def s3(moto_port, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setattr(keeper, "ROUND_SECONDS", 0.05)
-    monkeypatch.setattr(keeper, "RETRY_SECONDS", 0.02)
-    monkeypatch.setattr(keeper, "START_SECONDS", 60)
     proxy.bucket = f"bucket-{os.urandom(4).hex()}"
     proxy.url = f"s3://{proxy.bucket}/run"
     assert proxy.ask("PUT", f"/{proxy.bucket}")[0] == 200
     yield proxy
     proxy.stop()
+
+
+def quick(**settings):
+    return tuned(**QUICK | settings)
+
+
+Run = quick()
 
 
 def train(run, *losses):
@@ -147,12 +151,13 @@ def said(caplog, words):
     return [m for r in caplog.records if r.name == "steplog" and words in (m := r.getMessage())]
 
 
-def script(s3, folder, body):
+def script(s3, folder, body, before=""):
     """Runs a job that has taken steps 1 to 3."""
     start = f"""
 import os, signal, time
 import steplog as sl
 run = sl.Run({str(folder)!r}, mirror={s3.url!r}, loggers=[])
+{before}
 for loss in (1, 2, 3):
     sl.log_averaged("loss", loss)
     run.step()
@@ -163,7 +168,7 @@ run.flush()
 
 def test_a_live_run_is_read_at_its_url_and_ends_as_the_local_folder(s3, tmp_path, until):
     pixels = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
-    with sl.Run(tmp_path, mirror=s3.url, config={"lr": 0.5}, loggers=[]) as run:
+    with Run(tmp_path, mirror=s3.url, config={"lr": 0.5}, loggers=[]) as run:
         run.write({"picture": sl.Image(pixels)})
         sl.log("hello")
         train(run, 1, 2)
@@ -183,31 +188,29 @@ def test_a_live_run_is_read_at_its_url_and_ends_as_the_local_folder(s3, tmp_path
 def test_heartbeats_keep_a_live_run_from_reading_as_lost_without_resending_its_config(
     s3, tmp_path, until, monkeypatch
 ):
-    monkeypatch.setattr(writer, "HEARTBEAT_SECONDS", 0.02)
-    with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run:
+    with quick(heartbeat_every=0.02)(tmp_path, mirror=s3.url, loggers=[]) as run:
         train(run, 1)
         until(lambda: losses(s3.url) == [1])
         reader = sl.open_run(s3.url)
         s3.puts.clear()
-        now = writer.time.time
-        monkeypatch.setattr(writer.time, "time", lambda: now() + 600)
+        now = time.time
+        monkeypatch.setattr(time, "time", lambda: now() + 600)
         until(lambda: len(s3.puts) > 2 and reader.status == "running")
         assert {path.rpartition("/")[2] for path, _ in s3.puts} == {"heartbeat"}
 
 
-def test_after_every_change_to_the_store_a_reader_sees_a_prefix(s3, tmp_path, until, monkeypatch):
-    monkeypatch.setattr(disk, "FILE_BYTES", 200)
-    views, readers, folder = [], [], open_folder(s3.url)
+def test_after_every_change_to_the_store_a_reader_sees_a_prefix(s3, tmp_path, until):
+    views, readers = [], []
 
     def look():
         try:
-            readers[:] = readers or [RunReader(folder)]
-            views.append((readers[0].status, losses(readers[0]), losses(RunReader(folder))))
+            readers[:] = readers or [sl.open_run(s3.url)]
+            views.append((readers[0].status, losses(readers[0]), losses(sl.open_run(s3.url))))
         except Exception as error:
             views.append(error)
 
     s3.after_change = look
-    with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run:
+    with quick(journal_bytes=200)(tmp_path, mirror=s3.url, loggers=[]) as run:
         for first in range(0, 8, 2):
             train(run, *range(first, first + 2))
             until(lambda: views and views[-1][1][-1:] == [run.global_step - 1])
@@ -223,7 +226,7 @@ def test_after_every_change_to_the_store_a_reader_sees_a_prefix(s3, tmp_path, un
 @pytest.mark.parametrize(("rows_a_round", "dtype"), [(1, "f8"), (100, "f8"), (100, "f4")])
 def test_uploads_total_at_most_three_times_the_final_size(s3, tmp_path, until, rows_a_round, dtype):
     random = np.random.default_rng(0)
-    with sl.Run(tmp_path, mirror=s3.url, loggers=[], health=False) as run:
+    with Run(tmp_path, mirror=s3.url, loggers=[], health=False) as run:
         for done in range(1, 21):
             for row in random.random((rows_a_round, 20), dtype).tolist():
                 sl.log_dict({f"train/metric_{i}": value for i, value in enumerate(row)})
@@ -237,7 +240,7 @@ def test_uploads_total_at_most_three_times_the_final_size(s3, tmp_path, until, r
 
 
 def test_an_outage_warns_once_and_the_mirror_catches_up(s3, tmp_path, until, caplog):
-    with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run:
+    with Run(tmp_path, mirror=s3.url, loggers=[]) as run:
         train(run, 1)
         until(lambda: losses(s3.url) == [1])
         s3.stop()
@@ -250,29 +253,27 @@ def test_an_outage_warns_once_and_the_mirror_catches_up(s3, tmp_path, until, cap
     assert len(said(caplog, "mirror")) == 1
 
 
-def test_close_says_what_is_missing_and_a_later_attempt_sends_it(s3, tmp_path, caplog, monkeypatch):
+def test_close_says_what_is_missing_and_a_later_attempt_sends_it(s3, tmp_path, caplog):
     s3.stop()
-    with monkeypatch.context() as patch:
-        patch.setattr(keeper, "CLOSE_SECONDS", 0.2)
-        with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run:
-            train(run, 1, 2)
+    with quick(mirror_close=0.2)(tmp_path, mirror=s3.url, loggers=[]) as run:
+        train(run, 1, 2)
     assert said(caplog, "Not transferred: the status and the newest rows of this attempt")
     s3.start()
-    sl.Run(tmp_path, mirror=s3.url, loggers=[]).close()
+    Run(tmp_path, mirror=s3.url, loggers=[]).close()
     assert losses(s3.url) == [1, 2]
     assert s3.objects() == local_files(tmp_path)
 
 
 @pytest.mark.parametrize("down_at_the_start", [False, True])
 def test_a_new_machine_continues_the_mirrored_run(s3, tmp_path, until, down_at_the_start):
-    with sl.Run(tmp_path / "old", mirror=s3.url, loggers=[]) as run:
+    with Run(tmp_path / "old", mirror=s3.url, loggers=[]) as run:
         train(run, 10, 10, 10)
         state = run.state_dict()
         train(run, 10, 10)
     s3.puts.clear()
     if down_at_the_start:
         s3.stop()
-    with sl.Run(tmp_path / "new", mirror=s3.url, loggers=[]) as run:
+    with Run(tmp_path / "new", mirror=s3.url, loggers=[]) as run:
         run.load_state_dict(state)
         train(run, 20)
         if down_at_the_start:
@@ -290,23 +291,22 @@ def test_a_new_machine_continues_the_mirrored_run(s3, tmp_path, until, down_at_t
 
 
 def test_a_store_that_never_answers_does_not_hold_up_the_local_one(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "START_SECONDS", 0.1)
-    monkeypatch.setattr(keeper, "CLOSE_SECONDS", 0.1)
+    impatient = quick(mirror_start=0.1, mirror_close=0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        with sl.Run(tmp_path, mirror=s3.url, loggers=[]) as run, silent.accept()[0]:
+        with impatient(tmp_path, mirror=s3.url, loggers=[]) as run, silent.accept()[0]:
             train(run, 1, 2)
             assert losses(tmp_path) == [1, 2]
 
 
 def test_a_killed_job_that_never_reached_the_store_is_sent_and_renumbered_later(s3, tmp_path):
-    with sl.Run(tmp_path / "old", mirror=s3.url, loggers=[]) as run:
+    with Run(tmp_path / "old", mirror=s3.url, loggers=[]) as run:
         train(run, 9, 9, 9, 9)
     s3.stop()
     killed = script(s3, tmp_path / "new", "os.kill(os.getpid(), signal.SIGKILL)")
     assert killed.returncode == -signal.SIGKILL
     s3.start()
-    with sl.Run(tmp_path / "new", mirror=s3.url, loggers=[]) as run:
+    with Run(tmp_path / "new", mirror=s3.url, loggers=[]) as run:
         run.rewind(2)
         train(run, 30)
     for where in (s3.url, tmp_path / "new"):
@@ -326,8 +326,9 @@ def test_a_killed_job_that_never_reached_the_store_is_sent_and_renumbered_later(
 def test_the_last_rows_are_sent_however_the_process_ends(s3, tmp_path, monkeypatch, ending, status):
     # By name, since looking one up takes a thread pool, and Python shuts those before `atexit`.
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{s3.port}")
-    patient = "sl.recording.ending._HURRIED_MIRROR = 60\n"
-    job = script(s3, tmp_path, patient + ending)
+    # A hurried end has 3.5 s, and a busy machine needs more to set up the first connection.
+    connected = f"while not sl.list_runs('s3://{s3.bucket}'): time.sleep(0.05)"
+    job = script(s3, tmp_path, ending, "" if status == "finished" else connected)
     assert (losses(s3.url), sl.open_run(s3.url).status) == ([1, 2, 3], status), job.stderr
     assert "steplog:" not in job.stderr
 
@@ -345,7 +346,7 @@ os.wait()
 
 
 def test_two_machines_that_open_at_once_get_an_attempt_each(s3, tmp_path):
-    runs = [sl.Run(tmp_path / name, mirror=s3.url, append=True, loggers=[]) for name in "ab"]
+    runs = [Run(tmp_path / name, mirror=s3.url, append=True, loggers=[]) for name in "ab"]
     for step, run in enumerate(runs):
         run.write({"loss": step}, step=step)
     for run in reversed(runs):

@@ -3,8 +3,7 @@ import subprocess
 
 import pytest
 
-from steplog.store.read.reader import open_run
-from steplog.store.write import writer
+from steplog import open_run
 
 
 def values(path, name="x", **options):
@@ -71,15 +70,13 @@ def test_writers_that_open_at_once_get_attempts_of_their_own(job, tmp_path):
     assert values(tmp_path) == list(range(8))
 
 
-def test_a_run_is_lost_when_its_heartbeat_lapses(job, tmp_path, monkeypatch, until):
-    monkeypatch.setattr(writer, "LOST_AFTER_SECONDS", 0.01)
-    job().flush()
+def test_a_run_is_lost_when_its_heartbeat_lapses(job, tmp_path, until):
+    job(lost_after=0.01).flush()
     until(lambda: open_run(tmp_path).status == "lost")
 
 
-def test_an_idle_writer_keeps_its_heartbeat_going(job, tmp_path, monkeypatch, until):
-    monkeypatch.setattr(writer, "HEARTBEAT_SECONDS", 0.01)
-    job().flush()
+def test_an_idle_writer_keeps_its_heartbeat_going(job, tmp_path, until):
+    job(heartbeat_every=0.01).flush()
     manifest, beats = tmp_path / "attempt-0001/manifest.json", set()
     until(lambda: beats.add(json.loads(manifest.read_text())["heartbeat"]) or len(beats) > 3)
 
@@ -101,16 +98,18 @@ def test_the_manifest_names_the_commit_that_git_does(job, tmp_path, monkeypatch)
     assert [m["git_commit"] for m in manifests] == [git("rev-parse", "HEAD")] * 2
 
 
-def test_a_noted_interrupt_shows_at_once_and_is_taken_back(job, tmp_path, monkeypatch, until):
-    monkeypatch.setattr(writer, "HEARTBEAT_SECONDS", 0.01)
-    one = job().flush()
+def test_a_noted_interrupt_shows_at_once_and_gives_way_to_the_end(job, tmp_path):
+    one = job(heartbeat_every=0.01).flush()
     run = open_run(tmp_path)
     one.writer.note_interrupt()
     one.add([1], {"x": 1}).flush()
     assert (run.status, run.series("x").steps.tolist()) == ("interrupted", [1])
-    monkeypatch.setattr(writer, "INTERRUPT_SECONDS", 0.05)
-    one.writer.note_interrupt()
-    until(lambda: run.status == "running")
-    one.writer.note_interrupt()
     one.close()
     assert run.status == "finished"
+
+
+def test_a_noted_interrupt_is_taken_back_if_the_process_lives_on(job, tmp_path, until):
+    one = job(heartbeat_every=0.01, outlive_signal=0.2).flush()
+    run = open_run(tmp_path)
+    until(lambda: one.writer.note_interrupt() or run.status == "interrupted")
+    until(lambda: run.status == "running")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steplog as sl
-from steplog.store.format import pieces as pieces
+from steplog.store.format import pieces
 from steplog.store.format.files import open_folder
 
 

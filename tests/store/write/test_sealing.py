@@ -14,22 +14,18 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from single import tuned
 
 import steplog as sl
+from steplog import Histogram, Image, open_run
+from steplog._base.settings import DEFAULT
 from steplog.store.format import files
 from steplog.store.read import cache
-from steplog.store.read.reader import open_run
-from steplog.store.write import disk, sealing, segment_writing
-from steplog.values import Histogram, Image
+from steplog.store.write import sealing
 
 SEGMENT = "attempt-0001/segment-000001.parquet"
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    """Seals even a tiny run at close, with each name in a row group of its own."""
-    monkeypatch.setattr(sealing, "WORTH_BYTES", 1)
-    monkeypatch.setattr(segment_writing, "GROUP_POINTS", 1)
+# Seals even a tiny run at close, with each name in a row group of its own.
+EAGER = {"worth_sealing": 1, "group_points": 1}
 
 
 def kinds(run):
@@ -87,14 +83,11 @@ def test_sealing_changes_nothing_that_a_reader_sees(job, tmp_path_factory, attem
     # Unsealed; sealed from memory; and sealed from the journals, as after a stall of the disk.
     for worth, file_bytes, backlog in ((math.inf, math.inf, 4), (1, 300, 100), (1, 300, 0)):
         path, warnings = tmp_path_factory.mktemp("run"), []
+        bounds = {"worth_sealing": worth, "journal_bytes": file_bytes, "seal_backlog": backlog}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "fsync", lambda descriptor: None)
-            patch.setattr(sealing, "WORTH_BYTES", worth)
-            patch.setattr(sealing, "BACKLOG", backlog)
-            patch.setattr(disk, "FILE_BYTES", file_bytes)
-            patch.setattr(segment_writing, "GROUP_POINTS", group_points)
             for start, rows in attempts:
-                one = job(path, name="run")
+                one = job(path, name="run", group_points=group_points, **bounds)
                 if start:
                     one.begin(*start)
                 for row in rows:
@@ -106,10 +99,9 @@ def test_sealing_changes_nothing_that_a_reader_sees(job, tmp_path_factory, attem
 
 
 @pytest.mark.parametrize("backlog", [4, 0])
-def test_extremes_images_and_histograms_survive_sealing(eager, tmp_path, monkeypatch, backlog):
-    monkeypatch.setattr(sealing, "BACKLOG", backlog)
+def test_extremes_images_and_histograms_survive_sealing(tmp_path, backlog):
     pixels = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
-    with sl.Run(tmp_path, log_every=2, loggers=[]) as run:
+    with tuned(seal_backlog=backlog, **EAGER)(tmp_path, log_every=2, loggers=[]) as run:
         for value in (1.0, 3.0, 5.0, 5.0):
             sl.log_averaged("x", value)
             run.step()
@@ -130,8 +122,7 @@ def test_names_are_in_order_of_first_step_whatever_arrived_first(job, tmp_path):
 
 
 def test_a_series_is_read_without_the_other_names_or_steps(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "FILE_BYTES", 3 * 2**20)
-    one, table = job(), np.random.default_rng(0).random((24, 10_000))
+    one, table = job(journal_bytes=3 * 2**20), np.random.default_rng(0).random((24, 10_000))
     for step, row in enumerate(table.tolist()):
         one.add([step], {f"n{i}": value for i, value in enumerate(row)})
     one.close()
@@ -149,7 +140,7 @@ def test_a_series_is_read_without_the_other_names_or_steps(job, tmp_path, monkey
     sizes.clear()
     np.testing.assert_array_equal(run.series("n1234").values, table[:, 1234])
     assert len(sizes) == len(list(tmp_path.glob("*/*.parquet"))) > 1
-    assert max(sizes) < 12 * segment_writing.GROUP_POINTS
+    assert max(sizes) < 12 * DEFAULT.group_points
     sizes.clear()
     assert (run.series("n1234", start=1, stop=3).steps.tolist(), len(sizes)) == ([1, 2], 1)
 
@@ -164,9 +155,8 @@ def test_readers_stay_right_when_the_cache_is_too_small(job, tmp_path, monkeypat
         assert cache._cache.size <= 2000
 
 
-def test_a_slow_run_is_sealed_by_age(job, eager, tmp_path, monkeypatch, until):
-    monkeypatch.setattr(sealing, "AGE_SECONDS", 0)
-    one = job().add([1], {"x": 1})
+def test_a_slow_run_is_sealed_by_age(job, tmp_path, until):
+    one = job(journal_age=0, **EAGER).add([1], {"x": 1})
     until(lambda: kinds(tmp_path) == [".parquet"])
     one.add([2], {"x": 2}).flush()
     assert open_run(tmp_path).series("x").values.tolist() == [1, 2]
@@ -175,8 +165,7 @@ def test_a_slow_run_is_sealed_by_age(job, eager, tmp_path, monkeypatch, until):
 def test_stuck_sealing_holds_up_neither_rows_nor_a_failed_close(job, tmp_path, monkeypatch):
     entered, release = threading.Event(), threading.Event()
     monkeypatch.setattr(sealing, "import_pyarrow", lambda: (entered.set(), release.wait(60)))
-    monkeypatch.setattr(disk, "FILE_BYTES", 1)
-    one = job().add([1], {"x": 1}).flush().add([2], {"x": 1})
+    one = job(journal_bytes=1).add([1], {"x": 1}).flush().add([2], {"x": 1})
     assert entered.wait(60)
     for step in range(3, 10):
         one.add([step], {"x": 1}).flush()
@@ -186,7 +175,7 @@ def test_stuck_sealing_holds_up_neither_rows_nor_a_failed_close(job, tmp_path, m
     assert open_run(tmp_path).series("x").steps.tolist() == list(range(1, 10))
 
 
-def test_a_full_disk_leaves_the_journal_in_place(job, eager, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_journal_in_place(job, tmp_path, monkeypatch):
     write = Path.write_bytes
 
     def half(path, data):
@@ -196,15 +185,16 @@ def test_a_full_disk_leaves_the_journal_in_place(job, eager, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", half)
-    job().add([1, 2], {"x": 1}).close()
+    job(**EAGER).add([1, 2], {"x": 1}).close()
     run = open_run(tmp_path)
     assert (kinds(tmp_path), len(run.series("x")), run.status) == ([".jsonl"], 2, "finished")
 
 
 @pytest.mark.parametrize("harm", ["flipped", "cut", "emptied", "deleted"])
-def test_a_damaged_segment_is_reported_and_the_rest_reads(job, eager, tmp_path, monkeypatch, harm):
-    monkeypatch.setattr(disk, "FILE_BYTES", 1)
-    job().add([1], {"x": 1, "y": 1}).flush().add([2], {"x": 2, "y": 2}).close()
+def test_a_damaged_segment_is_reported_and_the_rest_reads(job, tmp_path, harm):
+    job(journal_bytes=1, **EAGER).add([1], {"x": 1, "y": 1}).flush().add(
+        [2], {"x": 2, "y": 2}
+    ).close()
     path = tmp_path / SEGMENT
     data = bytearray(path.read_bytes())
     if harm == "flipped":
@@ -222,10 +212,10 @@ def test_a_damaged_segment_is_reported_and_the_rest_reads(job, eager, tmp_path, 
 
 WRITER = """
 import os, signal, sys
+from steplog._base.settings import Settings
 from steplog.store.format.rows import Rows
-from steplog.store.write import disk, sealing
 from steplog.store.write.writer import Writer
-disk.FILE_BYTES, sealing.BACKLOG = 2000, 1000
+settings = Settings(journal_bytes=2000, seal_backlog=1000)
 calls, fatal = 0, int(sys.argv[3])
 
 def watch(event, arguments):
@@ -237,7 +227,9 @@ def watch(event, arguments):
             os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(watch)
-w = Writer(sys.argv[1], name=None, config={}, rank_count=1, append=False, warn=sys.exit)
+w = Writer(
+    sys.argv[1], name=None, config={}, rank_count=1, append=False, warn=sys.exit, settings=settings
+)
 for step in range(int(sys.argv[2])):
     w.add_rows(Rows.single(step, 0.0, {"x": step, "y": -step}))
     w.barrier(False).wait()
@@ -276,8 +268,8 @@ def test_a_reader_sees_no_gap_or_duplicate_while_another_process_seals(tmp_path)
     assert kinds(tmp_path) == [".parquet"]
 
 
-def test_a_journal_sealed_right_after_its_listing_is_found(job, eager, tmp_path, monkeypatch):
-    one, read = job().add([1, 2], {"x": 1}).flush(), files.LocalFolder.read
+def test_a_journal_sealed_right_after_its_listing_is_found(job, tmp_path, monkeypatch):
+    one, read = job(**EAGER).add([1, 2], {"x": 1}).flush(), files.LocalFolder.read
 
     def late(self, name, *span):
         if name.startswith("journal"):
@@ -289,9 +281,9 @@ def test_a_journal_sealed_right_after_its_listing_is_found(job, eager, tmp_path,
     assert kinds(tmp_path) == [".parquet"]
 
 
-def test_a_read_only_folder_opens(job, eager, tmp_path):
-    job(tmp_path / "run").add([1], {"x": 1}).close()
-    job(tmp_path / "run").add([2], {"x": 2}).close("failed")
+def test_a_read_only_folder_opens(job, tmp_path):
+    job(tmp_path / "run", **EAGER).add([1], {"x": 1}).close()
+    job(tmp_path / "run", **EAGER).add([2], {"x": 2}).close("failed")
     script = """
 import ctypes, json, os, steplog
 if os.geteuid() == 0:  # Without its capabilities, root is bound by permissions too.
@@ -319,6 +311,9 @@ def test_a_run_left_open_is_sealed_at_exit_unless_it_is_tiny(tmp_path, steps, se
 import atexit, sys
 atexit.register(lambda: print("pyarrow" in sys.modules, "pandas" in sys.modules))
 import steplog as sl
+from steplog import Histogram, Image, open_run
+from steplog._base.settings import DEFAULT
+from steplog.store.write import sealing
 run = sl.Run(sys.argv[1], loggers=[])
 for step in range({steps}):
     sl.log_averaged("x", step)
