@@ -26,4 +26,4 @@ def type_of(value: object) -> ValueType[Any, Any] | None:
     """The type of a value or of its record; None for a number, or anything else."""
     if type(value) in (float, int):
         return None
-    return next((t for t in TYPES.values() if isinstance(value, t.value_class | t.record)), None)
+    return next((t for t in TYPES.values() if isinstance(value, (t.value_class, t.record))), None)

@@ -208,10 +208,10 @@ class Writer:
 
     def _keep(self, inline: Counter[str], kind: ValueType[Any, Any], value: Value) -> Record | None:
         """A value's record, if there is room. `inline` has the sizes of those in this batch."""
-        path, size = "", Counter({kind.plural: kind.size(value)})
+        path, plural, size = "", kind.plural, kind.size(value)
         if kind.suffix:
-            path = kind.path(next(self._file_numbers[kind.plural]))
-            kept = self._queue.add(Item(kind.plural, (path, value), 1, size))
-        elif kept := self._queue.admits(kind.plural, promised=inline[kind.plural]):
-            inline.update(size)
+            path = kind.path(next(self._file_numbers[plural]))
+            kept = self._queue.add(Item(plural, (path, value), 1, Counter({plural: size})))
+        elif kept := self._queue.admits(plural, promised=inline[plural]):
+            inline[plural] += size
         return kind.to_record(value, path) if kept else None
