@@ -38,6 +38,8 @@ class Settings:
     lost_after: float = 60.0
     #: A process that outlives a signal by this long is running again.
     outlive_signal: float = 30.0
+    #: Of rows that may wait for the disk.
+    queued_rows: int = 64 * 2**20
     #: Before a failed write is tried again.
     write_retry: float = 0.5
     #: A journal file this large is full, and never written again.

@@ -11,7 +11,6 @@ from launch import ranks, stored, until
 from single import start
 
 import steplog as sl
-from steplog.store.write import writer
 
 
 def train(run, steps):
@@ -147,8 +146,7 @@ def test_steps_and_merging_go_on_while_the_disk_stalls(tmp_path, monkeypatch):
 
 
 def test_a_long_outage_holds_bounded_memory_and_flush_owns_up(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(writer.QUEUE_BYTES, "rows", 10_000)
-    with start(tmp_path) as run:
+    with start(tmp_path, {"queued_rows": 10_000}) as run:
         with stall(monkeypatch):
             for _ in range(20):
                 train(run, 100)
@@ -191,10 +189,7 @@ def test_each_rank_hears_of_dropped_rows_at_its_next_flush(tmp_path):
     def main(rank):
         import torch.distributed as dist
 
-        from steplog.store.write import writer
-
-        writer.QUEUE_BYTES["rows"] = 0
-        with start(tmp_path) as run:
+        with start(tmp_path, {"queued_rows": 0}) as run:
             train(run, 3)
             for turn in range(2):
                 if rank == turn:

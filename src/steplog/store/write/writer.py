@@ -31,8 +31,8 @@ from steplog.store.write.scribe import Scribe
 from steplog.store.write.sealing import Sealer
 from steplog.values import FOLDERS, TYPES, Record, Value, ValueType
 
-QUEUE_BYTES = {"rows": 64 * 2**20, "messages": 16 * 2**20, "events": 64 * 2**20}
-QUEUE_BYTES |= {each.plural: each.queue_bytes for each in TYPES.values()}
+_QUEUE_BYTES = {"messages": 16 * 2**20, "events": 64 * 2**20}
+_QUEUE_BYTES |= {each.plural: each.queue_bytes for each in TYPES.values()}
 
 
 class Writer:
@@ -72,7 +72,7 @@ class Writer:
         )
         self._file_numbers = {folder: itertools.count(1) for folder in FOLDERS}
         self._packer = Packer()
-        self._queue = WriteQueue(run, QUEUE_BYTES, notices)
+        self._queue = WriteQueue(run, _QUEUE_BYTES | {"rows": settings.queued_rows}, notices)
         self._manifest = LiveManifest(first, self._queue, settings, notices)
         self._sealer = Sealer(self._packer.names, settings, notices)
         parts = self._queue, self._manifest, self._sealer, notices
