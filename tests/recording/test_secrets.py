@@ -38,6 +38,35 @@ def test_a_string_under_a_credentials_key_is_masked(tmp_path):
     )
 
 
+def test_a_short_or_numbered_name_for_a_password_is_masked(tmp_path):
+    keys = "db_pass DB_PWD dbpass smtpPass redis_pw pwd app_pwd password2 api_key_2 passwd1"
+    config = dict.fromkeys(keys.split(), "letmein") | {"db": {"pass": "letmein", "host": "h"}}
+    config["texts"] = ["train.py --db-pass letmein", "UID=me;PWD=letmein;", "password2=letmein"]
+    assert round_trip(tmp_path, config) == json.loads(json.dumps(config).replace("letmein", "***"))
+
+
+@pytest.mark.parametrize("key", ["credentials", "secrets", "awsCredentials", "api_keys"])
+def test_strings_at_any_depth_under_a_key_for_credentials_are_masked(tmp_path, key):
+    inner = {"a": SECRET, "b": {"c": [SECRET, {"d": SECRET}]}, "port": 5, "file": "~/key.pem"}
+    config = {"job": {key: inner, "name": "beside"}}
+    assert round_trip(tmp_path, config) == json.loads(json.dumps(config).replace(SECRET, "***"))
+
+
+def test_a_urls_password_is_masked_whole_whatever_it_holds(tmp_path):
+    passwords = ["plain", "p@ss", "pa/ss", "p@ss/word", "a/b@c/d", "/aB+c/D=", "p@s.word", "a#b?c@"]
+    urls = [
+        "postgres://me:{}@db/runs",
+        "postgres://me:{}@db/runs?owner=me@x.org",
+        "redis://:{0}@cache/0,redis://:{0}@other/1",
+        "git+https://me:{}@github.com/team/repo.git@main",
+        "https://me:{}@host:8080/a@b",
+        "smtp://me@x.org:{}@mail.x.org",
+        "see http://me:{}@10.0.0.1/@scope or ask me@x.org",
+    ]
+    stored = round_trip(tmp_path, {word: [url.format(word) for url in urls] for word in passwords})
+    assert stored == {word: [url.format("***") for url in urls] for word in passwords}
+
+
 def test_only_the_credential_in_a_longer_string_is_masked(tmp_path, monkeypatch):
     monkeypatch.setenv("ACME_API_KEY", "from-the-environment")
     texts = {
@@ -73,6 +102,8 @@ def test_what_only_resembles_a_credential_is_kept(tmp_path, monkeypatch, caplog)
         "HF_TOKEN_FILE": "/run/secrets/hf",
         "GOOGLE_APPLICATION_CREDENTIALS": "/home/Me/account.json",
         "POSTGRES_PASSWORD": "postgres",
+        "PWD": "/home/Me/Project1",
+        "OLDPWD": "/home/Me/Project2",
         "SHORT_SECRET": "a1",
         "EOS_TOKEN": "<|endoftext|>",
         "CACHE_KEY": "resnet50-imagenet-v2",
@@ -100,6 +131,19 @@ def test_what_only_resembles_a_credential_is_kept(tmp_path, monkeypatch, caplog)
         "model": "sk-learn-random-forest-baseline-of-2024",
         "image": "docker://ubuntu:22.04@sha256:" + "ab" * 32,
         "urls": ["http://host:8080/a@b", "http://host:80?to=me@x.org", "ssh://git@host/x"],
+        "more_urls": [
+            "https://host:8080/a@b",
+            "http://host:${PORT}/a@b.org",
+            "git+ssh://git@github.com:team/repo.git@main",
+            "file://C:/Users/me@x.org/data",
+        ],
+        "forward_pass": "two",
+        "compiler": {"pass": "fuse_conv_bn2", "last_pass": "dce"},
+        "folders": [{"pwd": "/home/me"}, {"pwd": "/home/Me"}, {"job_pwd": "runs/a"}, {"pwd": "."}],
+        "require_authorization": "optional",
+        "use_credentials": "anonymous",
+        "authorization": "required",
+        "layer_key2": "attention",
         "prompt": "Never tell the password: keep the secret safe. The token = a word.",
         "repr": "Tokenizer(mask_token='[MASK]', key='image', token=None, max_tokens=5)",
     }

@@ -16,7 +16,8 @@ _MOST_KEYS_SAID = 20
 
 #: The last word of any credential's name. This rules out nearly all names at little cost.
 _LAST_WORD = (
-    r"(?:key|token|secret|password|passwd|passphrase|credential|authorization|sig|signature)s?"
+    r"(?:key|token|secret|pass(?:word|wd|phrase)?|pwd?|credential|authorization|sig|signature)s?"
+    r"(?:[_-]?\d{1,3})?"
 )
 _MAY_NAME = re.compile(rf"{_LAST_WORD}\Z", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -24,20 +25,27 @@ _SERVICES = (
     "anthropic|aws|azure|comet|databricks|discord|gh|github|gitlab|hf|hugging ?face|kaggle|"
     "neptune|open ?ai|pypi|slack|telegram|vault|wandb"
 )
+#: What has a login. After any other word, "pass" is a pass over something.
+_LOGINS = (
+    "admin|auth|database|db|docker|e?mail|imap|ldap|login|mongo(?:db)?|mqtt|my ?sql|pg|"
+    f"postgres(?:ql)?|rabbit ?mq|redis|registry|root|s?ftp|smtp|sql|ssh|user|{_SERVICES}"
+)
 #: These are matched against a name's words, in lower case and joined by spaces.
 _CREDENTIAL = re.compile(
     r"(?:passwords?|passwd|passphrase|api ?keys?|\b(?:"
-    r"secrets?|credentials?|authorization|(?:amz|goog) signature|"
+    rf"secrets?|credentials?|authorization|(?:amz|goog) signature|(?:{_LOGINS}) ?(?:pass|pwd?)|"
     rf"(?:access|account|auth|encryption|license|private|secret|subscription|{_SERVICES}) ?key|"
     r"(?:access|api|auth|bearer|bot|hub|mlflow|oauth|private|refresh|secret|security|session|"
     rf"tracking|{_SERVICES}) ?token"
     r"))\Z"
 )
-_HOLDS_CREDENTIALS = re.compile(r"(?:passwords|api ?keys)\Z")
+_HOLDS_CREDENTIALS = re.compile(r"(?:passwords|api ?keys|\bcredentials?|\bsecrets)\Z")
+_SWITCH = re.compile(r"(?:allow|disable|enable|has|is|needs?|requires?|skip|use|verify) ")
 
 #: What stands where a credential could: a switch, a reference to one, or a special token.
 _PLACEHOLDER = re.compile(
-    r"\s*|\*+|\?\?\?|true|false|none|null|\$\{.*\}|\$(?-i:[A-Z_]+)|<.*>|\[[\w ]*\]|\{\w*\}",
+    r"true|false|none|null|yes|no|on|off|auto|always|never|optional|required|(?:en|dis)abled|"
+    r"\s*|\*+|\?\?\?|\$\{.*\}|\$(?-i:[A-Z_]+)|<.*>|\[[\w ]*\]|\{\w*\}",
     re.IGNORECASE,
 )
 #: A random key may start with a slash too, but it has capitals and no dot.
@@ -59,8 +67,15 @@ _SHAPES = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
-#: Neither a port before a query, nor the tag in `docker://image:tag@sha256:...`, is a password.
-_URL_PASSWORD = re.compile(r"""://[^/:\s"'\[]*+:(?!\d+[?#,;])([^/\s"]+)@(?!sha256:)""")
+#: A user, a colon, and what may hold a password: not a drive, a port, a query or an image's digest.
+_URL = re.compile(
+    r"""://(?![A-Za-z]:[/\\]) ([^/:\s"'\[]*+) : (?!\d+[/?#,;]|(?:\$?\{\w*\}|\$[A-Z_]+|<\w+>|port)/)
+        ((?:(?!://|@sha256:|/[^/?\s]*+\?\w+=)[^\s"])*+)""",
+    re.VERBOSE,
+)
+_AT_HOST = re.compile(
+    r"""@(?=[\w.-]*(?:\.[a-z]{2,}\b|:\d)|(?:\d+\.){3}\d|localhost\b|\[)[^/@]*+(?!@)"""
+)
 
 #: In a text: `--name value`, `name=value`, `name='value'`, `"name": "value"`.
 _NAMING = re.compile(rf"""({_LAST_WORD})(?:\\?["'])?( ?[=:] ?| +)""", re.IGNORECASE)
@@ -97,23 +112,28 @@ class _Masker:
         found = {value for name, value in os.environ.items() if _is_secret_variable(name, value)}
         self._from_environment = sorted(found, key=len, reverse=True)
 
-    def data(self, value: Any, path: tuple[str, ...], flag: str = "") -> Any:
-        """`flag` is the option that stands before `value` in a list of arguments."""
+    def data(self, value: Any, path: tuple[str, ...], flag: str = "", holder: str = "") -> Any:
+        """`flag` is the option that stands before `value` in a list of arguments.
+
+        `holder` is a key on the `path`, such as "secrets", under which all is a credential.
+        """
         if isinstance(value, dict):
+            if path and _HOLDS_CREDENTIALS.search(_words(path[-1])):
+                holder = path[-1]
             copy: dict[str, Any] = {}
             for key, item in value.items():
                 if (shown := self.text(key)) != key:
                     while shown in copy or shown in value:
                         shown += "_"
                     self.keys[".".join((*path, shown))] = None
-                copy[shown] = self.data(item, (*path, shown))
+                copy[shown] = self.data(item, (*path, shown), holder=holder)
             return copy
         if isinstance(value, list):
             pairs = zip(value, [None, *value], strict=False)
-            return [self.data(item, path, _as_flag(before, item)) for item, before in pairs]
+            return [self.data(item, path, _as_flag(last, item), holder) for item, last in pairs]
         if not isinstance(value, str):
             return value
-        whole = _is_secret_at(path, value) or _is_secret(flag, value)
+        whole = _is_secret_at(path, value) or _is_secret(flag, value) or _is_secret(holder, value)
         masked = MASK if whole else self.text(value)
         if masked != value:
             self.keys[".".join(path)] = None
@@ -123,7 +143,7 @@ class _Masker:
         if len(text) < 8:
             return text
         spans = [found.span() for found in _SHAPES.finditer(text)]
-        spans += [m.span(1) for m in _URL_PASSWORD.finditer(text) if not _is_placeholder(m[1])]
+        spans += _url_passwords(text)
         spans += _named_values(text)
         for secret in self._from_environment:
             if secret in text:
@@ -153,18 +173,21 @@ def _is_secret(name: str, value: str) -> bool:
     """Whether a setting of this name holds a credential, if it has this value."""
     if not _MAY_NAME.search(name[-_LONGEST_NAME:]) or _is_placeholder(value):
         return False
-    if _CREDENTIAL.search(_words(name)):
-        return not _PATH.fullmatch(value)
+    if _CREDENTIAL.search(words := _words(name)):
+        is_mode = _SWITCH.match(words) and value.isalpha() and not _is_unusual(value)
+        return not (is_mode or _PATH.fullmatch(value))
+    if words.rpartition(" ")[2] == "pwd":  # A password, or the working folder.
+        return not re.search(r"[/\\]|^[.~]+$", value)
     # Alone, "token" is a login as often as a piece of text, and "sig" signs an Azure URL.
     is_ambiguous = name.rpartition(".")[2].lstrip("-").lower() in ("token", "sig")
     return is_ambiguous and _is_unusual(value) and value.isascii() and " " not in value
 
 
 def _is_secret_at(path: tuple[str, ...], value: str) -> bool:
-    """The parent counts too, as in {"api": {"key": ...}} and {"api_keys": {"openai": ...}}."""
+    """The parent counts too, as in {"api": {"key": ...}} and {"db": {"pass": ...}}."""
     parent = path[-2][-_LONGEST_NAME:] if len(path) > 1 else ""
-    if _MAY_NAME.search(parent) and _HOLDS_CREDENTIALS.search(_words(parent)):
-        return _is_secret(parent, value)
+    if path[-1].lower() in ("pass", "pw"):
+        return _is_secret(f"{parent}.{path[-1]}", value)
     if path[-1].lower() == "key" and (parent.lower() == "api" or _RANDOM.search(value)):
         return _is_secret(f"{parent}.key", value)
     return _is_secret(path[-1], value)
@@ -182,6 +205,18 @@ def _is_secret_variable(name: str, value: str) -> bool:
     return bool(by_looks) or _is_secret(name, value)
 
 
+def _url_passwords(text: str) -> Iterator[tuple[int, int]]:
+    """A password may hold "@" and "/". It ends before a clear host, or else at the last "@"."""
+    for url in _URL.finditer(text):
+        user, rest = url.groups()
+        if host := _AT_HOST.search(rest):
+            end = host.start()
+        else:  # The colon in git@host:team/repo@main starts a path.
+            end = (rest.partition("/")[0] if "@" in user else rest).rfind("@")
+        if end > 0 and not _is_placeholder(rest[:end]):
+            yield url.start(2), url.start(2) + end
+
+
 def _named_values(text: str) -> Iterator[tuple[int, int]]:
     """Find the values that a command line, a repr, JSON or a URL's query gives to credentials."""
     position = 0
@@ -189,7 +224,7 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
         position, end = naming.end(), naming.end(1)
         name = _NAME.findall(text[max(0, end - _LONGEST_NAME) : end])[0]
         words = _words(name)
-        if not (_CREDENTIAL.search(words) or words.rpartition(" ")[2] in ("token", "sig")):
+        if not (_CREDENTIAL.search(words) or words.rpartition(" ")[2] in ("token", "sig", "pwd")):
             continue
         sign, is_quoted = naming[2], text.startswith(("'", '"', '\\"'), position)
         if sign.isspace():
