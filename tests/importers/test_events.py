@@ -12,18 +12,16 @@ from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter
 
 import steplog as sl
+from steplog._base.settings import Settings
 from steplog.importers import convert, find_sources
-from steplog.importers.tensorboard import frames
 
 
 @pytest.fixture(params=[97, 2**22], ids=["tiny chunks", "one chunk"])
-def load(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(frames, "CHUNK_BYTES", request.param)
-
+def load(request, tmp_path):
     def load():
         (source,) = find_sources(tmp_path / "tb")
         before = source.stamp()
-        result = convert(source, tmp_path / "run")
+        result = convert(source, tmp_path / "run", settings=Settings(event_chunk=request.param))
         assert source.stamp() == before
         return sl.open_run(tmp_path / "run"), result
 

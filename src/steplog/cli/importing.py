@@ -31,6 +31,7 @@ def import_(
 
     from steplog.cli.screen import Screen, as_json
     from steplog.importers import SourceError, convert, find_sources
+    from steplog.importers.formats import TITLES
 
     if decimal not in (None, ".", ","):
         raise typer.BadParameter(f"expected . or , but got {decimal!r}.", param_hint="--decimal")
@@ -39,8 +40,8 @@ def import_(
     sources = find_sources(os.path.expanduser(source))
     if not sources:
         raise ValueError(
-            f"Found no TensorBoard events, trainer_state.json, or CSV or JSON Lines with a step "
-            f"in {source}. Name a file to be told what it lacks. steplog runs need no import."
+            f"Found no {TITLES} in {source}. Name a file to be told what it lacks. "
+            "steplog runs need no import."
         )
     screen, console = Screen(), Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)

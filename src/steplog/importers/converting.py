@@ -8,13 +8,12 @@ from collections import Counter
 from pathlib import Path
 
 from steplog._base.secrets import describe_masking, mask_config
-from steplog.importers.points import Points
+from steplog._base.settings import DEFAULT, Settings
+from steplog.importers.formats import FORMATS
+from steplog.importers.points import SourcePoints
 from steplog.importers.restarts import find_restarts, note_repeats
-from steplog.importers.source import Imported, Progress, Source, SourceError
-from steplog.importers.tensorboard.events import read_events
-from steplog.importers.tensorboard.hparams import read_hparams
-from steplog.importers.text.delimited import read_csv
-from steplog.importers.text.records import read_json_lines, read_trainer_state
+from steplog.importers.source import Imported, Progress, ReadOptions, Source, SourceError
+from steplog.importers.text.hparams import read_hparams
 from steplog.importers.writing import write_attempt
 from steplog.store.format.paths import check_run_dir
 from steplog.store.format.schema import attempts_in
@@ -30,6 +29,7 @@ def convert(
     *,
     step: str | None = None,
     decimal: str | None = None,
+    settings: Settings = DEFAULT,
 ) -> Imported:
     """Write `source` as a run in `dest`, a new or empty folder.
 
@@ -40,11 +40,12 @@ def convert(
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
     check_dest(dest)
+    options = ReadOptions(progress or (lambda done, total: None), step, decimal, settings)
     target = Path(dest).resolve()
     above = next(folder for folder in target.parents if folder.exists())
     with tempfile.TemporaryDirectory(prefix=".importing-", dir=above) as scratch:
-        points = Points(source.path, Path(scratch))
-        _read(source, points, progress or (lambda done, total: None), step, decimal)
+        points = SourcePoints(source.path, Path(scratch))
+        _read(source, points, options)
         points.config, masked = mask_config(points.config)
         if masked:
             points.notes.append(describe_masking(masked))
@@ -85,17 +86,8 @@ def check_dest(dest: str | os.PathLike[str]) -> None:
             raise FileExistsError(f"{dest} is the working folder. Import into a new one below it.")
 
 
-def _read(
-    source: Source, points: Points, progress: Progress, step: str | None, decimal: str | None
-) -> None:
-    if source.kind == "tensorboard":
-        read_events(source, points, progress)
-    elif source.kind == "csv":
-        read_csv(source.path, points, progress, step, decimal)
-    elif source.kind == "jsonl":
-        read_json_lines(source.path, points, progress, step)
-    else:
-        read_trainer_state(source.path, points, progress, step)
+def _read(source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    FORMATS[source.kind].read(source, points, options)
     if not len(points):
         reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
         problem = f"it holds no values.{reasons} Import it once training has logged some."

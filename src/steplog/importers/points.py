@@ -24,7 +24,7 @@ _MAX_CAUSES = 50
 POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("id", "i4")])
 
 
-class Points:
+class SourcePoints:
     def __init__(self, source: Path, scratch: Path) -> None:
         self.source, self.scratch = source, scratch
         self.ids: dict[str, int] = {}  # In order of first use.

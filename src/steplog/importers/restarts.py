@@ -11,13 +11,13 @@ from bisect import bisect_right
 
 import numpy as np
 
-from steplog.importers.points import Points
+from steplog.importers.points import SourcePoints
 from steplog.importers.source import SourceError, shown
 
 MAX_RESTARTS = 1000
 
 
-def find_restarts(points: Points) -> dict[int, int]:
+def find_restarts(points: SourcePoints) -> dict[int, int]:
     """By the place of its first point, in order: the first step that each restart replaces."""
     found = _inferred(points) | points.declared
     found = {place: found[place] for place in sorted(found) if 0 < place < len(points)}
@@ -37,7 +37,7 @@ def find_restarts(points: Points) -> dict[int, int]:
     return found
 
 
-def note_repeats(points: Points, stretches: list[tuple[int, int]]) -> None:
+def note_repeats(points: SourcePoints, stretches: list[tuple[int, int]]) -> None:
     """Say so if a point is shadowed by a different one of its own attempt."""
     count, example = 0, ""
     for first, stop in stretches:
@@ -60,7 +60,7 @@ def note_repeats(points: Points, stretches: list[tuple[int, int]]) -> None:
         )
 
 
-def _inferred(points: Points) -> dict[int, int]:
+def _inferred(points: SourcePoints) -> dict[int, int]:
     data = points.all()
     counts = np.bincount(data["id"])
     epoch = next((i for name, i in points.ids.items() if name.casefold() == "epoch"), len(counts))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-Kind = Literal["tensorboard", "csv", "jsonl", "trainer_state"]
+from steplog._base.escaping import printable
+from steplog._base.settings import Settings
+
 Progress = Callable[[int, int], None]  # Bytes read, and bytes in all.
 
 
@@ -22,13 +23,23 @@ class SourceError(ValueError):
         return cls(f"{path}, line {line}: {problem}" if line else f"{path}: {problem}")
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """An OSError inside is the source's fault, unlike one from writing the run."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot read it ({error.strerror or error})"
+        raise SourceError.at(path, None, f"{cause}. Check the path and its permissions.") from None
+
+
 @dataclass(frozen=True)
 class Source:
     """One run's worth of another tool's logs: a file, or a folder of event files."""
 
     path: Path
     name: str  # Relative to the folder searched, with "/", and unique in one search.
-    kind: Kind
+    kind: str  # A key of `formats.FORMATS`.
     with_config: bool = True  # Whether `config_file` is read.
 
     def files(self) -> list[Path]:
@@ -53,6 +64,16 @@ class Source:
 
 
 @dataclass(frozen=True)
+class ReadOptions:
+    """The arguments of `convert` that concern a reader."""
+
+    progress: Progress
+    step: str | None
+    decimal: str | None
+    settings: Settings
+
+
+@dataclass(frozen=True)
 class Imported:
     """The result of `convert`. The counts include points that a restart hides."""
 
@@ -73,5 +94,4 @@ def is_events(name: str) -> bool:
 
 def shown(value: object) -> str:
     """A user's value in a message: quoted, on one line, and short."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return printable(repr(value), 60)

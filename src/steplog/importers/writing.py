@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from steplog._base.escaping import encodable
-from steplog.importers.points import Points
+from steplog.importers.points import SourcePoints
 from steplog.store.format.schema import (
     FORMAT_VERSION,
     MANIFEST,
@@ -30,7 +30,7 @@ SEGMENT_POINTS = 1_000_000
 
 
 def write_attempt(
-    run: Path, name: str, points: Points, first: int, stop: int, from_step: int | None
+    run: Path, name: str, points: SourcePoints, first: int, stop: int, from_step: int | None
 ) -> None:
     """Add the points from place `first` up to `stop`, hiding earlier ones from `from_step` on."""
     from steplog.store.write.segment_writing import encode_segment

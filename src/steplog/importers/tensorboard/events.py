@@ -14,12 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from steplog.importers.points import POINT, Points
-from steplog.importers.source import Progress, Source, shown
+from steplog.importers.points import POINT, SourcePoints
+from steplog.importers.source import ReadOptions, Source, reading, shown
 from steplog.importers.tensorboard.frames import Frames, gather, read_frames
-from steplog.importers.tensorboard.protobuf import Message
+from steplog.importers.tensorboard.protobuf import Proto
 from steplog.importers.tensorboard.summaries import Summaries, Unsupported
-from steplog.importers.text.textfiles import unreadable
 from steplog.store.format.schema import StoredObject
 
 _TIME, _STEP, _SUMMARY, _SESSION = 1, 2, 5, 7
@@ -31,35 +30,32 @@ _LAYOUTS = 4  # Tried for each size.
 Layout = list[tuple[int, str]]  # The place and type of each float.
 
 
-def read_events(source: Source, points: Points, progress: Progress) -> None:
-    try:
+def read_events(source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    with reading(source.path):
         sizes = {path: path.stat().st_size for path in source.files()}
-    except OSError as error:
-        raise unreadable(source.path, error) from None
     summaries, done, total = Summaries(points), 0, sum(sizes.values())
     for path in sorted(sizes, key=_opened):
         points.file_starts.append(len(points))
-        for frames in read_frames(path, points):
+        for frames in read_frames(path, points, options.settings.event_chunk):
             _Chunk(frames, path, summaries, points).read()
-            progress(min(total, done + frames.offset + len(frames.data)), total)
+            options.progress(min(total, done + frames.offset + len(frames.data)), total)
         done += sizes[path]
-    progress(total, total)
+    options.progress(total, total)
 
 
 def _opened(path: Path) -> float:
     """The time of the first event. Names tell it only to the second, and then sort by host."""
-    try:
-        with open(path, "rb") as file:
-            start = file.read(21)
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with reading(path), open(path, "rb") as file:
+        start = file.read(21)
     if len(start) < 21 or start[12] != _TIME_KEY:
         return math.inf
     return float(np.frombuffer(start, "<f8", 1, 13)[0])
 
 
 class _Chunk:
-    def __init__(self, frames: Frames, path: Path, summaries: Summaries, points: Points) -> None:
+    def __init__(
+        self, frames: Frames, path: Path, summaries: Summaries, points: SourcePoints
+    ) -> None:
         self._frames, self._path, self._summaries, self._points = frames, path, summaries, points
         self._times, self._steps, self._rests, self._usual = _heads(frames)
         self._unread = np.ones(len(frames.starts), bool)
@@ -86,7 +82,7 @@ class _Chunk:
     def _template(self, rest: bytes) -> tuple[list[str], Layout]:
         """Empty unless the event holds floats and nothing else."""
         try:
-            event = Message(rest)
+            event = Proto(rest)
             values = event.child(_SUMMARY).children(1)
             layout = [found for value in values if (found := self._summaries.float_at(value))]
         except ValueError:
@@ -121,7 +117,7 @@ class _Chunk:
 
     def _read_one(self, i: int) -> None:
         frames = self._frames
-        event = Message(frames.data, int(frames.starts[i]), int(frames.ends[i]))
+        event = Proto(frames.data, int(frames.starts[i]), int(frames.ends[i]))
         self._times[i], self._steps[i] = event.double(_TIME), event.integer(_STEP)
         if not math.isfinite(self._times[i]):
             raise ValueError("its time is not finite")

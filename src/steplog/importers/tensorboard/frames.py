@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from google_crc32c import value as crc
 
-from steplog.importers.points import Points
-from steplog.importers.source import SourceError
-from steplog.importers.text.textfiles import unreadable
+from steplog.importers.points import SourcePoints
+from steplog.importers.source import SourceError, reading
 
 MAX_RECORD_BYTES = 2**30
-CHUNK_BYTES = 2**22
 _HEAD, _FOOT = 12, 4
 # A length below 4 GiB, a checksum, and the key of the time, with which every event starts.
 _MAYBE_HEAD = re.compile(rb"(?=.{4}\x00{4}.{4}\x09)", re.DOTALL)
@@ -33,23 +32,20 @@ class Frames(NamedTuple):
     offset: int  # Of `data` in the file.
 
 
-def read_frames(path: Path, points: Points) -> Iterator[Frames]:
-    try:
-        with open(path, "rb") as file:
-            size, offset, wanted, lost = os.fstat(file.fileno()).st_size, 0, 0, False
-            while offset < size:
-                file.seek(offset)
-                asked = min(max(wanted, CHUNK_BYTES), size - offset)
-                data = file.read(asked)
-                spans, used, wanted, lost = _split(data, lost, path, offset, points)
-                yield _checked(data, spans, path, offset, points)
-                if len(data) < asked or offset + len(data) == size or offset + used + wanted > size:
-                    if offset + used < size and not lost:
-                        points.skip("An unfinished last record", _at(path, offset + used))
-                    return
-                offset += used
-    except OSError as error:
-        raise unreadable(path, error) from None
+def read_frames(path: Path, points: SourcePoints, chunk: int) -> Iterator[Frames]:
+    with reading(path), open(path, "rb") as file:
+        size, offset, wanted, lost = os.fstat(file.fileno()).st_size, 0, 0, False
+        while offset < size:
+            file.seek(offset)
+            asked = min(max(wanted, chunk), size - offset)
+            data = file.read(asked)
+            spans, used, wanted, lost = _split(data, lost, path, offset, points)
+            yield _checked(data, spans, path, offset, points)
+            if len(data) < asked or offset + len(data) == size or offset + used + wanted > size:
+                if offset + used < size and not lost:
+                    points.skip("An unfinished last record", _at(path, offset + used))
+                return
+            offset += used
 
 
 def gather(data: bytes, places: np.ndarray, dtype: str) -> np.ndarray:
@@ -60,11 +56,9 @@ def gather(data: bytes, places: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _split(
-    data: bytes, lost: bool, path: Path, offset: int, points: Points
+    data: bytes, lost: bool, path: Path, offset: int, points: SourcePoints
 ) -> tuple[list[int], int, int, bool]:
     """Where whole records start, the bytes used, those that the next needs, and if it is lost."""
-    from google_crc32c import value as crc
-
     places: list[int] = []
     small, afters = _small_records(data)
     lasts = np.flatnonzero(afters != np.append(small[1:], -1))  # Of each unbroken chain.
@@ -104,8 +98,6 @@ def _small_records(data: bytes) -> tuple[np.ndarray, np.ndarray]:
 
     Another record's data may hold such bytes, so only those reached from a true start count.
     """
-    from google_crc32c import value as crc
-
     places = np.flatnonzero(np.frombuffer(data, np.uint8)[_HEAD:] == 0x09)
     lengths = gather(data, places, "<i8")
     small = (lengths >> 16 == 0) & (places + _HEAD + lengths + _FOOT <= len(data))
@@ -117,9 +109,9 @@ def _small_records(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     return places[sound], (places + _HEAD + lengths + _FOOT)[sound]
 
 
-def _checked(data: bytes, places: list[int], path: Path, offset: int, points: Points) -> Frames:
-    from google_crc32c import value as crc
-
+def _checked(
+    data: bytes, places: list[int], path: Path, offset: int, points: SourcePoints
+) -> Frames:
     starts = np.array(places, np.int64) + _HEAD
     ends = starts + gather(data, starts - _HEAD, "<i8")
     sums = [crc(data[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 
 
-class Message:
+class Proto:
     """Of a field that is given twice the last counts; an absent one is empty or 0."""
 
     __slots__ = ("data", "spans")
@@ -41,11 +41,11 @@ class Message:
     def span(self, field: int) -> tuple[int, int]:
         return self.spans[field][-1] if field in self.spans else (0, 0)
 
-    def child(self, field: int) -> Message:
-        return Message(self.data, *self.span(field))
+    def child(self, field: int) -> Proto:
+        return Proto(self.data, *self.span(field))
 
-    def children(self, field: int) -> list[Message]:
-        return [Message(self.data, *span) for span in self.spans.get(field, ())]
+    def children(self, field: int) -> list[Proto]:
+        return [Proto(self.data, *span) for span in self.spans.get(field, ())]
 
     def blobs(self, field: int) -> list[bytes]:
         return [self.data[start:end] for start, end in self.spans.get(field, ())]

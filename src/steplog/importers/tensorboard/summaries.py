@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from steplog._base.escaping import spell
-from steplog.importers.points import Points
+from steplog.importers.points import SourcePoints
 from steplog.importers.source import shown
-from steplog.importers.tensorboard.protobuf import Message
+from steplog.importers.tensorboard.protobuf import Proto
 from steplog.store.format.schema import StoredObject
 from steplog.values import Histogram
 from steplog.values.histogram import HistogramRecord
@@ -42,14 +42,14 @@ class Unsupported(Exception):
 
 
 class Summaries:
-    def __init__(self, points: Points) -> None:
+    def __init__(self, points: SourcePoints) -> None:
         self._points = points
         self._plugins: dict[str, str] = {}  # By tag: a writer may name it only once.
 
-    def tag(self, value: Message) -> str:
+    def tag(self, value: Proto) -> str:
         return value.text(_TAG) or value.text(_NODE)
 
-    def float_at(self, value: Message) -> tuple[int, str] | None:
+    def float_at(self, value: Proto) -> tuple[int, str] | None:
         """If the value is one float: its place in the bytes, and its type."""
         if _SIMPLE in value:
             (start, end), dtype = value.span(_SIMPLE), "<f4"
@@ -63,7 +63,7 @@ class Summaries:
             start, end = tensor.span(_CONTENT if _CONTENT in tensor else field)
         return (start, dtype) if end - start == np.dtype(dtype).itemsize else None
 
-    def read(self, value: Message) -> list[tuple[str, float | StoredObject]]:
+    def read(self, value: Proto) -> list[tuple[str, float | StoredObject]]:
         """Raises Unsupported, or ValueError if the value is malformed."""
         tag, plugin = self.tag(value), self._plugin(value)
         if plugin == "hparams":
@@ -89,7 +89,7 @@ class Summaries:
         kind = "audio" if _AUDIO in value else plugin or "tensor"
         raise Unsupported(f"A value of the kind {shown(kind)}, which a run cannot hold")
 
-    def _plugin(self, value: Message) -> str:
+    def _plugin(self, value: Proto) -> str:
         if _METADATA in value and (name := value.child(_METADATA).child(1).text(1)):
             self._plugins[self.tag(value)] = name
         return self._plugins.get(self.tag(value), "")
@@ -114,11 +114,11 @@ class Summaries:
         return self._points.keep_image(data, image.width, image.height)
 
 
-def _shape(tensor: Message) -> list[int]:
+def _shape(tensor: Proto) -> list[int]:
     return [dim.integer(1) for dim in tensor.child(_SHAPE).children(2)]
 
 
-def _numbers(tensor: Message) -> np.ndarray:
+def _numbers(tensor: Proto) -> np.ndarray:
     kind = tensor.integer(_DTYPE)
     if kind not in _DTYPES:
         raise Unsupported("A tensor that holds no real numbers")
@@ -135,14 +135,14 @@ def _numbers(tensor: Message) -> np.ndarray:
     return values.astype(np.float64) if len(values) or _shape(tensor) else np.zeros(1)
 
 
-def _text(tensor: Message) -> TextRecord:
+def _text(tensor: Proto) -> TextRecord:
     cells = [cell.decode("utf-8", "backslashreplace") for cell in tensor.blobs(_STRINGS)]
     width = max(1, shape[-1]) if len(shape := _shape(tensor)) > 1 else 1
     rows = (" | ".join(cells[i : i + width]) for i in range(0, len(cells), width))
     return TextRecord("\n".join(rows))
 
 
-def _old_histogram(message: Message) -> HistogramRecord:
+def _old_histogram(message: Proto) -> HistogramRecord:
     """Only right edges are stored, and the outer ones may be far off: the extremes replace them."""
     limits, counts = (np.frombuffer(b"".join(message.blobs(field)), "<f8") for field in (6, 7))
     if len(limits) != len(counts):
@@ -167,7 +167,7 @@ def _histogram(edges: np.ndarray, counts: np.ndarray, total: float | None) -> Hi
     return HistogramRecord(checked.edges, checked.counts, None if total is None else spell(total))
 
 
-def _hparams(content: Message) -> dict[str, Any]:
+def _hparams(content: Proto) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for entry in content.child(3).children(1):  # session_start_info.hparams
         name, value = entry.text(1), entry.child(2)

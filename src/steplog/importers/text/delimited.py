@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import compress, islice
 from pathlib import Path
 
-from steplog.importers.points import Points
-from steplog.importers.source import Progress, SourceError, shown
+from steplog.importers.points import SourcePoints
+from steplog.importers.source import ReadOptions, Source, SourceError, shown
 from steplog.importers.text.numbers import read_cell, read_numbers
-from steplog.importers.text.table import Column, Table, add_table, no_step, step_names
+from steplog.importers.text.table import Sheet, SheetColumn, add_table, no_step, step_names
 from steplog.importers.text.textfiles import read_text
 
 MAX_TITLE_LINES = 50
@@ -22,13 +22,12 @@ _DELIMITERS = ",;\t|"
 _BATCH_CELLS = 100_000
 
 
-def looks_like_csv_log(start: str) -> bool:
+def is_log(start: str) -> bool:
     return _find_header(start, None) is not None
 
 
-def read_csv(
-    path: Path, points: Points, progress: Progress, step: str | None, decimal: str | None
-) -> None:
+def read_csv(source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    path, step = source.path, options.step
     text = read_text(path, points)
     if not text.strip():
         return
@@ -47,8 +46,8 @@ def read_csv(
     names = _names(path, line, header)
     at = header.index(step_names(header, step)[0])
     last = None if text.endswith("\n") else text.count("\n") + 1
-    table, size = Table(path), path.stat().st_size
-    columns = [Column() for _ in header]
+    table, size = Sheet(path), path.stat().st_size
+    columns = [SheetColumn() for _ in header]
     batch: list[list[str]] = []
     for line, cells in rows:
         if len(cells) != len(header):
@@ -73,16 +72,16 @@ def read_csv(
         batch.append(cells)
         if len(batch) * len(header) >= _BATCH_CELLS:
             _transpose(batch, columns, len(table.lines))
-            progress(size * stream.tell() // len(text), size)
+            options.progress(size * stream.tell() // len(text), size)
     _transpose(batch, columns, len(table.lines))
     for number, (name, column) in enumerate(zip(names, columns, strict=True), 1):
         if name:
             table.columns[name] = column
         elif column.rows:
             points.skip("A column with no name", f"column {number}")
-    read_numbers(table, delimiter, decimal)
+    read_numbers(table, delimiter, options.decimal)
     add_table(table, points, step)
-    progress(size, size)
+    options.progress(size, size)
 
 
 def _find_header(text: str, step: str | None) -> tuple[int, str] | None:
@@ -139,7 +138,7 @@ def _is_remark(cells: list[str]) -> bool:
     return bool(cells) and (cells[0].startswith("#") or (not any(cells[1:]) and _is_text(cells[0])))
 
 
-def _transpose(batch: list[list[str]], columns: list[Column], total: int) -> None:
+def _transpose(batch: list[list[str]], columns: list[SheetColumn], total: int) -> None:
     rows = list(range(total - len(batch), total))
     for column, cells in zip(columns, zip(*batch, strict=True), strict=False):
         column.rows += compress(rows, cells)

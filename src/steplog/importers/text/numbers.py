@@ -11,7 +11,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 from steplog.importers.source import SourceError, shown
-from steplog.importers.text.table import Column, Table
+from steplog.importers.text.table import Sheet, SheetColumn
 
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "\u2013", "\u2014"}
@@ -47,7 +47,7 @@ def read_cell(cell: str, mark: str) -> float | int | str:
     return _WORDS.get(text.lower(), cell)
 
 
-def read_numbers(table: Table, delimiter: str, mark: str | None) -> None:
+def read_numbers(table: Sheet, delimiter: str, mark: str | None) -> None:
     """Replace the cells that are numbers."""
     mark = mark or _decimal_mark(table, delimiter)
     for column in table.columns.values():
@@ -58,7 +58,7 @@ def read_numbers(table: Table, delimiter: str, mark: str | None) -> None:
             column.values = [read_cell(cell, mark) for _, cell in kept]
 
 
-def _read_plain(column: Column) -> bool:
+def _read_plain(column: SheetColumn) -> bool:
     if "_" not in "".join(column.values):  # Python would read 2024_01 as a number.
         with suppress(ValueError):
             if max(map(len, column.values), default=0) <= 20:
@@ -70,7 +70,7 @@ def _read_plain(column: Column) -> bool:
     return False
 
 
-def _decimal_mark(table: Table, delimiter: str) -> str:
+def _decimal_mark(table: Sheet, delimiter: str) -> str:
     commas = any("," in "".join(column.values) for column in table.columns.values())
     if not commas and delimiter != ";":
         return "."

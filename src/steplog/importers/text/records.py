@@ -11,35 +11,37 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from steplog.importers.points import Points
-from steplog.importers.source import Progress, SourceError, shown
+from steplog.importers.points import SourcePoints
+from steplog.importers.source import ReadOptions, Source, SourceError, shown
 from steplog.importers.text.numbers import MISSING, read_cell
-from steplog.importers.text.table import Column, Table, add_table, step_names
+from steplog.importers.text.table import Sheet, SheetColumn, add_table, step_names
 from steplog.importers.text.textfiles import read_text
 
 MAX_DEPTH = 32
 _GAP = re.compile(r"[\s,\x1e]*")
 
 
-def looks_like_json_lines_log(start: str) -> bool:
+def is_log(start: str) -> bool:
     """By keys with numbers for values, as the first line may be longer than `start`."""
     keys = re.findall(r'"([^"\n]{1,40})"\s*:\s*"?-?[0-9]', start)
     return start.lstrip().startswith("{") and bool(step_names(set(keys)))
 
 
-def read_json_lines(path: Path, points: Points, progress: Progress, step: str | None) -> None:
-    text, table, size = read_text(path, points), Table(path), path.stat().st_size
+def read_json_lines(source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    path = source.path
+    text, table, size = read_text(path, points), Sheet(path), path.stat().st_size
     for count, (line, place, record) in enumerate(_values(path, text, points), 1):
         for item in record if isinstance(record, list) else [record]:
             _add_row(table, line, item, points)
         if count % 10_000 == 0:
-            progress(size * place // len(text), size)
-    _finish(table, points, step)
-    progress(size, size)
+            options.progress(size * place // len(text), size)
+    _finish(table, points, options.step)
+    options.progress(size, size)
 
 
-def read_trainer_state(path: Path, points: Points, progress: Progress, step: str | None) -> None:
-    text, table, size = read_text(path, points), Table(path), path.stat().st_size
+def read_trainer_state(source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    path = source.path
+    text, table, size = read_text(path, points), Sheet(path), path.stat().st_size
     try:
         state, end = _decode(path, text, len(text) - len(text.lstrip()))
         if text[end:].strip():
@@ -52,12 +54,12 @@ def read_trainer_state(path: Path, points: Points, progress: Progress, step: str
     lines = _entry_lines(text)
     for entry in state["log_history"]:
         _add_row(table, next(lines, 1), entry, points)
-    _finish(table, points, step)
+    _finish(table, points, options.step)
     settings = ("max_steps", "num_train_epochs", "train_batch_size")
     for name in (*settings, "logging_steps", "eval_steps", "save_steps", "trial_name"):
         if isinstance(state.get(name), int | float | str):
             points.config[name] = state[name]
-    progress(size, size)
+    options.progress(size, size)
 
 
 def _pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -85,7 +87,7 @@ def _decode(path: Path, text: str, place: int) -> tuple[Any, int]:
         raise SourceError.at(path, text.count("\n", 0, place) + 1, problem) from None
 
 
-def _values(path: Path, text: str, points: Points) -> Iterator[tuple[int, int, Any]]:
+def _values(path: Path, text: str, points: SourcePoints) -> Iterator[tuple[int, int, Any]]:
     """Each value, after its line and place. A value may span lines, as when pretty-printed."""
     line, counted, place = 1, 0, 0
     while (gap := _GAP.match(text, place)) and (place := gap.end()) < len(text):
@@ -111,7 +113,7 @@ def _entry_lines(text: str) -> Iterator[int]:
             place = _decoder.raw_decode(text, place)[1]
 
 
-def _add_row(table: Table, line: int, record: Any, points: Points) -> None:
+def _add_row(table: Sheet, line: int, record: Any, points: SourcePoints) -> None:
     if not isinstance(record, dict):
         problem = f'{shown(record)} is no object. Write each row as {{"step": 1, "loss": 2.5}}.'
         raise SourceError.at(table.path, line, problem)
@@ -120,7 +122,7 @@ def _add_row(table: Table, line: int, record: Any, points: Points) -> None:
 
 
 def _add_cells(
-    table: Table, record: dict[str, Any], prefix: str, depth: int, points: Points
+    table: Sheet, record: dict[str, Any], prefix: str, depth: int, points: SourcePoints
 ) -> None:
     row, line = len(table.lines) - 1, table.lines[-1]
     if depth > MAX_DEPTH:
@@ -134,7 +136,7 @@ def _add_cells(
         elif isinstance(value, list):
             points.skip(f"A list in {shown(name)}", f"line {line}")
         elif value is not None:
-            column = table.columns.get(name) or table.columns.setdefault(name, Column())
+            column = table.columns.get(name) or table.columns.setdefault(name, SheetColumn())
             if column.rows and column.rows[-1] == row:
                 problem = f"two keys give the name {shown(name)}. Rename one."
                 raise SourceError.at(table.path, line, problem)
@@ -142,7 +144,7 @@ def _add_cells(
             column.values.append(value)
 
 
-def _finish(table: Table, points: Points, step: str | None) -> None:
+def _finish(table: Sheet, points: SourcePoints, step: str | None) -> None:
     """Read numbers in quotes, such as "NaN", in columns that hold no other text."""
     for column in table.columns.values():
         kinds = set(map(type, column.values))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from steplog._base.escaping import encodable
-from steplog.importers.points import POINT, Points
+from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import SourceError, shown
 from steplog.store.format.schema import StoredObject
 from steplog.values.text import TextRecord
@@ -28,7 +28,7 @@ _SPLIT_NAMES = ("split", "phase", "mode", "stage")
 
 
 @dataclass(slots=True)
-class Column:
+class SheetColumn:
     """The cells that are not empty: numbers or text, and the row of each."""
 
     rows: list[int] = field(default_factory=list)
@@ -36,10 +36,10 @@ class Column:
 
 
 @dataclass
-class Table:
+class Sheet:
     path: Path
     lines: list[int] = field(default_factory=list)  # Of each row.
-    columns: dict[str, Column] = field(default_factory=dict)
+    columns: dict[str, SheetColumn] = field(default_factory=dict)
 
 
 def plain(name: str) -> str:
@@ -61,7 +61,7 @@ def no_step(path: Path, line: int, names: Iterable[str], wanted: str | None) -> 
     return SourceError.at(path, line, problem)
 
 
-def add_table(table: Table, points: Points, wanted: str | None) -> None:
+def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
     if not table.lines:
         return
     steps, stepped = _take_steps(table, points, wanted)
@@ -102,7 +102,9 @@ def add_table(table: Table, points: Points, wanted: str | None) -> None:
         points.lines.frombytes(np.array(table.lines, np.int64)[rows[order]].tobytes())
 
 
-def _take_steps(table: Table, points: Points, wanted: str | None) -> tuple[np.ndarray, np.ndarray]:
+def _take_steps(
+    table: Sheet, points: SourcePoints, wanted: str | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each row's step, and whether it has one."""
     names = step_names(table.columns, wanted)
     if not names:
@@ -114,7 +116,7 @@ def _take_steps(table: Table, points: Points, wanted: str | None) -> tuple[np.nd
     for other in rivals:  # One key spelled in two ways, such as "Step" on some lines.
         twin = table.columns[other]
         if plain(other) == plain(name) and set(twin.rows).isdisjoint(column.rows):
-            column = Column(column.rows + twin.rows, column.values + twin.values)
+            column = SheetColumn(column.rows + twin.rows, column.values + twin.values)
             del table.columns[other]
     for row, value in zip(column.rows, column.values, strict=True):
         if isinstance(value, str | bool) or not -(2**63) <= value < 2**63 or value % 1:
@@ -131,7 +133,7 @@ def _take_steps(table: Table, points: Points, wanted: str | None) -> tuple[np.nd
     return steps, stepped
 
 
-def _take_times(table: Table, points: Points) -> np.ndarray:
+def _take_times(table: Sheet, points: SourcePoints) -> np.ndarray:
     """Each row's time. A row without one takes that of the row before."""
     for name in [n for choice in _TIME_NAMES for n in table.columns if plain(n) == choice]:
         column = table.columns[name]
@@ -144,7 +146,7 @@ def _take_times(table: Table, points: Points) -> np.ndarray:
     return np.full(len(table.lines), table.path.stat().st_mtime)
 
 
-def _unix_seconds(name: str, values: list[Any], points: Points) -> np.ndarray | None:
+def _unix_seconds(name: str, values: list[Any], points: SourcePoints) -> np.ndarray | None:
     """None if these are no dates: a column called `time` often holds durations."""
     if not values:
         return None
@@ -164,7 +166,7 @@ def _unix_seconds(name: str, values: list[Any], points: Points) -> np.ndarray | 
     return None
 
 
-def _series(table: Table, points: Points) -> list[tuple[str, Column]]:
+def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, SheetColumn]]:
     """The columns, split up where a cell of the row says which series it belongs to."""
     columns = dict(table.columns)
     texts = {
@@ -188,9 +190,11 @@ def _series(table: Table, points: Points) -> list[tuple[str, Column]]:
     return list(columns.items())
 
 
-def _regroup(column: Column, names: dict[int, str], default: str, into: dict[str, Column]) -> None:
+def _regroup(
+    column: SheetColumn, names: dict[int, str], default: str, into: dict[str, SheetColumn]
+) -> None:
     for row, value in zip(column.rows, column.values, strict=True):
         name = names.get(row, default)
-        target = into.get(name) or into.setdefault(name, Column())
+        target = into.get(name) or into.setdefault(name, SheetColumn())
         target.rows.append(row)
         target.values.append(value)

@@ -3,70 +3,58 @@
 from __future__ import annotations
 
 import codecs
-import os
+import re
 from pathlib import Path
 
-from steplog.importers.points import Points
-from steplog.importers.source import SourceError
+import charset_normalizer
+
+from steplog.importers.points import SourcePoints
+from steplog.importers.source import SourceError, reading
 
 MAX_BYTES = 256 * 2**20
 _START_BYTES = 2**16
+#: Lowest first: a log has too few words for the library to choose by language. Latin-1 stands for
+#: Windows-1252, which Python refuses for five unused bytes.
+_RANKS = {"utf_8": 0, "latin_1": 1, "utf_16": 2, "utf_32": 2, "utf_16_le": 2, "utf_16_be": 2}
+#: The library's measure of a wrong reading. Symbols stay below it, and UTF-16's zeros do not.
+_MOST_MESS = 3.0
+_LAST_CHARACTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}\Z")
 
 
 def read_start(path: Path) -> str:
     """Enough of a file to tell what it is."""
-    data = _read(path, _START_BYTES, whole=False)
-    return _tidy(data.decode(_encoding(data), "replace"))
+    with reading(path), path.open("rb") as file:
+        return _decode(file.read(_START_BYTES))[0]
 
 
-def read_text(path: Path, points: Points, limit: int | None = None) -> str:
+def read_text(path: Path, points: SourcePoints, limit: int = MAX_BYTES) -> str:
     """The whole file, with "\\n" for every kind of line end."""
-    data = _read(path, limit or MAX_BYTES, whole=True)
-    encoding = _encoding(data)
-    try:
-        # Not final: a file that is being written may end inside a character.
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=False)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        if encoding != "utf-8" or not data.decode(encoding, "ignore").isascii():
-            problem = f"this is not valid {encoding.upper()}. Save the file as UTF-8."
-            raise SourceError.at(path, line, problem) from None
-        text = data.decode("cp1252", "replace")
-        points.notes.append(f"Line {line} of {path.name} is not UTF-8: read as Windows-1252.")
-    text = _tidy(text).rstrip("\0\x1a")  # A crash may leave zeros, and DOS tools an end mark.
+    with reading(path), path.open("rb") as file:
+        if (size := path.stat().st_size) > limit:
+            problem = f"it has {size:,} bytes, and the limit is {limit / 2**20:g} MiB."
+            raise SourceError.at(path, None, f"{problem} Split it, or leave out what is large.")
+        text, encoding = _decode(file.read(size))
+    if encoding == "cp1252":
+        points.notes.append(f"{path.name} is not UTF-8: read as Windows-1252.")
+    text = text.rstrip("\0\x1a")  # A crash may leave zeros, and DOS tools an end mark.
     if (place := text.find("\0")) >= 0:
-        problem = "this is binary data, not text. Save it as CSV or JSON Lines, or remove the line."
+        problem = "this is binary data, not text. Save it as UTF-8, or remove the line."
         raise SourceError.at(path, text.count("\n", 0, place) + 1, problem)
     return text
 
 
-def unreadable(path: Path, error: OSError) -> SourceError:
-    problem = f"cannot read it ({error.strerror or error}). Check the path and its permissions."
-    return SourceError.at(path, None, problem)
-
-
-def _read(path: Path, limit: int, whole: bool) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if whole and size > limit:
-                problem = f"it has {size:,} bytes, and the limit is {limit / 2**20:g} MiB."
-                raise SourceError.at(path, None, f"{problem} Split it, or leave out what is large.")
-            return file.read(min(size, limit))
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(data) >= 4 and data[1:4:2] == b"\0\0" and data[0]:
-        return "utf-16-le"
-    if len(data) >= 4 and data[0:4:2] == b"\0\0" and data[1]:
-        return "utf-16-be"
-    return "utf-8"
+def _decode(data: bytes) -> tuple[str, str]:
+    """The text and its encoding. A log that is being written may end inside a character."""
+    whole = data.rstrip(b"\0")
+    whole = whole[:-3] + _LAST_CHARACTER.sub(b"", whole[-3:])
+    whole += bytes(-len(whole) % 4)
+    found = charset_normalizer.from_bytes(
+        whole, steps=1, threshold=_MOST_MESS, cp_isolation=[*_RANKS], preemptive_behaviour=False
+    )
+    best = min((match.encoding for match in found), key=_RANKS.__getitem__, default="utf_8")
+    del whole, found  # Each is as large as the file.
+    encoding = best.replace("latin_1", "cp1252")
+    return _tidy(codecs.getincrementaldecoder(encoding)("replace").decode(data)), encoding
 
 
 def _tidy(text: str) -> str:

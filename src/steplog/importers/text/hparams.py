@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steplog.importers.points import Points
+from steplog.importers.points import SourcePoints
 from steplog.importers.source import SourceError
 from steplog.importers.text.records import MAX_DEPTH
 from steplog.importers.text.textfiles import read_text
@@ -16,7 +16,7 @@ MAX_BYTES = 2**18
 MAX_VALUES = 100_000  # Aliases let a small file stand for a huge config.
 
 
-def read_hparams(path: Path, points: Points) -> None:
+def read_hparams(path: Path, points: SourcePoints) -> None:
     """Add to the config. The points matter more, so a fault here is only reported."""
     if not path.is_file():
         return

@@ -6,17 +6,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from steplog.importers.source import Kind, Source, SourceError, is_events
-from steplog.importers.text.delimited import looks_like_csv_log
-from steplog.importers.text.records import looks_like_json_lines_log
+from steplog.importers.formats import FORMATS, TITLES
+from steplog.importers.source import Source, SourceError, is_events
 from steplog.importers.text.textfiles import read_start
 from steplog.store.format.files import without_password
 from steplog.store.format.schema import attempts_in
 
 _STATE = "trainer_state.json"
-_KINDS: dict[str, Kind] = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_SUFFIXES = {suffix for each in FORMATS.values() for suffix in each.suffixes}
 _NOT_LOGS = {"node_modules", "site-packages", "__pycache__"}
 
 
@@ -54,26 +54,23 @@ def _named_file(path: Path) -> Source:
     if is_events(path.name):
         return Source(path, path.parent.name, "tensorboard")
     start, suffix = read_start(path).lstrip(), path.suffix.lower()
-    kind: Kind
     if path.name == _STATE or (start.startswith("{") and '"log_history"' in start):
         kind = "trainer_state"
-    elif suffix in _KINDS:
-        kind = _KINDS[suffix]
-    elif suffix == ".json" or start.startswith("{"):
+    elif known := _recognised(suffix, start):
+        kind = known
+    elif suffix in FORMATS["csv"].suffixes:
+        kind = "csv"
+    elif suffix in (".json", *FORMATS["jsonl"].suffixes) or start.startswith("{"):
         kind = "jsonl"
-    elif suffix == ".txt" or looks_like_csv_log(start):
+    elif suffix == ".txt" or FORMATS["csv"].knows(start):
         kind = "csv"
     else:
-        raise SourceError.at(
-            path,
-            None,
-            "this is no TensorBoard event file, CSV with a step column, trainer_state.json or "
-            "JSON Lines. Save a spreadsheet as CSV, and unpack an archive first.",
-        )
+        cure = "Save a spreadsheet as CSV, and unpack an archive first."
+        raise SourceError.at(path, None, f"this is not {TITLES}. {cure}")
     return Source(path, path.parent.name if _has_stock_name(path) else path.stem, kind)
 
 
-def _walk(top: Path) -> Iterator[tuple[Path, Kind]]:
+def _walk(top: Path) -> Iterator[tuple[Path, str]]:
     seen = set()
     states: dict[Path, tuple[float, Path]] = {}
     for where, folders, names in os.walk(top, followlinks=True):
@@ -96,16 +93,19 @@ def _walk(top: Path) -> Iterator[tuple[Path, Kind]]:
         yield path, "trainer_state"
 
 
-def _kind_of_log(path: Path) -> Kind | None:
-    kind = _KINDS.get(path.suffix.lower())
-    if kind is None or path.name.startswith(".") or not path.is_file():
-        return None
-    try:
-        start = read_start(path)
-    except SourceError:
-        return None
-    looks_like_log = looks_like_csv_log if kind == "csv" else looks_like_json_lines_log
-    return kind if looks_like_log(start) else None
+def _kind_of_log(path: Path) -> str | None:
+    suffix = path.suffix.lower()
+    if suffix in _SUFFIXES and not path.name.startswith(".") and path.is_file():
+        with suppress(SourceError):
+            return _recognised(suffix, read_start(path))
+    return None
+
+
+def _recognised(suffix: str, start: str) -> str | None:
+    kinds = (
+        kind for kind, each in FORMATS.items() if suffix in each.suffixes and each.knows(start)
+    )
+    return next(kinds, None)
 
 
 def _age(state: Path) -> float:
@@ -119,7 +119,7 @@ def _age(state: Path) -> float:
     return int(match[1]) + 0.5 if match else -1
 
 
-def _home(place: Path, kind: Kind, top: Path) -> Path:
+def _home(place: Path, kind: str, top: Path) -> Path:
     if kind == "tensorboard":
         return place
     if kind == "trainer_state":

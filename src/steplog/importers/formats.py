@@ -1,0 +1,31 @@
+"""The logs that can be imported. To add a kind of file, write its reader and give it a row here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from steplog.importers.points import SourcePoints
+from steplog.importers.source import ReadOptions, Source
+from steplog.importers.tensorboard.events import read_events
+from steplog.importers.text import delimited, records
+
+
+class LogFormat(NamedTuple):
+    title: str  # What a message calls it.
+    read: Callable[[Source, SourcePoints, ReadOptions], None]
+    #: A file is of the first format that has its suffix and knows its first 64 KiB.
+    suffixes: tuple[str, ...] = ()
+    knows: Callable[[str], bool] = bool
+
+
+#: By `Source.kind`. The first two are found by name, in search.py.
+FORMATS = {
+    "tensorboard": LogFormat("TensorBoard events", read_events),
+    "trainer_state": LogFormat("trainer_state.json", records.read_trainer_state),
+    "csv": LogFormat("CSV with a step", delimited.read_csv, (".csv", ".tsv"), delimited.is_log),
+    "jsonl": LogFormat(
+        "JSON Lines with a step", records.read_json_lines, (".jsonl", ".ndjson"), records.is_log
+    ),
+}
+TITLES = " or ".join(each.title for each in FORMATS.values())
