@@ -44,6 +44,35 @@ def test_files_as_people_save_them_give_the_same_run(tmp_path, name, content):
     assert (run.series("acc").steps.tolist(), run.series("acc").values.tolist()) == ([2], [0.25])
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("name", ["loss", "größe", "R²±€", "“é”"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_a_name_is_the_same_in_every_encoding(tmp_path, encoding, name, rows):
+    text = f"step,{name}\n" + "".join(f"{step},{step / 4}\n" for step in range(rows))
+    run = load(tmp_path, "a.csv", text.encode(encoding))
+    assert run.names() == [name]
+    assert run.series(name).values.tolist() == [step / 4 for step in range(rows)]
+
+
+@pytest.mark.parametrize(("encoding", "notes"), [("utf-8", 0), ("cp1252", 1)])
+def test_one_accent_at_the_end_of_a_long_file_settles_the_encoding(tmp_path, encoding, notes):
+    text = "step,loss,note\n" + "".join(f"{step},1,\n" for step in range(20_000)) + "20000,1,25°"
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    result = convert(*find_sources(tmp_path / "a.csv"), tmp_path / "run")
+    assert list(sl.open_run(result.dest).series("note").values) == ["25°"]
+    assert ["Windows-1252" in note for note in result.notes] == [True] * notes
+
+
+@pytest.mark.parametrize("zeros", [0, 4096])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_a_torn_last_character_costs_only_its_line(tmp_path, encoding, zeros):
+    text = '{"step": 1, "损失": 2}\n{"step": 2, "损'
+    run = load(tmp_path, "a.jsonl", text.encode(encoding)[: None if zeros else -1] + bytes(zeros))
+    assert (run.names(), run.series("损失").values.tolist()) == (["损失"], [2])
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -60,6 +89,7 @@ def test_files_as_people_save_them_give_the_same_run(tmp_path, name, content):
         ("a.jsonl", '{"step": 1, "a": 1, "a": 2}\n', "line 1: .*'a' twice"),
         pytest.param("a.jsonl", '{"a":' * 40 + "1" + "}" * 40, "32 levels", id="deep"),
         pytest.param("a.jsonl", "[" * 10**6, "32 levels", id="very deep"),
+        ("a.csv", "step,loss\n1,1\n2,\0\0\n", "line 3: .*binary"),
         ("a.jsonl", "", "holds no values"),
     ],
 )

@@ -165,13 +165,9 @@ def _words(name: str) -> str:
     return " ".join(_WORD.findall(name[-_LONGEST_NAME:])).lower()
 
 
-def _is_placeholder(value: str) -> bool:
-    return bool(_PLACEHOLDER.fullmatch(value))
-
-
 def _is_secret(name: str, value: str) -> bool:
     """Whether a setting of this name holds a credential, if it has this value."""
-    if not _MAY_NAME.search(name[-_LONGEST_NAME:]) or _is_placeholder(value):
+    if not _MAY_NAME.search(name[-_LONGEST_NAME:]) or _PLACEHOLDER.fullmatch(value):
         return False
     if _CREDENTIAL.search(words := _words(name)):
         is_mode = _SWITCH.match(words) and value.isalpha() and not _is_unusual(value)
@@ -194,7 +190,7 @@ def _is_secret_at(path: tuple[str, ...], value: str) -> bool:
 
 
 def _is_unusual(value: str) -> bool:
-    return not (_ORDINARY.fullmatch(value) or _PATH.fullmatch(value) or _is_placeholder(value))
+    return not any(usual.fullmatch(value) for usual in (_ORDINARY, _PATH, _PLACEHOLDER))
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
@@ -213,7 +209,7 @@ def _url_passwords(text: str) -> Iterator[tuple[int, int]]:
             end = host.start()
         else:  # The colon in git@host:team/repo@main starts a path.
             end = (rest.partition("/")[0] if "@" in user else rest).rfind("@")
-        if end > 0 and not _is_placeholder(rest[:end]):
+        if end > 0 and not _PLACEHOLDER.fullmatch(rest[:end]):
             yield url.start(2), url.start(2) + end
 
 

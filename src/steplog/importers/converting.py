@@ -45,7 +45,13 @@ def convert(
     above = next(folder for folder in target.parents if folder.exists())
     with tempfile.TemporaryDirectory(prefix=".importing-", dir=above) as scratch:
         points = SourcePoints(source.path, Path(scratch))
-        _read(source, points, options)
+        FORMATS[source.kind].read(source, points, options)
+        if not len(points):
+            reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
+            problem = f"it holds no values.{reasons} Import it once training has logged some."
+            raise SourceError.at(source.path, None, problem)
+        if source.with_config:
+            read_hparams(source.config_file(), points)
         points.config, masked = mask_config(points.config)
         if masked:
             points.notes.append(describe_masking(masked))
@@ -84,13 +90,3 @@ def check_dest(dest: str | os.PathLike[str]) -> None:
             raise FileExistsError(f"{dest} {held}. Import into a new folder, or remove this one.")
         if os.path.samefile(dest, "."):
             raise FileExistsError(f"{dest} is the working folder. Import into a new one below it.")
-
-
-def _read(source: Source, points: SourcePoints, options: ReadOptions) -> None:
-    FORMATS[source.kind].read(source, points, options)
-    if not len(points):
-        reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
-        problem = f"it holds no values.{reasons} Import it once training has logged some."
-        raise SourceError.at(source.path, None, problem)
-    if source.with_config:
-        read_hparams(source.config_file(), points)

@@ -112,11 +112,10 @@ def _age(state: Path) -> float:
     """The step that a state has reached. One beside the checkpoints may be of an earlier job."""
     if match := re.fullmatch(r"checkpoint-([0-9]+)", state.parent.name):
         return int(match[1])
-    try:
-        match = re.search(r'"global_step"\s*:\s*([0-9]{1,18})', read_start(state))
-    except SourceError:
-        return -1
-    return int(match[1]) + 0.5 if match else -1
+    with suppress(SourceError):
+        if match := re.search(r'"global_step"\s*:\s*([0-9]{1,18})', read_start(state)):
+            return int(match[1]) + 0.5
+    return -1
 
 
 def _home(place: Path, kind: str, top: Path) -> Path:

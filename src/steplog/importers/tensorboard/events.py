@@ -16,7 +16,7 @@ import numpy as np
 
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import ReadOptions, Source, reading, shown
-from steplog.importers.tensorboard.frames import Frames, gather, read_frames
+from steplog.importers.tensorboard.frames import Frames, at_byte, gather, read_frames
 from steplog.importers.tensorboard.protobuf import Proto
 from steplog.importers.tensorboard.summaries import Summaries, Unsupported
 from steplog.store.format.schema import StoredObject
@@ -162,7 +162,7 @@ class _Chunk:
         points.extend(part, {at: v for at, (_, _, v) in pairs if not isinstance(v, float)})
 
     def _where(self, event: int) -> str:
-        return f"{self._path.name}, byte {self._frames.offset + self._frames.starts[event]:,}"
+        return at_byte(self._path, self._frames.offset + self._frames.starts[event])
 
 
 def _heads(frames: Frames) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -43,7 +43,7 @@ def read_frames(path: Path, points: SourcePoints, chunk: int) -> Iterator[Frames
             yield _checked(data, spans, path, offset, points)
             if len(data) < asked or offset + len(data) == size or offset + used + wanted > size:
                 if offset + used < size and not lost:
-                    points.skip("An unfinished last record", _at(path, offset + used))
+                    points.skip("An unfinished last record", at_byte(path, offset + used))
                 return
             offset += used
 
@@ -73,7 +73,7 @@ def _split(
         length, check = struct.unpack("<QI", head)
         if _masked(crc(head[:8])) != check:
             if not lost:
-                points.skip("A damaged stretch", _at(path, offset + place))
+                points.skip("A damaged stretch", at_byte(path, offset + place))
             match = _MAYBE_HEAD.search(data, place + 1)
             place, lost = match.start() if match else max(place + 1, end - _HEAD), True
             continue
@@ -117,7 +117,7 @@ def _checked(
     sums = [crc(data[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
     sound = _masked(np.array(sums, np.int64)) == gather(data, ends, "<u4")
     if len(bad := starts[~sound]):
-        points.skip("A damaged record", _at(path, offset + int(bad[0]) - _HEAD), len(bad))
+        points.skip("A damaged record", at_byte(path, offset + int(bad[0]) - _HEAD), len(bad))
     return Frames(data, starts[sound], ends[sound], offset)
 
 
@@ -125,5 +125,5 @@ def _masked(crc: int | np.ndarray) -> int | np.ndarray:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _at(path: Path, byte: int) -> str:
+def at_byte(path: Path, byte: int) -> str:
     return f"{path.name}, byte {byte:,}"

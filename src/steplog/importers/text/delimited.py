@@ -14,7 +14,7 @@ from pathlib import Path
 from steplog.importers.points import SourcePoints
 from steplog.importers.source import ReadOptions, Source, SourceError, shown
 from steplog.importers.text.numbers import read_cell, read_numbers
-from steplog.importers.text.table import Sheet, SheetColumn, add_table, no_step, step_names
+from steplog.importers.text.table import Cells, Sheet, add_table, no_step, step_names
 from steplog.importers.text.textfiles import read_text
 
 MAX_TITLE_LINES = 50
@@ -47,7 +47,7 @@ def read_csv(source: Source, points: SourcePoints, options: ReadOptions) -> None
     at = header.index(step_names(header, step)[0])
     last = None if text.endswith("\n") else text.count("\n") + 1
     table, size = Sheet(path), path.stat().st_size
-    columns = [SheetColumn() for _ in header]
+    columns = [Cells() for _ in header]
     batch: list[list[str]] = []
     for line, cells in rows:
         if len(cells) != len(header):
@@ -138,7 +138,7 @@ def _is_remark(cells: list[str]) -> bool:
     return bool(cells) and (cells[0].startswith("#") or (not any(cells[1:]) and _is_text(cells[0])))
 
 
-def _transpose(batch: list[list[str]], columns: list[SheetColumn], total: int) -> None:
+def _transpose(batch: list[list[str]], columns: list[Cells], total: int) -> None:
     rows = list(range(total - len(batch), total))
     for column, cells in zip(columns, zip(*batch, strict=True), strict=False):
         column.rows += compress(rows, cells)

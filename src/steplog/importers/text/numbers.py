@@ -11,7 +11,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 from steplog.importers.source import SourceError, shown
-from steplog.importers.text.table import Sheet, SheetColumn
+from steplog.importers.text.table import Cells, Sheet
 
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "\u2013", "\u2014"}
@@ -58,7 +58,7 @@ def read_numbers(table: Sheet, delimiter: str, mark: str | None) -> None:
             column.values = [read_cell(cell, mark) for _, cell in kept]
 
 
-def _read_plain(column: SheetColumn) -> bool:
+def _read_plain(column: Cells) -> bool:
     if "_" not in "".join(column.values):  # Python would read 2024_01 as a number.
         with suppress(ValueError):
             if max(map(len, column.values), default=0) <= 20:

@@ -14,7 +14,7 @@ from typing import Any
 from steplog.importers.points import SourcePoints
 from steplog.importers.source import ReadOptions, Source, SourceError, shown
 from steplog.importers.text.numbers import MISSING, read_cell
-from steplog.importers.text.table import Sheet, SheetColumn, add_table, step_names
+from steplog.importers.text.table import Cells, Sheet, add_table, step_names
 from steplog.importers.text.textfiles import read_text
 
 MAX_DEPTH = 32
@@ -136,7 +136,7 @@ def _add_cells(
         elif isinstance(value, list):
             points.skip(f"A list in {shown(name)}", f"line {line}")
         elif value is not None:
-            column = table.columns.get(name) or table.columns.setdefault(name, SheetColumn())
+            column = table.columns.get(name) or table.columns.setdefault(name, Cells())
             if column.rows and column.rows[-1] == row:
                 problem = f"two keys give the name {shown(name)}. Rename one."
                 raise SourceError.at(table.path, line, problem)

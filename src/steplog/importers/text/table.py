@@ -28,7 +28,7 @@ _SPLIT_NAMES = ("split", "phase", "mode", "stage")
 
 
 @dataclass(slots=True)
-class SheetColumn:
+class Cells:
     """The cells that are not empty: numbers or text, and the row of each."""
 
     rows: list[int] = field(default_factory=list)
@@ -39,7 +39,7 @@ class SheetColumn:
 class Sheet:
     path: Path
     lines: list[int] = field(default_factory=list)  # Of each row.
-    columns: dict[str, SheetColumn] = field(default_factory=dict)
+    columns: dict[str, Cells] = field(default_factory=dict)
 
 
 def plain(name: str) -> str:
@@ -116,7 +116,7 @@ def _take_steps(
     for other in rivals:  # One key spelled in two ways, such as "Step" on some lines.
         twin = table.columns[other]
         if plain(other) == plain(name) and set(twin.rows).isdisjoint(column.rows):
-            column = SheetColumn(column.rows + twin.rows, column.values + twin.values)
+            column = Cells(column.rows + twin.rows, column.values + twin.values)
             del table.columns[other]
     for row, value in zip(column.rows, column.values, strict=True):
         if isinstance(value, str | bool) or not -(2**63) <= value < 2**63 or value % 1:
@@ -166,7 +166,7 @@ def _unix_seconds(name: str, values: list[Any], points: SourcePoints) -> np.ndar
     return None
 
 
-def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, SheetColumn]]:
+def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
     """The columns, split up where a cell of the row says which series it belongs to."""
     columns = dict(table.columns)
     texts = {
@@ -190,11 +190,9 @@ def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, SheetColumn]]
     return list(columns.items())
 
 
-def _regroup(
-    column: SheetColumn, names: dict[int, str], default: str, into: dict[str, SheetColumn]
-) -> None:
+def _regroup(column: Cells, names: dict[int, str], default: str, into: dict[str, Cells]) -> None:
     for row, value in zip(column.rows, column.values, strict=True):
         name = names.get(row, default)
-        target = into.get(name) or into.setdefault(name, SheetColumn())
+        target = into.get(name) or into.setdefault(name, Cells())
         target.rows.append(row)
         target.values.append(value)
