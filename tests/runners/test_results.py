@@ -1,11 +1,13 @@
 import math
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import steplog as sl
-from steplog.runners import ExecutionResult, reduce_execution_results
+from steplog.runners import Evaluation, ExecutionResult, evaluate, reduce_execution_results
 
 
 def result(outputs=(), losses=(), scalars=None, histograms=None, images=None, **more):
@@ -71,3 +73,20 @@ def test_histograms_merge_whatever_their_bins():
 def test_results_of_different_runners_are_refused():
     with pytest.raises(ValueError, match="Reduce each runner's apart"):
         reduce_execution_results([result([0], [1.0]), result([0], [1.0, 2.0])])
+
+
+def test_results_and_runners_that_the_first_release_pickled_still_work():
+    evaluation, batch, *runners = pickle.loads(
+        Path(__file__).with_name("released.pickle").read_bytes()
+    )
+    assert evaluation == Evaluation({"labels": [1]}, {"labels/loss": 0.5})
+    assert batch == result([1], [2.0], {"a": 3.0})
+    assert [each.output_series for each in runners] == [
+        "c",
+        "predictions",
+        "tokens",
+        "greedy",
+        "beam",
+    ]
+    examples = [(torch.tensor([0.0, 1.0]), label) for label in (1, 1, 1, 0)]
+    assert evaluate(torch.nn.Identity(), examples, runners[0]).losses["c/accuracy"] == 0.75

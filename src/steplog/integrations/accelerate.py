@@ -20,6 +20,7 @@ from typing import Any
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
 
+from steplog._base.files import write_whole
 from steplog.integrations.adapter import Adapter
 from steplog.integrations.patching import clean_copies, wrap
 from steplog.recording.run import Run
@@ -161,7 +162,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
         # Without its meters, a state still tells the step.
         state = self._adapter.state() or {"step": self.tracker.global_step}
         try:
-            Path(folder, _FILE).write_text(json.dumps(state), encoding="utf-8")
+            write_whole(Path(folder, _FILE), json.dumps(state).encode())
         except OSError as error:
             self._adapter.warn("save", f"The checkpoint lacks the run's step and totals: {error}")
 

@@ -34,6 +34,12 @@ def _this_process() -> tuple[int, int]:
 class Adapter:
     """Opens a run on demand, and again if it has been closed."""
 
+    # These start on the class, since a callback pickled by an earlier version lacks them.
+    #: The step of the weights that are being evaluated. None in training.
+    weights_step: int | None = None
+    _copied_in: tuple[int, int] | None = None
+    _lost_loggers = False
+
     def __init__(
         self, call: str, dir: str | os.PathLike[str] | None, prefix: str, options: dict[str, Any]
     ) -> None:
@@ -56,10 +62,6 @@ class Adapter:
         self._earlier: Run | None = None
         self._prefix = prefix
         self._config = as_config(options.get("config"), call)
-        #: The step of the weights that are being evaluated. None in training.
-        self.weights_step: int | None = None
-        self._copied_in: tuple[int, int] | None = None
-        self._lost_loggers = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A run belongs to the process that opened it, and so do the loggers that it has used.

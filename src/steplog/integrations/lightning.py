@@ -56,13 +56,18 @@ class LightningCallback(Callback):
         # Spawned ranks end with each `fit` or `test`, and cannot hand a folder to the next ones.
         root = os.environ.get("STEPLOG_DIR") or "runs"
         self._dir_if_spawned = new_run_dir(root, options.get("name")) if dir is None else None
-        self._own_steps = OwnSteps(self._adapter)
-        #: The module into which an evaluation has loaded a checkpoint, and the checkpoint's step.
-        self._loaded: tuple[weakref.ref[LightningModule], int] | None = None
+        self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
         adapter = copy.copy(self._adapter)  # so that not even a shallow copy shares the run
-        return vars(self) | {"_adapter": adapter, "_own_steps": OwnSteps(adapter), "_loaded": None}
+        return vars(self) | {"_adapter": adapter, "_own_steps": None, "_loaded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also gives a copy, or a pickle of an earlier version, what is never handed on."""
+        vars(self).update(state)
+        self._own_steps = OwnSteps(self._adapter)
+        #: The module into which an evaluation has loaded a checkpoint, and the checkpoint's step.
+        self._loaded: tuple[weakref.ref[LightningModule], int] | None = None
 
     @property
     def run(self) -> Run:
@@ -76,7 +81,7 @@ class LightningCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         adapter = self._adapter
-        trainer.loggers = [each for each in trainer.loggers if not isinstance(each, _Logger)]
+        trainer.loggers = [each for each in trainer.loggers if not isinstance(each, _LogRelay)]
         if adapter.is_copy:
             adapter.warn(
                 "copy",
@@ -93,7 +98,7 @@ class LightningCallback(Callback):
             adapter.evaluate_at(self._loaded[1])
         else:
             adapter.evaluate_at(trainer.global_step or None)
-        logger = _Logger(adapter, self._own_steps, trainer)
+        logger = _LogRelay(adapter, self._own_steps, trainer)
         if trainer.loggers or any(map(_needs_logger, trainer.callbacks)):
             trainer.loggers = [*trainer.loggers, logger]
         wrap(trainer._logger_connector, "log_metrics", logger.beside)
@@ -184,7 +189,7 @@ def _needs_logger(callback: Callback) -> bool:
     return not names.isdisjoint(("LearningRateMonitor", "DeviceStatsMonitor"))
 
 
-class _Logger(Logger):
+class _LogRelay(Logger):
     """Receives what is sent to all of `trainer.loggers`, and through `beside`, `self.log`.
 
     Lightning derives paths from its first logger. With an empty name and version and the trainer's

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-class _State:
-    """An object's `__getstate__`."""
+class _Patches:
+    """What has been changed in an object. It stands as that object's `__getstate__`."""
 
     def __init__(self, target: Any) -> None:
         self._own = target.__getstate__
@@ -27,18 +27,18 @@ class _State:
         return state | {name: clean(state[name]) for name, clean in self.cleaners.items()}
 
 
-def _state(target: Any) -> _State:
-    if not isinstance(state := target.__getstate__, _State):
-        state = target.__getstate__ = _State(target)
+def _patches(target: Any) -> _Patches:
+    if not isinstance(state := target.__getstate__, _Patches):
+        state = target.__getstate__ = _Patches(target)
     return state
 
 
 def wrap(target: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     """Replace a method of `target` by `wrapper(method)`, in place of any earlier wrapper."""
-    method = _state(target).methods.setdefault(name, getattr(target, name))
+    method = _patches(target).methods.setdefault(name, getattr(target, name))
     setattr(target, name, wrapper(method))
 
 
 def clean_copies(target: Any, name: str, clean: Callable[[Any], Any]) -> None:
     """Give copies of `target` `clean(value)` for an attribute's value."""
-    _state(target).cleaners[name] = clean
+    _patches(target).cleaners[name] = clean

@@ -47,7 +47,7 @@ def track_transformers(
             f"track_transformers: expected a Trainer, got {trainer!r:.60}. Make the trainer, then "
             "call track_transformers(trainer, dir)."
         )
-    if any(isinstance(each, _Callback) for each in trainer.callback_handler.callbacks):
+    if any(isinstance(each, _TrainerHooks) for each in trainer.callback_handler.callbacks):
         raise ValueError("track_transformers: this trainer is tracked already. Call it once.")
     tracking = _Tracking(
         trainer, Adapter("track_transformers", dir, prefix, {"loggers": [], **options})
@@ -55,7 +55,7 @@ def track_transformers(
     run = tracking.open()
     # `restore_callback_states_from_checkpoint` replaces a callback by a new instance of its class,
     # so what must last is kept on a class of this trainer's own.
-    trainer.add_callback(type(_KEY, (_Callback,), {"tracking": tracking}))
+    trainer.add_callback(type(_KEY, (_TrainerHooks,), {"tracking": tracking}))
     for name in ("train", "evaluate", "predict"):
         wrap(trainer, name, functools.partial(tracking.guarded, trains=name == "train"))
     wrap(trainer, "evaluation_loop", tracking.diverted)
@@ -66,7 +66,7 @@ def track_transformers(
 
 def _without_callback(handler: Any) -> Any:
     handler = copy.copy(handler)
-    handler.callbacks = [each for each in handler.callbacks if not isinstance(each, _Callback)]
+    handler.callbacks = [each for each in handler.callbacks if not isinstance(each, _TrainerHooks)]
     return handler
 
 
@@ -140,7 +140,7 @@ class _Tracking:
         return load_best_model
 
 
-class _Callback(TrainerCallback, ExportableState):
+class _TrainerHooks(TrainerCallback, ExportableState):
     tracking: ClassVar[_Tracking]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -181,12 +181,5 @@ class _Callback(TrainerCallback, ExportableState):
                 logs = {name: value for name, value in logs.items() if name not in _PROGRESS}
             self.tracking.adapter.write(logs, step)
 
-    def on_predict(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: Any,
-        metrics: dict[str, float],
-        **kwargs: Any,
-    ) -> None:
-        self.on_log(args, state, control, logs=metrics)  # `predict` does not log them itself.
+    def on_predict(self, *args: Any, **kwargs: Any) -> None:
+        self.on_log(*args, logs=kwargs["metrics"])  # `predict` does not log them itself.

@@ -12,14 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from steplog.runners.common import (
-    Postprocess,
-    Runner,
-    mask_of,
-    mean_probability,
-    unpadded,
-    widened,
-)
+from steplog.runners.common import Postprocess, Runner, mask_of, mean_probability, unpadded, widened
 from steplog.runners.executors import BaseRunner
 from steplog.runners.models import IGNORED, is_causal_lm, is_encoder_decoder
 from steplog.runners.parts import Context, GenericModelPart, value

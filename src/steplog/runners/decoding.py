@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from steplog.runners.checks import positive
-from steplog.runners.common import Postprocess, Runner, mean_probability, widened
+from steplog.runners.common import Postprocess, Runner, mean_probability, positive, widened
 from steplog.runners.executors import BaseRunner, NextExecute
 from steplog.runners.generation import continuations
-from steplog.runners.generation.searches import Beam, Greedy, Move, Search
+from steplog.runners.generation.searches import Beam, Greedy, Move
 from steplog.runners.parts import Context, GenericModelPart, value
 
 #: Settings by which `generate` changes a model's scores, with the values that change nothing.
@@ -29,7 +28,7 @@ _UNAPPLIED = {
 }
 
 
-class _Feed:
+class _Decoding:
     """One session's state, and the move that it has yet to make."""
 
     continuation: continuations.Continuation | None = None
@@ -43,8 +42,8 @@ class _Decoder(Runner):
             self, executor: _Decoder, compute_losses: bool, summaries: bool, num_sessions: int
         ) -> None:
             super().__init__(executor, compute_losses, summaries, num_sessions)
-            self._feeds = [_Feed() for _ in range(num_sessions)]
-            self._search: Search | None = None
+            self._feeds = [_Decoding() for _ in range(num_sessions)]
+            self._search: Greedy | Beam | None = None
 
         def next_to_execute(self) -> NextExecute:
             return self.executor.fetches, [{self.executor: feed} for feed in self._feeds]
@@ -88,10 +87,9 @@ class _Decoder(Runner):
 
     @value
     def _next_logits(self, context: Context) -> torch.Tensor | None:
-        feed: _Feed = context.feed[self]
+        feed: _Decoding = context.feed[self]
         if feed.continuation is None:
-            self._begin(feed, context)
-            assert feed.continuation is not None
+            feed.continuation = self._begin(feed, context)
         elif feed.move is None:  # This search has ended, and another rank's goes on.
             feed.continuation.idle()
             return None
@@ -99,7 +97,7 @@ class _Decoder(Runner):
             feed.continuation.extend(*feed.move)
         return feed.continuation.logits()
 
-    def _begin(self, feed: _Feed, context: Context) -> None:
+    def _begin(self, feed: _Decoding, context: Context) -> continuations.Continuation:
         model, setting = context.model, continuations.setting
         if unapplied := [k for k, v in _UNAPPLIED.items() if (setting(model, k) or v) != v]:
             warnings.warn(
@@ -108,7 +106,7 @@ class _Decoder(Runner):
                 stacklevel=1,
             )
         feed.ends = setting(model, "eos_token_id") if self._end_token is None else self._end_token
-        feed.continuation = continuations.begin(
+        return continuations.begin(
             model,
             context.batch,
             self.decoder.forward.inputs,
@@ -118,7 +116,7 @@ class _Decoder(Runner):
         )
 
     @abstractmethod
-    def _new_search(self, examples: int, ends: frozenset[int]) -> Search: ...
+    def _new_search(self, examples: int, ends: frozenset[int]) -> Greedy | Beam: ...
 
     @abstractmethod
     def _outputs(self, search: Any) -> list[Any]: ...
@@ -149,7 +147,7 @@ class GreedyRunner(_Decoder):
         options = max_new_tokens, end_token, start_token, context_length, postprocess
         super().__init__(output_series, decoder, *options)
 
-    def _new_search(self, examples: int, ends: frozenset[int]) -> Search:
+    def _new_search(self, examples: int, ends: frozenset[int]) -> Greedy:
         return Greedy(examples, self._max_new_tokens, ends)
 
     def _outputs(self, search: Greedy) -> list[Any]:
@@ -186,7 +184,7 @@ class BeamSearchRunner(_Decoder):
             raise ValueError(f"BeamSearchRunner: n_best={n_best} needs as many beams, got {beams}.")
         self._n_best, self._length_penalty = n_best, float(length_penalty)
 
-    def _new_search(self, examples: int, ends: frozenset[int]) -> Search:
+    def _new_search(self, examples: int, ends: frozenset[int]) -> Beam:
         return Beam(examples, self._max_new_tokens, ends, self._beams, self._length_penalty)
 
     def _outputs(self, search: Beam) -> list[Any]:

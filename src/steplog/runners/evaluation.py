@@ -8,24 +8,23 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from steplog import ranks
 from steplog.recording import writes
 from steplog.recording.groups import discarding, group
 from steplog.recording.scalars import log_last
-from steplog.runners import randomness
-from steplog.runners.checks import positive
+from steplog.runners import collectives, randomness
+from steplog.runners.common import positive
 from steplog.runners.data.batches import Turns
-from steplog.runners.data.collation import Batch, Collator, to_device
+from steplog.runners.data.collation import Collated, Collator, to_device
 from steplog.runners.executors import BaseRunner
-from steplog.runners.models import device_of, pad_token_of, unbound
+from steplog.runners.models import device_of, pad_token_of, sharded_modules, unbound
 from steplog.runners.parts import reachable
 from steplog.runners.passes import untouched
-from steplog.runners.passes.gathering import Done, Gathering
+from steplog.runners.passes.gathering import Collector, Done
 from steplog.runners.passes.progress import Progress
 from steplog.runners.passes.scores import score
 from steplog.runners.results import concatenate, detached, reduce_execution_results
@@ -47,12 +46,13 @@ class Evaluation:
     summaries: dict[str, Any] = field(default_factory=dict)
 
 
-class Watcher(Protocol):
-    """How the trainer follows an evaluation."""
+@dataclass
+class Observer:
+    """How the trainer follows an evaluation: it gets the batches' hooks, and then the counts."""
 
-    def before(self, batch: Any, index: int) -> None: ...
-    def after(self, results: dict[str, Any], batch: Any, index: int) -> None: ...
-    def counted(self, examples: int, batches: int) -> None: ...
+    hook: Callable[..., None] = lambda *_: None
+    examples: int = 0
+    batches: int = 0
 
 
 def check_runners(
@@ -67,31 +67,18 @@ def check_runners(
     names = [runner.output_series for runner in listed]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f'evaluate: two runners make "{repeated[0]}". Give each series a name.')
-    return listed, _assign(scores or {}, listed)
-
-
-def _assign(
-    scores: Mapping[str, Any], runners: list[BaseRunner]
-) -> list[tuple[str, BaseRunner, Any]]:
     assigned = []
-    for name, function in scores.items():
+    for name, function in (scores or {}).items():
         if not callable(function):
             raise TypeError(f'evaluate: the score "{name}" must be callable, got {function!r:.60}.')
-        owners = [runner for runner in runners if name.startswith(f"{runner.output_series}/")]
-        if not owners and len(runners) > 1:
+        owners = [runner for runner in listed if name.startswith(f"{runner.output_series}/")]
+        if not owners and len(listed) > 1:
             raise ValueError(
-                f'evaluate: say which series the score "{name}" is of, as in '
-                f'"{runners[0].output_series}/{name}".'
+                f'evaluate: say which series the score "{name}" is of, as in "{names[0]}/{name}".'
             )
-        runner = max(owners, key=lambda each: len(each.output_series), default=runners[0])
+        runner = max(owners, key=lambda each: len(each.output_series), default=listed[0])
         assigned.append((name if owners else f"{runner.output_series}/{name}", runner, function))
-    return assigned
-
-
-def _on_any_rank(flags: list[bool]) -> list[bool]:
-    found = torch.tensor(flags, dtype=torch.int32, device=ranks.get_device())
-    dist.all_reduce(found, dist.ReduceOp.MAX)
-    return [bool(flag) for flag in found.tolist()]
+    return listed, assigned
 
 
 def evaluate(
@@ -108,7 +95,7 @@ def evaluate(
     local: bool = False,
     progress: bool = True,
     max_rounds: int = 10_000,
-    _watcher: Watcher | None = None,
+    _observer: Observer | None = None,
 ) -> Evaluation:
     """Run `runners` over every example once. Call it on every rank, with the whole dataset.
 
@@ -133,9 +120,8 @@ def evaluate(
     models = list(map(unbound, model if isinstance(model, list | tuple) else [model]))
     if not models:
         raise ValueError("evaluate: the ensemble is empty. Pass a model, or a list of models.")
-    together = not local and dist.is_available() and dist.is_initialized()
-    rank, size = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
-    lockstep = any(map(untouched.sharded_modules, models)) and ranks.get_world_size() > 1
+    rank, size = collectives.place(local)
+    lockstep = any(map(sharded_modules, models)) and ranks.get_world_size() > 1
     if lockstep and local:
         raise ValueError("evaluate: a sharded model needs all ranks. Leave out local=True.")
     series = [runner.output_series for runner in runners]
@@ -143,12 +129,14 @@ def evaluate(
     scored = list({runner.decoder_data_id for _, runner, _ in assigned})
     collator = Collator(collate_fn, pad_token_of(models[0]), data_ids, scored)
     turns = Turns(dataset, batch_size, collator, rank, size)
-    gathering = Gathering(series, rank, size, output, {r.output_series for _, r, _ in assigned})
+    gathering = Collector(series, rank, size, output, {r.output_series for _, r, _ in assigned})
     parts = reachable(runners)
     devices = list(map(device_of, models))
+    observer = _observer or Observer()
+    on_any_rank = collectives.on_any_rank if lockstep else None
     shown = Progress(name, turns.total, progress and rank == 0)
 
-    def run(batch: Batch, called: list[Any]) -> Done:
+    def run(batch: Collated, called: list[Any]) -> Done:
         executables = [
             runner.get_executable(compute_losses, True, len(models)) for runner in runners
         ]
@@ -156,9 +144,7 @@ def evaluate(
             (each, to_device(batch.data, device), to_device(batch.padding, device))
             for each, device in zip(called, devices, strict=True)
         ]
-        results = execute(
-            executables, sessions, parts, max_rounds, _on_any_rank if lockstep else None
-        )
+        results = execute(executables, sessions, parts, max_rounds, on_any_rank)
         return Done(batch.size, list(map(detached, results)), batch.references)
 
     with contextlib.ExitStack() as stack:
@@ -172,11 +158,10 @@ def evaluate(
             stack.enter_context(group(name, local=size == 1))
         for index, (batch, own) in enumerate(turns):
             if own:
-                if _watcher is not None:
-                    _watcher.before(batch.data, index)
+                observer.hook("on_validate_batch_start", batch.data, index)
                 gathering.add(done := run(batch, called))
-                if _watcher is not None:
-                    _watcher.after(dict(zip(series, done.results, strict=True)), batch.data, index)
+                results = dict(zip(series, done.results, strict=True))
+                observer.hook("on_validate_batch_end", results, batch.data, index)
             else:
                 if lockstep:  # What the model logs of a stand-in must not count.
                     with discarding("stand-in"):
@@ -190,8 +175,7 @@ def evaluate(
                 "evaluate: the dataset has no examples. A generator can be read only once.",
                 stacklevel=2,
             )
-        if _watcher is not None:
-            _watcher.counted(turns.seen, len(batches))
+        observer.examples, observer.batches = turns.seen, len(batches)
         if output is not None:
             evaluation.outputs.clear()
         if recorded and rank == 0:

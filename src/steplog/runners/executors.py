@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from steplog.runners.parts import GenericModelPart, reachable
@@ -93,11 +93,8 @@ class GraphExecutor(GenericModelPart, ABC):
         self, compute_losses: bool, summaries: bool, num_sessions: int
     ) -> GraphExecutor.Executable[Any]:
         """Return the subclass's `Executable` for one batch."""
-        executable: Any = type(self).Executable
-        made: GraphExecutor.Executable[Any] = executable(
-            self, compute_losses, summaries, num_sessions
-        )
-        return made
+        executable: Callable[..., GraphExecutor.Executable[Any]] = type(self).Executable
+        return executable(self, compute_losses, summaries, num_sessions)
 
 
 class BaseRunner(GraphExecutor):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from steplog._base.process import is_instance
 from steplog.runners.parts import Context, GenericModelPart, value
 
 IGNORED = -100
@@ -34,6 +35,12 @@ def ddp_of(model: Any) -> Any:
     """Return the DDP wrapper, which may be under torch.compile, or None."""
     outer = getattr(model, "_orig_mod", model)
     return outer if isinstance(outer, nn.parallel.DistributedDataParallel) else None
+
+
+def sharded_modules(model: Any) -> list[Any]:
+    """Return the FSDP2 modules, whose forward passes all ranks must make together."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [each for each in modules if is_instance(each, "torch.distributed.fsdp", "FSDPModule")]
 
 
 def positions(mask: torch.Tensor) -> torch.Tensor:

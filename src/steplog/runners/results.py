@@ -101,9 +101,8 @@ def reduce_execution_results(execution_results: Iterable[ExecutionResult]) -> Ex
     histograms: dict[str, list[Any]] = {}
     images: dict[str, Any] = {}
     for result in results:
-        for meter, loss in zip(
-            losses, () if result.losses is None else result.losses, strict=False
-        ):
+        given = () if result.losses is None else result.losses
+        for meter, loss in zip(losses, given, strict=False):
             meter.log(loss, result.weight)
         for name, scalar in (result.scalar_summaries or {}).items():
             scalars.setdefault(name, AverageMeter()).log(scalar, result.weight)

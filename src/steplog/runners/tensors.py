@@ -7,14 +7,7 @@ from typing import Any
 
 import torch
 
-from steplog.runners.common import (
-    Postprocess,
-    Runner,
-    is_positional,
-    mask_of,
-    unpadded,
-    widened,
-)
+from steplog.runners.common import Postprocess, Runner, is_positional, mask_of, unpadded, widened
 from steplog.runners.executors import BaseRunner
 from steplog.runners.models import IGNORED, ModelPart, Tap
 from steplog.runners.parts import Fetch, GenericModelPart

@@ -9,21 +9,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
 from steplog.loggers import Callback, Logger, ProgressLogger
 from steplog.recording import hosting
 from steplog.recording.run import Run
-from steplog.runners import randomness
-from steplog.runners.checks import positive
+from steplog.runners import collectives, randomness
+from steplog.runners.common import positive
 from steplog.runners.data.collation import Collator
 from steplog.runners.data.feeding import Feeding
-from steplog.runners.evaluation import Evaluation, check_runners, evaluate
+from steplog.runners.evaluation import Evaluation, Observer, check_runners, evaluate
 from steplog.runners.executors import BaseRunner
-from steplog.runners.models import ddp_of, device_of, pad_token_of
-from steplog.runners.passes import untouched
+from steplog.runners.models import ddp_of, device_of, pad_token_of, sharded_modules
 from steplog.runners.rounds import execute
 from steplog.runners.training import checkpoints
 from steplog.runners.training.updates import Updater
@@ -72,7 +70,7 @@ class Trainer(Updater):
                 "Trainer steps its scheduler after each step, without a figure. Step a "
                 "ReduceLROnPlateau in a callback's on_validate_end, from trainer.evaluation."
             )
-        if untouched.sharded_modules(model) and checkpoints.outside(model, optimizer):
+        if sharded_modules(model) and checkpoints.outside(model, optimizer):
             raise ValueError(
                 "Trainer: the optimizer has parameters that the sharded model has not. Put all of "
                 "them in the model, and make the optimizer after fully_shard."
@@ -84,15 +82,14 @@ class Trainer(Updater):
                     f"Trainer: callbacks must be Callback instances, got {each!r:.60}. A logger "
                     "goes to Run(loggers=[...]), where it gets the rows too."
                 )
-        self._local = hosting.is_local(run) or not (dist.is_available() and dist.is_initialized())
-        self._rank, size = (0, 1) if self._local else (dist.get_rank(), dist.get_world_size())
-        wrappers = untouched.sharded_modules(model) if ddp_of(model) is None else [model]
+        self._rank, size = collectives.place(hosting.is_local(run))
+        wrappers = sharded_modules(model) if ddp_of(model) is None else [model]
         averaged = [each for wrapper in wrappers for each in wrapper.parameters()]
         super().__init__(loss, optimizer, scheduler, max_grad_norm, size, averaged)
         if size > 1:
             for held in dict.fromkeys([*model.parameters(), *self._own()]):
-                if held not in self._averaged and untouched.can_travel(held):
-                    held.detach().copy_(untouched.of_rank_zero(held))
+                if held not in self._averaged and collectives.can_travel(held):
+                    held.detach().copy_(collectives.of_rank_zero(held))
         self.run, self.model = run, model
         self.device = device_of(model) or torch.device("cpu")
         self.global_step = run.global_step
@@ -152,14 +149,14 @@ class Trainer(Updater):
         goal = _goal(val_set, runners, scores, minimize, maximize)
         place = self._rank, self._world_size
         collator = Collator(collate_fn, pad_token_of(self.model))
-        feeding = Feeding(dataset, batch_size, accumulate, collator, num_workers, seed, place)
+        feeding = Feeding(dataset, batch_size, accumulate, collator, num_workers, seed, *place)
         size = None if isinstance(val_set, DataLoader) else feeding.micro_batch_size
         options = {"scores": scores, "batch_size": size, "collate_fn": collate_fn}
 
         self._resume()
         if not self.model.training:  # Otherwise parts that the user froze in eval mode stay so.
             self.model.train()
-        lines = _Lines(self._progress(), self, steps)
+        lines = _TrainLines(self._progress(), self, steps)
         self._hook("on_fit_start")
         try:
             batches = feeding.after(self.global_step)
@@ -189,17 +186,17 @@ class Trainer(Updater):
     ) -> Evaluation:
         """Call `evaluate` with these arguments, between the validation hooks."""
         self._hook("on_validate_start")
-        watcher = _Watcher(self)
-        options = {"local": self._local, **options}
-        self.evaluation = evaluate(self.model, dataset, runners, _watcher=watcher, **options)
+        observer = Observer(self._hook)
+        options = {"local": self._world_size == 1, **options}
+        self.evaluation = evaluate(self.model, dataset, runners, _observer=observer, **options)
         if self.evaluation.losses:
             loss = next(iter(self.evaluation.losses.values()))
             for logger in self._progress():
-                logger._print_pass(self, loss, *watcher.counts)
+                logger._print_pass(self, loss, observer.examples, observer.batches)
         self._hook("on_validate_end")
         return self.evaluation
 
-    def _step(self, micro_batches: Any, lines: _Lines, batch_size: int) -> None:
+    def _step(self, micro_batches: Any, lines: _TrainLines, batch_size: int) -> None:
         if micro_batches is None:
             raise ValueError(
                 f"Trainer.fit: the examples ran out after step {self.global_step}. Pass fewer "
@@ -242,7 +239,8 @@ class Trainer(Updater):
 
     def _save(self, names: list[str], is_last: bool) -> None:
         state = checkpoints.weights(self.model, self.optimizer)
-        state["random"] = checkpoints.random_states(self.device, self._world_size)
+        generators = randomness.get_state(self.device)
+        state["random"] = collectives.of_each_rank(generators, self._world_size)
         if self._rank:
             return
         state |= {"step": self.global_step, "best": self._best, "run": None}
@@ -306,7 +304,7 @@ def _goal(
     return (name, 1 if maximize else -1) if name else None
 
 
-class _Lines:
+class _TrainLines:
     """The weighted mean loss of all ranks since the last train line. Only `print` reads it."""
 
     def __init__(self, loggers: list[ProgressLogger], trainer: Trainer, steps: int) -> None:
@@ -326,18 +324,3 @@ class _Lines:
         for logger in self._loggers:
             logger.print_training_progress(self._trainer, self._total / self._weight, self._samples)
         self._total, self._weight, self._samples = 0.0, 0.0, 0
-
-
-class _Watcher:
-    def __init__(self, trainer: Trainer) -> None:
-        self._hook = trainer._hook
-        self.counts = 0, 0
-
-    def before(self, batch: Any, index: int) -> None:
-        self._hook("on_validate_batch_start", batch, index)
-
-    def after(self, results: dict[str, Any], batch: Any, index: int) -> None:
-        self._hook("on_validate_batch_end", results, batch, index)
-
-    def counted(self, examples: int, batches: int) -> None:
-        self.counts = examples, batches

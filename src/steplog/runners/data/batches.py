@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
 from steplog.ranks import ShardSampler
-from steplog.runners.checks import positive
-from steplog.runners.data.collation import Batch, Collator
+from steplog.runners.collectives import of_each_rank
+from steplog.runners.common import positive
+from steplog.runners.data.collation import Collated, Collator
 from steplog.runners.results import on_host
 
 #: These stand for the whole dataset, in some order and on some number of ranks.
@@ -68,12 +68,7 @@ class Turns:
     """Yields, for each turn, this rank's batch and whether it is its own or only a stand-in."""
 
     def __init__(
-        self,
-        dataset: Any,
-        batch_size: int | None,
-        collator: Collator,
-        rank: int,
-        world_size: int,
+        self, dataset: Any, batch_size: int | None, collator: Collator, rank: int, world_size: int
     ) -> None:
         """A DataLoader gives its dataset, batch size, collate function and workers."""
         self._loader: dict[str, Any] = {}
@@ -95,10 +90,10 @@ class Turns:
         #: The examples of all ranks in the turns so far.
         self.seen = 0
 
-    def __iter__(self) -> Iterator[tuple[Batch, bool]]:
+    def __iter__(self) -> Iterator[tuple[Collated, bool]]:
         return self._streamed() if self.total is None else self._indexed(self.total)
 
-    def _streamed(self) -> Iterator[tuple[Batch, bool]]:
+    def _streamed(self) -> Iterator[tuple[Collated, bool]]:
         span, start = self._size * self._world_size, self._size * self._rank
         stream = iter(self._dataset)  # Every rank reads all of it.
         examples = list(itertools.islice(stream, span))
@@ -109,12 +104,12 @@ class Turns:
             yield self._collate(own or examples[:1]), bool(own)
             examples = list(itertools.islice(stream, span))
 
-    def _indexed(self, total: int) -> Iterator[tuple[Batch, bool]]:
+    def _indexed(self, total: int) -> Iterator[tuple[Collated, bool]]:
         span, start = self._size * self._world_size, self._size * self._rank
         self._compare(total, lambda: self._dataset[0])
         firsts = range(start, total + start, span)
         indices = (list(range(first, min(first + self._size, total))) or [0] for first in firsts)
-        batches: Iterable[Batch]
+        batches: Iterable[Collated]
         if type(self._dataset) is torch_data.TensorDataset and self._collate.function is None:
             batches = (self._collate.rows(self._dataset.tensors, each) for each in indices)
         else:
@@ -129,8 +124,7 @@ class Turns:
         """Notice a dataset that has been sharded already."""
         if self._world_size == 1:
             return
-        found: list[Any] = [None] * self._world_size
-        dist.all_gather_object(found, (length, length and _digest(first())))
+        found = of_each_rank((length, length and _digest(first())), self._world_size)
         if len({length for length, _ in found}) > 1:
             raise ValueError(UNEQUAL)
         if len(set(found)) > 1 and not self._rank:

@@ -17,7 +17,7 @@ from steplog.runners.parts import Padding
 from steplog.runners.results import on_host
 
 
-class Batch(NamedTuple):
+class Collated(NamedTuple):
     data: Any
     size: int
     padding: Padding
@@ -88,9 +88,8 @@ def collate(
         of_inputs = masks["input_ids"]
         whole = torch.ones_like(batch["input_ids"]) if of_inputs is None else of_inputs
         batch.setdefault("attention_mask", whole)
-    return batch if isinstance(first, Mapping) else [*batch.values()], Padding(
-        of_inputs, of_targets
-    )
+    padding = Padding(of_inputs, of_targets)
+    return batch if isinstance(first, Mapping) else [*batch.values()], padding
 
 
 def _as_mapping(example: Any) -> Any:
@@ -114,14 +113,14 @@ class Collator:
     data_ids: Sequence[Any] = ()
     scored: Sequence[Any] = ()
 
-    def rows(self, tensors: Sequence[torch.Tensor], indices: list[int]) -> Batch:
+    def rows(self, tensors: Sequence[torch.Tensor], indices: list[int]) -> Collated:
         """Make the batch of a TensorDataset's consecutive examples, without taking them apart."""
         data = [each[indices[0] : indices[-1] + 1].clone() for each in tensors]
         keys = {data_id: target_key(data, data_id) for data_id in self.scored}
         references = {i: on_host(data[key]) for i, key in keys.items() if isinstance(key, int)}
-        return Batch(data, len(indices), Padding(), references)
+        return Collated(data, len(indices), Padding(), references)
 
-    def __call__(self, examples: Sequence[Any]) -> Batch:
+    def __call__(self, examples: Sequence[Any]) -> Collated:
         if self.function is None:
             data, padding = collate(examples, self.pad_token, self.data_ids)
         else:
@@ -132,7 +131,7 @@ class Collator:
                 references[data_id] = [on_host(_as_mapping(example)[key]) for example in examples]
             elif (key := target_key(data, data_id)) is not None:
                 references[data_id] = on_host(data[key])
-        return Batch(data, len(examples), padding, references)
+        return Collated(data, len(examples), padding, references)
 
 
 def to_device(data: Any, device: torch.device | None) -> Any:

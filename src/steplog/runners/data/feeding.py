@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from steplog.runners.checks import positive
+from steplog.runners.common import positive
 from steplog.runners.data.batches import length_of
-from steplog.runners.data.collation import Batch, Collator
+from steplog.runners.data.collation import Collated, Collator
 from steplog.runners.randomness import OwnRandom
 
 
@@ -30,9 +30,9 @@ class Feeding:
         collator: Collator,
         num_workers: int,
         seed: int,
-        place: tuple[int, int],
+        rank: int,
+        world_size: int,
     ) -> None:
-        """`place` is this rank and the number of ranks."""
         if isinstance(dataset, DataLoader):
             raise TypeError(
                 "Trainer.fit: pass the DataLoader's dataset, with batch_size, collate_fn and "
@@ -42,7 +42,6 @@ class Feeding:
         if self._length == 0:
             raise ValueError("Trainer.fit: the dataset is empty.")
         self._size = positive("Trainer.fit", "batch_size", batch_size)
-        rank, world_size = place
         pieces = positive("Trainer.fit", "accumulate", accumulate) * world_size
         if batch_size < pieces:
             raise ValueError(
@@ -54,7 +53,7 @@ class Feeding:
         self._collate, self._workers, self._seed = collator, num_workers, seed
         self.micro_batch_size = -(-batch_size // pieces)
 
-    def after(self, step: int) -> Iterator[list[Batch]]:
+    def after(self, step: int) -> Iterator[list[Collated]]:
         """Yield this rank's micro-batches of each later step. Only a used-up generator ends it."""
         done = step * self._size
         if self._length is None:

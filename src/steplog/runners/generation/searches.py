@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +16,6 @@ class Move(NamedTuple):
     tokens: torch.Tensor
 
 
-class Search(Protocol):
-    def advance(self, scores: torch.Tensor) -> Move | None:
-        """Take each row's scores for its next token. Return None when all examples have ended."""
-
-
 class Greedy:
     def __init__(self, examples: int, max_tokens: int, ends: Collection[int]) -> None:
         self.sequences: list[list[int]] = [[] for _ in range(examples)]
@@ -28,6 +23,7 @@ class Greedy:
         self._max_tokens, self._ends = max_tokens, ends
 
     def advance(self, scores: torch.Tensor) -> Move | None:
+        """Take each row's scores for its next token. Return None when all examples have ended."""
         tokens = scores.argmax(-1)
         for row, token in zip(self._rows, tokens.tolist(), strict=True):
             row.append(token)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import torch.distributed as dist
 
 from steplog import meters
+from steplog.runners.collectives import of_each_rank
 from steplog.runners.data.batches import UNEQUAL
 from steplog.runners.results import ExecutionResult
 from steplog.store.format.schema import spelled
@@ -29,7 +29,7 @@ class Done(NamedTuple):
     references: dict[Any, Any]
 
 
-class Gathering:
+class Collector:
     """Every rank calls `add` once a turn, and `finish` gives each of them all batches in order."""
 
     def __init__(
@@ -64,10 +64,7 @@ class Gathering:
         return self._all
 
     def _gather(self) -> None:
-        by_rank: list[Any] = [self._own] * self._world_size
-        if self._world_size > 1:
-            dist.all_gather_object(by_rank, self._own)
-        self._own = []
+        by_rank, self._own = of_each_rank(self._own, self._world_size), []
         if len(set(map(len, by_rank))) > 1:
             raise ValueError(UNEQUAL)
         for done in filter(None, itertools.chain(*zip(*by_rank, strict=True))):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from steplog import meters
+from steplog._base.process import is_instance
 
 #: Leaves of outputs and references what counts, in the flat form that libraries take.
 Counted = Callable[[Any, Any], tuple[Any, Any]]
@@ -30,9 +30,7 @@ def _positive_column(outputs: Any, references: Any) -> Any:
 
 
 def _call(function: Any, outputs: Any, references: Any, counted: Counted) -> Any:
-    torchmetrics = sys.modules.get("torchmetrics")
-    kinds = tuple(getattr(torchmetrics, name, ()) for name in ("Metric", "MetricCollection"))
-    if isinstance(function, kinds):
+    if any(is_instance(function, "torchmetrics", kind) for kind in ("Metric", "MetricCollection")):
         metric = function.clone().to("cpu")
         metric.reset()
         for each in metric.modules():  # It gets the whole set on each rank: nothing to merge.
@@ -59,11 +57,8 @@ def score(
     name: str, function: Any, outputs: Any, references: Any, counted: Counted
 ) -> dict[str, float]:
     """Return a score by its name, or each item of a dict of scores as `name/key`."""
-    if (
-        isinstance(references, list)
-        and references
-        and isinstance(references[0], int | float | np.number)
-    ):
+    first = references[0] if isinstance(references, list) and references else None
+    if isinstance(first, int | float | np.number):
         references = np.array(references)
     result = _call(function, outputs, references, counted)
     items = (

@@ -3,35 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from steplog.runners.models import ddp_of
-
-
-def can_travel(tensor: torch.Tensor) -> bool:
-    """Say whether the process group can carry the tensor as it is."""
-    is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided
-    return is_plain and (tensor.is_cuda or dist.get_backend() != "nccl")
-
-
-def of_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a copy of rank 0's tensor."""
-    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.broadcast(copy, 0)
-    return copy
-
-
-def sharded_modules(model: Any) -> list[Any]:
-    """Return the FSDP2 modules, whose forward passes all ranks must make together."""
-    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return [module for module in modules if isinstance(module, sharded)]
+from steplog.runners.collectives import can_travel, of_rank_zero
+from steplog.runners.models import ddp_of, sharded_modules
 
 
 @contextlib.contextmanager

@@ -19,9 +19,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from steplog._base.files import replacing
-from steplog.runners import randomness
-from steplog.runners.models import bare
-from steplog.runners.passes.untouched import sharded_modules
+from steplog.runners.models import bare, sharded_modules
 
 VERSION = 1
 _WEIGHTS = ("model", "optimizer", "others")
@@ -154,11 +152,3 @@ def set_weights(
     # Not `set_state_dict`, in which a rank that passes no weights skips the model's broadcasts.
     own = {} if sends and dist.get_rank() else state["model"]
     state_dict.set_model_state_dict(model, own, options=options)
-
-
-def random_states(device: torch.device, world_size: int) -> list[Any]:
-    """Return every rank's generators."""
-    states = [own := randomness.get_state(device)] * world_size
-    if world_size > 1:
-        dist.all_gather_object(states, own)
-    return states
