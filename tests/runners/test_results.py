@@ -76,17 +76,11 @@ def test_results_of_different_runners_are_refused():
 
 
 def test_results_and_runners_that_the_first_release_pickled_still_work():
-    evaluation, batch, *runners = pickle.loads(
-        Path(__file__).with_name("released.pickle").read_bytes()
-    )
+    data = Path(__file__).with_name("released.pickle").read_bytes()
+    evaluation, batch, *runners = pickle.loads(data)
     assert evaluation == Evaluation({"labels": [1]}, {"labels/loss": 0.5})
     assert batch == result([1], [2.0], {"a": 3.0})
-    assert [each.output_series for each in runners] == [
-        "c",
-        "predictions",
-        "tokens",
-        "greedy",
-        "beam",
-    ]
+    series = [each.output_series for each in runners]
+    assert series == ["c", "predictions", "tokens", "greedy", "beam"]
     examples = [(torch.tensor([0.0, 1.0]), label) for label in (1, 1, 1, 0)]
     assert evaluate(torch.nn.Identity(), examples, runners[0]).losses["c/accuracy"] == 0.75

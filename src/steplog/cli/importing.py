@@ -40,8 +40,8 @@ def import_(
     sources = find_sources(os.path.expanduser(source))
     if not sources:
         raise ValueError(
-            f"Found no {TITLES} in {source}. Name a file to be told what it lacks. "
-            "steplog runs need no import."
+            f"Found no log in {source}, of these kinds: {TITLES}. "
+            "Name a file to be told what it lacks. steplog runs need no import."
         )
     screen, console = Screen(), Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)

@@ -28,4 +28,4 @@ FORMATS = {
         "JSON Lines with a step", records.read_json_lines, (".jsonl", ".ndjson"), records.is_log
     ),
 }
-TITLES = " or ".join(each.title for each in FORMATS.values())
+TITLES = ", ".join(each.title for each in FORMATS.values())
