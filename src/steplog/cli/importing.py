@@ -40,7 +40,7 @@ def import_(
     sources = find_sources(os.path.expanduser(source))
     if not sources:
         raise ValueError(
-            f"Found no log in {source}, of these kinds: {TITLES}. "
+            f"Found no {TITLES} in {source}. "
             "Name a file to be told what it lacks. steplog runs need no import."
         )
     screen, console = Screen(), Console(stderr=True)

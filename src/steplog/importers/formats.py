@@ -21,11 +21,11 @@ class LogFormat(NamedTuple):
 
 #: By `Source.kind`. The first two are found by name, in search.py.
 FORMATS = {
-    "tensorboard": LogFormat("TensorBoard events", read_events),
+    "tensorboard": LogFormat("TensorBoard event file", read_events),
     "trainer_state": LogFormat("trainer_state.json", records.read_trainer_state),
     "csv": LogFormat("CSV with a step", delimited.read_csv, (".csv", ".tsv"), delimited.is_log),
     "jsonl": LogFormat(
         "JSON Lines with a step", records.read_json_lines, (".jsonl", ".ndjson"), records.is_log
     ),
 }
-TITLES = ", ".join(each.title for each in FORMATS.values())
+TITLES = " or ".join(", ".join(each.title for each in FORMATS.values()).rsplit(", ", 1))

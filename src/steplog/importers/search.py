@@ -66,7 +66,7 @@ def _named_file(path: Path) -> Source:
         kind = "csv"
     else:
         cure = "Save a spreadsheet as CSV, and unpack an archive first."
-        raise SourceError.at(path, None, f"this is none of: {TITLES}. {cure}")
+        raise SourceError.at(path, None, f"this is no {TITLES}. {cure}")
     return Source(path, path.parent.name if _has_stock_name(path) else path.stem, kind)
 
 
