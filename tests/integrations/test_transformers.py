@@ -100,8 +100,6 @@ def test_two_ranks_fail_resume_and_evaluate_with_exact_numbers(tmp_path):
         "seen": {2: 8, 4: 16, 6: 24},
         "eval/loss": {3: 101.5, 6: 101.5},
         "eval/seen": {3: 4, 6: 4},
-        "failed/loss": {5: 101.5},
-        "failed/seen": {5: 4},
         "eval_a/loss": {6: 201.5},
         "eval_a/seen": {6: 4},
         "test/loss": {6: 301.5},
@@ -113,6 +111,9 @@ def test_two_ranks_fail_resume_and_evaluate_with_exact_numbers(tmp_path):
     assert series["transformers/kept"] == {6: 1}
     assert outcomes[0].stderr.count('"transformers/odd"') == 1
     reader = sl.open_run(tmp_path / "run")
+    # The resume from step 3 has hidden the evaluation of the abandoned weights.
+    hidden = [reader.series(f"failed/{name}", attempt=2) for name in ("loss", "seen")]
+    assert [(*each.steps, *each.values) for each in hidden] == [(5, 101.5), (5, 4)]
     assert reader.status == "finished"
     assert reader.config["training_args"]["gradient_accumulation_steps"] == 2
 
