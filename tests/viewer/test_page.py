@@ -16,6 +16,7 @@ import steplog as sl
 from steplog.viewer import make_app
 
 MARKUP = "<img src=x onerror=document.title=1>$$\\frac{a}{b}$$@{y}&amp;"
+BRIEF_MARKUP = "<img src=x>$$\\a$$@{y}&amp;"  # As a label, it is not shortened.
 PATIENCE = 30_000  # In ms. Only a failing test waits this long.
 SPIKE, LONG = 123_457, 200_000
 
@@ -227,6 +228,54 @@ def test_the_table_shows_differing_settings_and_sorts_filters_and_selects(visit,
     expect(page.locator(".config .differs th")).to_have_text(["lr", "seed"])
 
 
+def test_the_best_value_goes_the_servers_way_unless_the_column_says_another(visit, tmp_path):
+    names = "val/acc_norm", "val/cross_entropy", "margin"
+    write_attempt(tmp_path / "a", [(s, dict.fromkeys(names, v)) for s, v in enumerate([1, 9, 5])])
+    page = visit(tmp_path, "tab=runs&stat=best&columns=val|margin")
+    cells = page.locator("tbody td.number")
+    expect(cells).to_have_text(["2", "9", "1", "5"])
+    expect(page.locator("thead small")).to_have_text(["max", "min", "last"])
+    page.get_by_label("Metric columns").fill("acc:min|entropy|margin:max")
+    expect(cells).to_have_text(["2", "1", "1", "9"])
+    expect(page.locator("thead small")).to_have_text(["min", "min", "max"])
+
+
+def test_a_term_that_is_not_understood_says_so_beside_the_filter(visit, sweep):
+    page = visit(sweep, "find=lr+>+2+sede=1")
+    expect(page.locator("aside .doubts")).to_contain_text("No run has the key 'sede'")
+    expect(page.locator(".run")).to_have_count(0)
+    page.keyboard.press("2")
+    expect(page.locator(".toolbar .doubts")).to_contain_text("Did you mean 'seed'?")
+    page.get_by_label("Filter the table").fill("lr > 2 seed==1")
+    expect(page.locator("tbody th")).to_have_text(["lr10-s1"])
+    expect(page.locator(".doubts:visible")).to_have_count(0)
+
+
+def test_long_names_of_runs_and_series_show_what_tells_them_apart(visit, tmp_path):
+    series = [f"grad_norm/layer_{i}/self_attention.query_key_value.weight" for i in (10, 11)]
+    runs = [f"llama_finetune_on_everything_warmup_cosine_wd0.1_seed{i}" for i in (1, 0)]
+    for i, run in enumerate(runs):
+        write_attempt(tmp_path / run, [(1, dict.fromkeys(series, 2 - i))], created=START - i)
+    page = visit(tmp_path)
+
+    def check(selector, *parts):
+        found = page.locator(selector)
+        expect(found).to_have_text([re.compile(f"….*{part}") for part in parts])
+        assert found.evaluate_all("all => all.every((e) => e.scrollWidth <= e.clientWidth)")
+
+    check(".run .name", "seed1", "seed0")
+    check(".card .prefix", "layer_10/", "layer_11/")
+    press(page, series[0], "End")
+    check(".tooltip .who > :last-child", "seed1", "seed0")
+    page.keyboard.press("2")
+    check("tbody .who span", "seed1", "seed0")
+    check("thead [data-key^=metric]", "layer_10/", "layer_11/")
+    page.keyboard.press("5")
+    check(".history .who > :last-child", "seed1", "seed0")
+    page.locator("aside").evaluate("list => list.style.width = '500px'")
+    expect(page.locator(".run .name")).to_have_text(runs)
+
+
 def test_the_keyboard_goes_from_a_charts_step_to_its_log_lines_and_filters_them(visit, sweep):
     page = visit(sweep)
     ready(page, 3)
@@ -352,13 +401,16 @@ def test_names_config_and_log_lines_stay_text(visit, tmp_path):
     for i in (0, 1):
         config = {MARKUP: MARKUP * i, "constructor": i}
         logs = [(1, 0, "INFO", MARKUP)]
-        write_attempt(tmp_path / f"#{i}&?%", rows, name=f"{MARKUP}{i}", config=config, logs=logs)
+        name = f"{BRIEF_MARKUP}{i}"
+        write_attempt(tmp_path / f"#{i}&?%", rows, name=name, config=config, logs=logs)
     page = visit(tmp_path)
     ready(page, 2)
-    expect(press(page, MARKUP, "End")).to_contain_text(f"{MARKUP}1")
+    expect(press(page, MARKUP, "End")).to_contain_text(f"{BRIEF_MARKUP}1")
     for key in "2345":
         page.keyboard.press(key)
         expect(page.locator(".tab:not([hidden]) .scroll")).to_contain_text(MARKUP)
+    page.get_by_label("Filter runs").fill(f"{MARKUP}=")
+    expect(page.locator("aside .doubts")).to_contain_text("<img")
     expect(page.locator("img")).to_have_count(1)  # The logo.
     assert page.title() == "steplog"
 

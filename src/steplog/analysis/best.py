@@ -5,17 +5,20 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from steplog.cli.finding import choose
+from steplog.analysis.filter import choose
 from steplog.store.read.reader import RunReader
 
 _WORDS = {  # The first direction with a word in the name counts: "reward_loss" is a loss.
-    "min": "loss losses error err perplexity ppl nll mse rmse mae mape wer cer fid bpb bpc latency",
-    "max": "accuracy acc f1 auc auroc ap map precision recall iou miou dice bleu rouge rougel psnr "
-    "ssim reward return score success top em",
+    "min": "loss losses error errors err perplexity ppl nll cross_entropy crossentropy xent ce kl "
+    "kld mse rmse mae mape wer cer fid lpips brier ece bpb bpc latency",
+    "max": "accuracy accuracies acc f1 auc auroc ap map precision recall iou miou dice bleu rouge "
+    "rougel psnr ssim reward rewards return returns score scores success top1 top5 top10 top_1 "
+    "top_5 top_10 em exact_match ndcg mrr",
 }
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
 
@@ -42,11 +45,15 @@ def goals(asked: Sequence[str], names: Counter[str]) -> list[Goal]:
         return [Goal(name, direction_of(name)) for name in known[:1]]
     found = []
     for text in asked:
-        pattern, _, direction = text.rpartition(":")
-        if text in names or direction not in ("min", "max", "last"):
-            pattern, direction = text, ""
+        pattern, direction = (text, "") if text in names else split_goal(text)
         found += [Goal(n, direction or direction_of(n)) for n in choose([*names], [pattern])]
     return found
+
+
+def split_goal(text: str) -> tuple[str, str]:
+    """`NAME:min` as the name and the direction, which is empty if none is given."""
+    name, colon, direction = text.rpartition(":")
+    return (name, direction) if colon and direction in ("min", "max", "last") else (text, "")
 
 
 def direction_of(name: str) -> str:
@@ -71,4 +78,7 @@ def best_of(run: RunReader, goal: Goal) -> Best | None:
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"f1|[a-z]+", name.lower()))
+    """With each pair of neighbours, as `cross_entropy`. `valLoss` is two words, and `mIoU` one."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()
+    words = re.findall(r"(?:f|top)[0-9]+|[a-z]+|[0-9]+", spaced)
+    return {*words, *map("_".join, pairwise(words))}

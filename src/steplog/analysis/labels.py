@@ -21,7 +21,13 @@ def label(name: str | None, path: str | os.PathLike[str]) -> str:
 def distinct(labels: Sequence[str], paths: Sequence[str]) -> list[str]:
     """Runs that share a label go by their paths."""
     uses = Counter(labels)
-    return [path if uses[text] > 1 else text for text, path in zip(labels, paths, strict=True)]
+    found = [path if uses[text] > 1 else text for text, path in zip(labels, paths, strict=True)]
+    return found if found == list(labels) else distinct(found, paths)  # A path may be a label too.
+
+
+def natural(text: str) -> str:
+    """A key to sort by, with which run-9 comes before run-10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)
 
 
 def shorten(labels: Sequence[str], width: int) -> list[str]:

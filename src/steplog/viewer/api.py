@@ -10,9 +10,9 @@ are Unix seconds. A failure is `{"error": text}` with status 400 (a bad paramete
 (none inline, no import map, no eval, so no CustomJS), inline styles, and data and blob images.
 A token is given once as `./?token=...`, and then travels in a cookie.
 
-api/runs ? since
+api/runs ? since, and to get a `selection` with a whole table: find, group, width*
     The run table, and the poll for what changed: ask each second with the last `cursor` as `since`.
-    {cursor, whole, roots: [text], problems: [text], removed: [id], runs: [Run]}
+    {cursor, whole, roots: [text], problems: [text], removed: [id], runs: [Run], roster, selection}
     If `whole`, `runs` is all runs, newest first; otherwise only the new and changed ones.
     Run: {id, name, path, kind, status, health?, step?, created?, updated?, attempts: [int],
           world_size, config: {dotted key: JSON value}, error?, damage: [text], version}
@@ -22,13 +22,25 @@ api/runs ? since
     is text that changes whenever anything in the run does: then ask again for what is on screen.
     `health` is stalled or nonfinite, if the newest steps are.
 
-api/summary ? name*, run* (default: all runs)
-    {runs: {id: {name: {last: num, min: num?, max: num?, step, min_step?, max_step?}}}}
-    `min` and `max` are over finite values. What a run lacks is left out.
+api/selection ? find, group, width*
+    {roster, problems: [text], runs: [{id, label, short: [text], passed, group?}],
+     groups: {group: [text]}}
+    All runs, newest first, as api/runs last saw them: ask again when its `roster` changes.
+    `passed`: the run passes the filter `find`. `problems` names the terms that are not understood.
+    `group` is `seeds` or `key:KEY`. `short` and `groups` hold a label for each `width`, in letters.
+
+api/summary ? name*, run* (default: all runs), best*
+    {directions: {name: min, max or last}, runs: {id: {name: {last: num, min: num?, max: num?,
+     best: num, step, min_step?, max_step?, best_step}}}}
+    `min` and `max` are over finite values. What a run lacks is left out. `best` is the value in the
+    name's direction, which a parameter such as `best=margin:max` overrides.
 
 api/names ? run*
     {names: [{name, type, runs: [index into the `run` parameters]}], errors: {id: text}}
     In order of first step. `type` is scalar, histogram, image or text.
+
+api/labels ? run*, width=40
+    {labels: [[name, text]]}, for those of the runs' names that are longer than `width`.
 
 api/series ? run*, name*, points=1000, x=step, x_min, x_max, attempt, cursor*
     {series: [Line]}, one for each run and name, by run and then name.
@@ -92,6 +104,7 @@ from collections.abc import Callable
 from itertools import chain, repeat
 from typing import Any
 
+from steplog.analysis.best import direction_of, split_goal
 from steplog.store.format.schema import spelled
 from steplog.store.read.reader import Views, _points
 from steplog.store.read.series import Points
@@ -100,6 +113,7 @@ from steplog.viewer.catalog import Catalog
 from steplog.viewer.entries import Entry, explain
 from steplog.viewer.params import Params, Refusal
 from steplog.viewer.reading import Reader, chosen
+from steplog.viewer.roster import Roster, shortened
 
 MOST_BUCKETS = 1_000_000  # In one answer: lines times points.
 
@@ -109,18 +123,33 @@ Json = dict[str, Any]
 class Api:
     """A method for each route. In an answer about several runs, each fails by itself."""
 
-    ROUTES = "runs", "summary", "names", "series", "marks", "logs", "histograms", "media", "config"
+    ROUTES = (
+        *("runs", "selection", "summary", "names", "labels", "series", "marks"),
+        *("logs", "histograms", "media", "config"),
+    )
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        self._catalog, self._roster = catalog, Roster(catalog.table)
 
     def runs(self, params: Params) -> Json:
-        return self._catalog.table(params.text("since"))
+        table = self._roster.table(params.text("since"))
+        if table["whole"] and params.widths():  # This saves the first chart a request.
+            table["selection"] = self.selection(params)
+        return table
+
+    def selection(self, params: Params) -> Json:
+        return self._roster.selection(params.text("find"), params.text("group"), params.widths())
 
     def summary(self, params: Params) -> Json:
         names, ids = params.all("name"), params.all("run") or self._catalog.ids()
         found = {id: self._tried(id, lambda entry: entry.summary(names)) for id in ids}
-        return {"runs": {id: {} if isinstance(one, str) else one for id, one in found.items()}}
+        asked = dict(map(split_goal, params.all("best")))
+        directions = {name: asked.get(name) or direction_of(name) for name in names}
+        runs = {
+            id: {} if isinstance(one, str) else {n: _with_best(one[n], directions[n]) for n in one}
+            for id, one in found.items()
+        }
+        return {"directions": directions, "runs": runs}
 
     def names(self, params: Params) -> Json:
         listed: dict[tuple[str, str], list[int]] = {}
@@ -134,6 +163,11 @@ class Api:
                 listed.setdefault(pair, []).append(i)
         names = [{"name": name, "type": type, "runs": at} for (name, type), at in listed.items()]
         return {"names": names, "errors": errors}
+
+    def labels(self, params: Params) -> Json:
+        names = tuple(entry["name"] for entry in self.names(params)["names"])
+        pairs = zip(names, shortened(names, (params.widths() or [40])[0]), strict=True)
+        return {"labels": [[name, short] for name, short in pairs if short != name]}
 
     def series(self, params: Params) -> Json:
         ids, names, attempt = params.all("run"), params.all("name"), params.whole("attempt")
@@ -229,3 +263,9 @@ class Api:
             return reader.look(lambda views: work(reader, views))
 
         return self._tried(id, look)
+
+
+def _with_best(summary: Json, direction: str) -> Json:
+    extreme = summary.get(f"{direction}_step") is not None
+    value, step = (direction, f"{direction}_step") if extreme else ("last", "step")
+    return summary | {"best": summary[value], "best_step": summary[step]}

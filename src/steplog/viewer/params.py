@@ -37,12 +37,10 @@ class Params:
         return text
 
     def whole(self, key: str, low: int = _STEPS[0], high: int = _STEPS[1]) -> int | None:
-        expected = f"a whole number from {low} to {high}"
-        if not (text := self.text(key, "-?[0-9]{1,19}", expected)):
-            return None
-        if not low <= int(text) <= high:
-            raise Refusal(400, f"{key}: expected {expected}, got {text}.")
-        return int(text)
+        return _whole(key, text, low, high) if (text := self.text(key)) else None
+
+    def widths(self) -> list[int]:
+        return [_whole("width", text, 8, 1000) for text in self.all("width") if text]
 
     def number(self, key: str) -> float | None:
         text = self.text(
@@ -60,3 +58,10 @@ class Params:
         pattern = "(?i)[0-9]{1,9}|" + "|".join(map(re.escape, levels))
         text = self.text("level", pattern, "a level such as WARNING").upper()
         return int(text) if text.isdecimal() else levels.get(text, 0)
+
+
+def _whole(key: str, text: str, low: int, high: int) -> int:
+    if not (re.fullmatch("-?[0-9]{1,19}", text) and low <= int(text) <= high):
+        expected = f"a whole number from {low} to {high}"
+        raise Refusal(400, f"{key}: expected {expected}, got {text[:100]!r}.")
+    return int(text)

@@ -1,8 +1,11 @@
 // One name's tile. It loads only while in sight, and gives up its data when far out of sight.
 
 import { serial } from "./api.js";
-import { h, iconButton } from "./dom.js";
+import { shortName } from "./catalog.js";
+import { h, fill, iconButton, letters } from "./dom.js";
 import { state, toggle } from "./state.js";
+
+const TITLE_MARGINS = 24; // In pixels.
 
 export class Card {
   /** Subclasses define `load(signal)`, which brings the body up to date, and `release()`. */
@@ -15,9 +18,9 @@ export class Card {
     this.tools = h(".tools", {}, Object.values(this.toggles));
     this.body = h(".body");
     this.note = h(".note", { hidden: true });
-    const cut = name.lastIndexOf("/") + 1;
-    const title = h("h3", { title: name, "aria-label": name }, h("span.prefix", {}, name.slice(0, cut)), h("span", {}, name.slice(cut)));
-    this.element = h("article.card.loading", { "data-name": name }, h("header", {}, title, this.tools), this.body, this.note);
+    this.title = h("h3", { title: name, "aria-label": name });
+    this.entitle(name);
+    this.element = h("article.card.loading", { "data-name": name }, h("header", {}, this.title, this.tools), this.body, this.note);
     this.element.card = this;
     this.refresh = serial(async () => {
       if (!this.inSight) return;
@@ -29,6 +32,8 @@ export class Card {
         this.say(error.message, true);
       }
       this.element.classList.remove("loading");
+      // Only now, so that shortening thousands of names does not hold up the first chart.
+      if (this.inSight) this.entitle(shortName(name, letters(this.element.offsetWidth - TITLE_MARGINS)));
     });
   }
 
@@ -38,6 +43,11 @@ export class Card {
     for (const [key, button] of Object.entries(this.toggles)) button.setAttribute("aria-pressed", state[key].includes(this.name));
     this.element.classList.toggle("wide", state.wide.includes(this.name));
     this.refresh();
+  }
+
+  entitle(text) {
+    const cut = text.lastIndexOf("/") + 1;
+    if (text !== this.title.textContent) fill(this.title, h("span.prefix", {}, text.slice(0, cut)), h("span", {}, text.slice(cut)));
   }
 
   say(text, isFault = false) {

@@ -1,13 +1,35 @@
 // What the shown runs have: their names, and their attempts and health events.
 
 import { get, serial } from "./api.js";
-import { shown, stamp } from "./runs.js";
+import { shown, stamp, store } from "./runs.js";
 import { state } from "./state.js";
 
 /** `names` holds {name, type, runs: Set of ids}; `marks` is by run id, in units of `marksX`. */
 export const catalog = { names: [], errors: {}, error: null, loaded: false, marks: new Map(), marksX: null };
 
+export const scalars = () => catalog.names.filter(({ type }) => type === "scalar").map(({ name }) => name);
+
+const shortened = new Map(); // By width: {key, labels}, where `key` tells what was asked.
+const news = new EventTarget();
+
+/** The name in `width` letters. It is whole until the server has answered, which renders anew. */
+export function shortName(name, width) {
+  if (name.length <= width) return name;
+  const run = shown().map(({ run }) => run.id);
+  const key = JSON.stringify([run, catalog.names.length, store.epoch]);
+  const held = shortened.get(width) ?? { labels: new Map() };
+  if (held.key !== key) {
+    shortened.set(width, Object.assign(held, { key }));
+    get("labels", { run, width }).then(({ labels }) => {
+      if (held.key === key) held.labels = new Map(labels);
+      news.dispatchEvent(new Event("labels"));
+    }, () => {}); // The whole name will do, and the page reports a lost server.
+  }
+  return held.labels.get(name) ?? name;
+}
+
 export function watchCatalog(changed) {
+  news.addEventListener("labels", changed);
   const asked = { names: null, ids: null, marks: null, notBefore: 0, timer: 0 };
 
   const names = serial(async () => {

@@ -36,7 +36,7 @@ export class Chart extends PlotCard {
     const abandoned = state.hidden ? entries.flatMap(abandonedAttempts) : [];
     const key = JSON.stringify([
       query, options, theme(), abandoned.map((attempt) => attempt.key),
-      entries.map(({ run, group, color }) => [run.id, run.label, stamp(run), group, color]),
+      entries.map(({ run, group, color }) => [run.id, run.short.brief, run.shortGroup?.brief, stamp(run), group, color]),
     ]);
     if (key !== this.drawnKey) {
       const [lines, hidden] = await Promise.all([

@@ -1,6 +1,6 @@
 // The Charts tab: its controls, over a gallery of scalar series.
 
-import { catalog } from "./catalog.js";
+import { scalars } from "./catalog.js";
 import { Chart } from "./chart.js";
 import { h, check, empty, field, setOptions } from "./dom.js";
 import { Gallery } from "./gallery.js";
@@ -10,7 +10,7 @@ import { zoomButton } from "./zoom-button.js";
 const MOST_AXES = 200;
 
 function axes() {
-  const names = catalog.names.filter(({ type }) => type === "scalar").map(({ name }) => name);
+  const names = scalars();
   const likely = /token|sample|epoch|flop|step/i;
   const ordered = [...names.filter((name) => likely.test(name)), ...names.filter((name) => !likely.test(name))];
   // Of thousands of names, those that are pinned are offered too.

@@ -3,14 +3,14 @@
 import { catalog } from "./catalog.js";
 import { h, check, empty, fill, matcher, swatch } from "./dom.js";
 import { compare, count, date, plural, setting } from "./format.js";
-import { differingKeys, shown, valueOf } from "./runs.js";
-import { status } from "./sidebar.js";
+import { differingKeys, settingOf, shown } from "./runs.js";
+import { flags, status } from "./sidebar.js";
 import { bound, state } from "./state.js";
 
 const MOST_KEYS = 1000;
 const MOST_EVENTS = 20;
 
-const who = ({ run, color }) => h("span.who", { title: run.path }, swatch(color), h("span", {}, run.label));
+const who = ({ run, color }) => h("span.who", { title: run.path }, swatch(color), h("span", { title: run.label }, run.short.brief));
 
 function settings(entries) {
   const runs = entries.map(({ run }) => run);
@@ -23,7 +23,7 @@ function settings(entries) {
   return h(".panel", {}, h("table.config", {},
     h("thead", {}, h("tr", {}, h("th", {}, "Setting"), entries.map((entry) => h("th", { scope: "col" }, who(entry))))),
     h("tbody", {}, keys.slice(0, MOST_KEYS).map((key) => h(differing.has(key) ? "tr.differs" : "tr", {},
-      h("th", { scope: "row" }, key), runs.map((run) => h("td", {}, setting(valueOf(run, key))))))),
+      h("th", { scope: "row" }, key), runs.map((run) => h("td", {}, setting(settingOf(run, key))))))),
     keys.length > MOST_KEYS && h("caption", {}, `The first ${count(MOST_KEYS)} of ${count(keys.length)}. Filter to see the others.`)));
 }
 
@@ -36,7 +36,7 @@ function history(entry) {
   ].filter(Boolean).join(" · ");
   const stacks = (event) => Object.entries(event.stacks).map(([rank, text]) => h("details", {}, h("summary", {}, `Stack of rank ${rank}`), h("pre", {}, text)));
   const item = (term, ...content) => [h("dt", {}, term), h("dd", {}, content)];
-  return h(".panel.history", {}, h("h3", {}, who(entry), status(run)), h("dl", {},
+  return h(".panel.history", {}, h("h3", {}, who(entry), status(run), flags(run)), h("dl", {},
     item("Path", run.path),
     attempts.map((a) => item(`Attempt ${a.number}`, attempt(a))),
     events.length > MOST_EVENTS && item("Health", `The last ${MOST_EVENTS} of ${count(events.length)} events:`),
@@ -60,7 +60,7 @@ export function configTab() {
       // A live run must not undo a selection of text or close an open stack.
       const key = JSON.stringify([state.key, state.differing, entries.map(({ run, color }) => {
         const marks = catalog.marks.get(run.id);
-        return [run.id, color, run.status, run.config, run.damage, marks?.attempts.length, marks?.events.at(-1)?.time];
+        return [run.id, run.short.brief, color, run.status, run.health, run.config, run.damage, marks?.attempts.length, marks?.events.at(-1)?.time];
       })]);
       if (key === drawn) return;
       drawn = key;

@@ -47,7 +47,7 @@ export class Distribution extends PlotCard {
   async load(signal) {
     const one = this.entries.find(({ run }) => run.id === state.of);
     const entries = one ? [one] : this.entries;
-    setOptions(this.choice, [["", "All runs"], ...this.entries.map(({ run }) => [run.id, run.label])], one ? state.of : "");
+    setOptions(this.choice, [["", "All runs"], ...this.entries.map(({ run }) => [run.id, run.short.brief])], one ? state.of : "");
     this.choice.hidden = this.entries.length < 2;
     const zoom = state.x === "step" ? state.zoom : [];
     const key = JSON.stringify([zoom, theme(), entries.map(({ run, color }) => [run.id, stamp(run), color])]);
@@ -99,7 +99,7 @@ export class Distribution extends PlotCard {
       const i = nearest(data.steps, x);
       const text = (column) => short(Number(column[i]));
       return {
-        run, color, label: run.label, x: data.steps[i], y: Number(data.quantiles["0.5"][i]), step: count(data.steps[i]),
+        run, color, label: run.short.brief, x: data.steps[i], y: Number(data.quantiles["0.5"][i]), step: count(data.steps[i]),
         min: text(data.min), low: text(data.quantiles["0.05"]), median: text(data.quantiles["0.5"]),
         high: text(data.quantiles["0.95"]), max: text(data.max), nonfinite: data.nonfinite[i] > 0 && count(data.nonfinite[i]),
       };

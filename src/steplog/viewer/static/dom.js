@@ -28,6 +28,15 @@ export function refill(element, ...children) {
   if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
 
+/** Hides the element while it has no text. */
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+  element.hidden = !text;
+}
+
+/** About how many letters of the page's type fit in so many pixels. */
+export const letters = (pixels) => Math.max(8, Math.floor(pixels / 7));
+
 const ICONS = {
   chevron: "M6 4l4 4-4 4",
   pin: "M6 2h4l-.5 4.5L12 9.5H4l2.5-3zM8 9.5V14",

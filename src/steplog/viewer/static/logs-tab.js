@@ -118,7 +118,7 @@ export function logsTab() {
     element,
     render() {
       const runs = new Set([...shown().map(({ run }) => run), current()].filter(Boolean));
-      setOptions(runChoice, [...runs].map((run) => [run.id, run.label]), current()?.id);
+      setOptions(runChoice, [...runs].map((run) => [run.id, run.short.brief]), current()?.id);
       setOptions(level, LEVELS, state.level);
       load();
     },

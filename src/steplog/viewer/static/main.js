@@ -3,9 +3,9 @@
 
 import { catalog, watchCatalog } from "./catalog.js";
 import { chartsTab } from "./charts-tab.js";
-import { h, empty, fill, iconButton } from "./dom.js";
+import { h, empty, fill, iconButton, setText } from "./dom.js";
 import { plural } from "./format.js";
-import { poll, store } from "./runs.js";
+import { store, watchRuns } from "./runs.js";
 import { sidebar } from "./sidebar.js";
 import { onState, state, update } from "./state.js";
 import { onSystemTheme, switchTheme } from "./theme.js";
@@ -29,7 +29,8 @@ const buttons = Object.entries(TABS).map(([name, [label]]) => h("button", { "dat
 const [roots, live, banner, welcome] = [h("span.roots"), h("span.status"), h(".banner", { role: "alert" }), h(".welcome")];
 const help = h("dialog", { "aria-label": "Keys", onclick: () => help.close() },
   h("h2", {}, "Keys"), h("dl", {}, KEYS.map(([key, text]) => [h("dt", {}, h("kbd", {}, key)), h("dd", {}, text)])));
-const runs = sidebar();
+const select = watchRuns(changed);
+const runs = sidebar(select);
 const main = h("main", {}, banner, welcome);
 const tabs = new Map();
 const refreshCatalog = watchCatalog(render);
@@ -38,11 +39,6 @@ document.querySelector("body > header").append(
   h("nav", { "aria-label": "Views" }, buttons), roots, live,
   iconButton("help", "Keys", () => help.showModal()), iconButton("theme", "Light or dark", switchTheme));
 document.body.append(runs.element, main, help);
-
-function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
-  element.hidden = !text;
-}
 
 function renderHeader(name) {
   for (const button of buttons) button.setAttribute("aria-current", button.dataset.tab === name ? "page" : "false");
@@ -99,8 +95,8 @@ addEventListener("keydown", (event) => {
 
 onState((keys) => {
   if (keys.includes("tab")) hideTooltip();
+  select();
   changed();
 });
 onSystemTheme(render);
-poll(changed);
 render();

@@ -46,7 +46,7 @@ export function picture(traces, hidden, { amount, bands, log, zoom }) {
     if (!group) calm.push({ xs: line.x, ys: edges.low.map(usable) }, { xs: line.x, ys: edges.high.map(usable) });
   }
 
-  const means = [...groups].reverse().map(([label, members]) => ({ label, members, color: members[0].color, ...combine(members) }));
+  const means = [...groups.values()].reverse().map((members) => ({ members, color: members[0].color, ...combine(members) }));
   for (const { x, mean, deviation, color } of means) {
     const edges = [-1, 1].map((sign) => mean.map((v, i) => v + sign * deviation[i]));
     area(x, ...edges, color, 0.2);

@@ -22,7 +22,7 @@ function runRow({ run, color, line }, i) {
   const single = line.n[i] === 1;
   const spread = line.low[i] < line.high[i];
   return {
-    run, color, label: run.label, x: line.x[i], y: line.value[i], at: line.step[i], time: line.time[i],
+    run, color, label: run.short.brief, x: line.x[i], y: line.value[i], at: line.step[i], time: line.time[i],
     steps: single ? count(line.step[i]) : `${count(line.step[i])}–${count(line.last_step[i])}`,
     [single ? "value" : "mean"]: single ? exact(line.value[i]) : short(line.value[i], 6),
     low: spread && short(line.low[i], 6), high: spread && short(line.high[i], 6),
@@ -30,10 +30,10 @@ function runRow({ run, color, line }, i) {
   };
 }
 
-function groupRow({ label, color, members, x, mean, deviation, n }, i) {
+function groupRow({ color, members, x, mean, deviation, n }, i) {
   const { run, line } = members[0];
   return {
-    run, color, label, x: x[i], y: mean[i], at: line.step[nearest(line.x, x[i])],
+    run, color, label: run.shortGroup.brief, x: x[i], y: mean[i], at: line.step[nearest(line.x, x[i])],
     mean: short(mean[i], 6), deviation: n[i] > 1 && `± ${short(deviation[i], 3)}`, n: String(n[i]),
   };
 }
@@ -81,7 +81,7 @@ export function readout({ traces, means, peaks, marks, plot }, target, pixelY) {
     content: [
       h(".title", {}, h("b", {}, title), chosen.time && h("span.muted", {}, date(chosen.time))),
       table(oneStep ? columns : [...columns, ["steps", "step"]], present),
-      notes.map((note) => h("p.flag", {}, swatch(note.color), h("span", {}, `${note.run.label}: ${note.text}`))),
+      notes.map((note) => h("p.flag", {}, swatch(note.color), h("span", {}, `${note.run.short.brief}: ${note.text}`))),
     ],
   };
 }

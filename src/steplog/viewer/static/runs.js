@@ -1,8 +1,6 @@
-// The runs that the server knows, which of them are shown, and in what colours.
+// The runs that the server knows, what it says of them, which are shown, and in what colours.
 
-import { get } from "./api.js";
-import { matcher } from "./dom.js";
-import { compare, setting } from "./format.js";
+import { get, serial } from "./api.js";
 import { state, update } from "./state.js";
 import { COLORS, color } from "./theme.js";
 
@@ -10,38 +8,68 @@ const NEWEST = 8;
 export const MOST_SHOWN = 100;
 const POLL_MS = 700;
 
-/** `epoch` grows when the server comes back, so that whatever failed meanwhile is asked again. */
-export const store = { byId: new Map(), all: [], differing: [], roots: [], problems: [], loaded: false, error: null, epoch: 0 };
+/** The letters of a label that fit each place. A run's `short` has a label under each key. */
+export const room = { list: 28, brief: 28, table: 40 };
 
-export async function poll(changed, since = null) {
-  const before = JSON.stringify([store.error, store.problems]);
-  let news = false;
-  try {
-    const answer = await get("runs", { since });
-    news = answer.whole || answer.runs.length > 0 || answer.removed.length > 0;
-    if (store.error) store.epoch += 1;
-    if (answer.whole) store.byId.clear();
-    for (const id of answer.removed) store.byId.delete(id);
-    for (const run of answer.runs) store.byId.set(run.id, run);
-    Object.assign(store, { roots: answer.roots, problems: answer.problems, loaded: true, error: null });
-    if (news) index();
-    since = answer.cursor;
-  } catch (error) {
-    [store.error, since] = [error.message, null];
+/**
+ * `matching` are the runs that pass the filter, and `doubts` what the server says of its terms.
+ * `epoch` grows when the server comes back, so that whatever failed meanwhile is asked again.
+ */
+export const store = { byId: new Map(), all: [], matching: [], doubts: [], differing: [], roots: [], problems: [], loaded: false, error: null, epoch: 0 };
+
+/** Starts to poll. Gives a function to call when the filter, the grouping or `room` may have changed. */
+export function watchRuns(changed) {
+  const rows = new Map();
+  const question = () => ({ find: state.find, group: state.group, width: Object.values(room) });
+  let [roster, selection, answered] = [null, null, null];
+
+  const select = serial(async () => {
+    const key = JSON.stringify([question(), roster]);
+    if (key === answered || !store.loaded) return;
+    try {
+      [selection, answered] = [await get("selection", question()), key];
+    } catch (error) {
+      // The next poll asks again.
+      [selection, answered] = [{ ...selection, problems: [error.message] }, null];
+    }
+    index(rows, selection);
+    changed();
+  });
+
+  async function poll(since) {
+    const before = JSON.stringify([store.error, store.problems]);
+    const asked = question();
+    let [news, cursor] = [false, null];
+    try {
+      // The first answer brings the selection with it.
+      const answer = await get("runs", store.loaded ? { since } : asked);
+      news = answer.whole || answer.runs.length > 0;
+      if (store.error) store.epoch += 1;
+      if (answer.whole) rows.clear();
+      for (const run of answer.runs) rows.set(run.id, run);
+      ({ roster, cursor } = answer);
+      if (answer.selection) [selection, answered] = [answer.selection, JSON.stringify([asked, roster])];
+      Object.assign(store, { roots: answer.roots, problems: answer.problems, loaded: true, error: null });
+      if (news) index(rows, selection);
+      select();
+    } catch (error) {
+      store.error = error.message;
+    }
+    setTimeout(poll, document.hidden ? 5000 : POLL_MS, cursor);
+    if (news || before !== JSON.stringify([store.error, store.problems])) changed();
   }
-  setTimeout(poll, document.hidden ? 5000 : POLL_MS, changed, since);
-  if (news || before !== JSON.stringify([store.error, store.problems])) changed();
+
+  poll();
+  return select;
 }
 
-function index() {
-  store.all = [...store.byId.values()].sort((a, b) => (b.created ?? 0) - (a.created ?? 0) || compare(a.id, b.id));
-  const uses = new Map();
-  for (const run of store.all) uses.set(run.name, (uses.get(run.name) ?? 0) + 1);
-  store.all.forEach((run, i) => {
-    run.label = uses.get(run.name) > 1 ? run.id : run.name;
-    run.age = store.all.length - 1 - i;
-  });
-  store.differing = differingKeys(store.all);
+/** A run is listed once both the table and the selection have it. */
+function index(rows, { runs, groups, problems }) {
+  const byPlace = (labels) => Object.fromEntries(Object.keys(room).map((place, i) => [place, labels[i]]));
+  const all = runs.filter(({ id }) => rows.has(id)).map((run, i, { length }) => ({
+    ...rows.get(run.id), ...run, age: length - 1 - i, short: byPlace(run.short), shortGroup: run.group && byPlace(groups[run.group]),
+  }));
+  Object.assign(store, { all, byId: new Map(all.map((run) => [run.id, run])), matching: all.filter((run) => run.passed), doubts: problems, differing: differingKeys(all) });
 }
 
 export function differingKeys(runs) {
@@ -53,44 +81,17 @@ export function differingKeys(runs) {
   });
 }
 
-export const valueOf = (run, key) => (Object.hasOwn(run.config, key) ? run.config[key] : undefined);
-
-const RELATIONS = { "=": (c) => c === 0, "!=": (c) => c !== 0, "<": (c) => c < 0, "<=": (c) => c <= 0, ">": (c) => c > 0, ">=": (c) => c >= 0 };
-
-/** The runs that pass every term of the filter: `lr>1e-4`, or a pattern for name or status. */
-export function matching() {
-  const tests = state.find.split(/\s+/).filter(Boolean).map((term) => {
-    const named = matcher(term);
-    const [, key, relation, text] = term.match(/^([^<>=!]+)(!=|<=|>=|<|>|=)(.+)$/) ?? [];
-    return (run) => {
-      // `lr` also stands for `optim.lr`.
-      const value = key && valueOf(run, Object.hasOwn(run.config, key) ? key : Object.keys(run.config).find((full) => full.endsWith(`.${key}`)) ?? key);
-      if (value === undefined) return named(run.label) || named(run.id) || run.status === term;
-      return RELATIONS[relation](compare(value, typeof value === "number" && !Number.isNaN(+text) ? +text : text));
-    };
-  });
-  return store.all.filter((run) => tests.every((test) => test(run)));
-}
-
-function groupOf(run) {
-  if (state.group.startsWith("key:")) {
-    const key = state.group.slice(4);
-    return `${key}=${setting(valueOf(run, key)) || "unset"}`;
-  }
-  if (state.group !== "seeds" || !Object.keys(run.config).length) return null;
-  const keys = store.differing.filter((key) => !/seed/i.test(key) && valueOf(run, key) !== undefined);
-  return keys.map((key) => `${key}=${setting(run.config[key])}`).join(", ") || "all seeds";
-}
+export const settingOf = (run, key) => (Object.hasOwn(run.config, key) ? run.config[key] : undefined);
 
 /** The runs on the charts, each as {run, group, color}. Runs of one group share a colour. */
 export function shown() {
   const runs = state.picked
     ? [...new Set(state.run)].flatMap((id) => store.byId.get(id) ?? []).slice(0, MOST_SHOWN)
-    : matching().filter((run) => run.status !== "unreadable").slice(0, state.group ? 4 * NEWEST : NEWEST);
+    : store.matching.filter((run) => run.status !== "unreadable").slice(0, state.group ? 4 * NEWEST : NEWEST);
   // A run keeps the colour of its age when others come and go, unless an older one has it.
   const [slots, taken, entries] = [new Map(), new Set(), []];
   for (const run of runs.sort((a, b) => a.age - b.age)) {
-    const group = groupOf(run);
+    const { group } = run;
     const key = group ?? run;
     if (!slots.has(key)) {
       let slot = group ? slots.size % COLORS : run.age % COLORS;

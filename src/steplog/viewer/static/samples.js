@@ -52,7 +52,7 @@ export class Samples extends Card {
 
     const samples = traces.flatMap(({ run, color, items }) => {
       const item = items.findLast((other) => other.step <= step);
-      return item ? { label: run.label, color, item } : [];
+      return item ? { label: run.label, brief: run.short.brief, color, item } : [];
     });
     const key = JSON.stringify([step, samples]);
     if (key !== this.drawnKey) fill(this.figures, samples.map((sample) => figure(sample, step)));
@@ -60,12 +60,12 @@ export class Samples extends Card {
   }
 }
 
-function figure({ label, color, item }, step) {
+function figure({ label, brief, color, item }, step) {
   const broken = (event) => event.target.replaceWith(h("p.muted", {}, "This image cannot be read."));
   const content = item.type === "image"
     ? h("a", { href: item.url, target: "_blank" }, h(item.width < 128 ? "img.coarse" : "img", { src: item.url, alt: item.caption ?? `Step ${item.step} of ${label}`, onerror: broken }))
     : h("pre", {}, item.text);
   return h(`figure.${item.type}`, {},
-    h("figcaption.who", { title: label }, swatch(color), h("span", {}, label), item.step !== step && h("small", {}, `step ${count(item.step)}`)),
+    h("figcaption.who", { title: label }, swatch(color), h("span", {}, brief), item.step !== step && h("small", {}, `step ${count(item.step)}`)),
     content, item.caption && h("small", {}, item.caption));
 }

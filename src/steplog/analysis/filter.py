@@ -1,0 +1,176 @@
+"""Which runs pass a filter, and which series a pattern names. docs/viewer.md has the grammar."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from steplog.analysis.labels import natural
+
+_TERM = re.compile(
+    r"""(?P<key>[^\s<>=!]+) \s* (?P<relation>[=!<>]=|[=<>]) \s*
+        (?P<value>"[^"]*" | '[^']*' | \[[^]]*] | [^\s<>=]\S*) (?!\S)
+      | \S+""",
+    re.VERBOSE,
+)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_CONSTANTS = {"none": None, "null": None, "true": True, "false": False}
+_STATUSES = "running", "finished", "failed", "interrupted", "lost", "unreadable", "damaged"
+_OWN_KEYS = "run.name", "run.status", "run.tag"
+_HOW = "Write terms such as lr>1e-4, with spaces between them. All must hold."
+# As in `(\w+_)+x`, on which `re` can take hours, during which no other thread runs.
+_REPEATED_REPEAT = re.compile(r"[*+}]\??\)+[*+{]|\([^()]*[*+}][^()]*\)[*+{]")
+
+
+class Candidate(NamedTuple):
+    """A run as a filter sees it."""
+
+    name: str
+    folder: str  # As it is shown, so without what all runs' paths begin with.
+    status: str
+    config: Mapping[str, Any]  # Under dotted keys.
+    damaged: bool = False
+    tags: Sequence[str] = ()
+
+    @property
+    def statuses(self) -> list[str]:
+        return [self.status, "damaged"] if self.damaged else [self.status]
+
+
+class Matches(NamedTuple):
+    passed: list[bool]  # For each run.
+    problems: list[str]  # A sentence for each term that is not understood. No run passes that.
+
+
+def matching(text: str, runs: Sequence[Candidate]) -> Matches:
+    passed, problems = [True] * len(runs), []
+    for term in _TERM.finditer(text):
+        try:
+            verdicts = _comparing(*term.groups(), runs) if term["key"] else _naming(term[0], runs)
+        except ValueError as error:
+            verdicts = [False] * len(runs)
+            problems.append(f"{term[0]}: {error}")
+        passed = list(map(operator.and_, passed, verdicts))
+    return Matches(passed, problems)
+
+
+def choose(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """The names that the patterns match, in the patterns' order. All, if there is no pattern."""
+    chosen: list[str] = []
+    for pattern in patterns:
+        found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not found:
+            raise ValueError(f"No series matches {pattern!r}. {hint(pattern, names)}")
+        chosen += found
+    return list(dict.fromkeys(chosen if patterns else names))
+
+
+def hint(wanted: str, names: Sequence[str]) -> str:
+    near = [name for name in names if wanted.lower() in name.lower()][:4]
+    if near := near or difflib.get_close_matches(wanted, names, n=4):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    some = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    return f"There are: {some}." if names else "There are none yet."
+
+
+def _naming(term: str, runs: Sequence[Candidate]) -> list[bool]:
+    """A status, or a pattern for the name. What is no valid pattern may still be part of one."""
+    if _REPEATED_REPEAT.search(term):
+        raise ValueError("A repeat inside a repeat can take hours to match. Leave out one of them.")
+    try:
+        pattern, doubt = re.compile(term, re.IGNORECASE), ""
+    except (re.error, OverflowError) as error:
+        pattern = re.compile(re.escape(term), re.IGNORECASE)
+        doubt = f"This is not a regular expression: {error}."
+    if re.search("[<>=]", term) or term.lower() in ("and", "or", "not", "&&"):
+        doubt = _HOW
+    verdicts = [
+        term in run.statuses or bool(pattern.search(run.name) or pattern.search(run.folder))
+        for run in runs
+    ]
+    if doubt and not any(verdicts):
+        raise ValueError(doubt)
+    return verdicts
+
+
+def _comparing(key: str, relation: str, text: str, runs: Sequence[Candidate]) -> list[bool]:
+    held = [_values(run, key) for run in runs]
+    named = [False] * len(runs)
+    with suppress(ValueError):  # Sweeps often name a folder `lr=0.1`, and pass no config.
+        named = _naming(key + relation + text, runs) if None in held else named
+    if runs and all(values is None for values in held) and not any(named):
+        keys = [*{name: None for run in runs for name in run.config}, *_OWN_KEYS]
+        raise ValueError(f"No run has the key {key!r}. {hint(key.removeprefix('config.'), keys)}")
+
+    wanted = _literal(text)
+    seen = [value for values in held for value in values or ()]
+    if wanted == text and re.search("[<>=]", text) and text not in seen and not any(named):
+        raise ValueError(_HOW)  # As for `lr>1,wd=0`.
+    if relation in _ORDERS and not isinstance(wanted, str) and _number(wanted) is None:
+        raise ValueError(f"Only numbers and text have an order. Try {key}={text}.")
+    if isinstance(wanted, str) and seen and not any(isinstance(v, str | dict) for v in seen):
+        raise ValueError(f"{key} holds values such as {seen[0]!r}, and {wanted!r} is text.")
+    if key in ("status", "run.status") and wanted not in (*_STATUSES, *seen):
+        raise ValueError(f"There is no such status. {hint(text, _STATUSES)}")
+
+    test = _test(relation, wanted, text)
+    return [
+        by_name if values is None else any(map(test, values)) != (relation == "!=")
+        for values, by_name in zip(held, named, strict=True)
+    ]
+
+
+def _values(run: Candidate, key: str) -> Collection[Any] | None:
+    """What the key stands for in this run. `lr` also stands for `optim.lr`."""
+    own = dict(zip(_OWN_KEYS, ([run.name], run.statuses, run.tags), strict=True))
+    if key in own:
+        return own[key]
+    for name in dict.fromkeys((key.removeprefix("config."), key)):
+        if name in run.config:
+            return [run.config[name]]
+        ending = f".{name}"
+        if full := next((full for full in run.config if full.endswith(ending)), None):
+            return [run.config[full]]
+    return own.get(f"run.{key}")
+
+
+def _literal(text: str) -> Any:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        return text[1:-1]
+    if text.startswith(("[", "{")):
+        with suppress(ValueError):
+            return json.loads(text)
+    number = _number(text)
+    return _CONSTANTS.get(text.lower(), text) if number is None else number
+
+
+def _number(value: Any) -> float | None:
+    """Text counts, as YAML leaves `1e-3` text. Whole numbers stay exact."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(value)
+    return value if type(value) in (int, float) else None
+
+
+def _test(relation: str, wanted: Any, text: str) -> Callable[[Any], bool]:
+    """Values of different kinds are not equal, and have no order."""
+    order = _ORDERS.get(relation)
+
+    def test(value: Any) -> bool:
+        if type(wanted) in (int, float):
+            if (number := _number(value)) is None:
+                return False
+            both_nan = number != number and wanted != wanted
+            return bool(order(number, wanted) if order else number == wanted or both_nan)
+        if order:
+            return isinstance(value, str) and order(natural(value), natural(wanted))
+        return bool(value == text or (type(value) is type(wanted) and value == wanted))
+
+    return test

@@ -1,0 +1,124 @@
+"""The filter's grammar."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from steplog.analysis.filter import Candidate, matching
+
+A = {"optim.lr": 0.001, "amp": True, "clip": None, "model": "gpt2", "betas": [0.9, 0.99]}
+B = {"optim.lr": 0.01, "amp": False, "clip": 5, "model": "gpt10", "id": 2**63 - 1, "top": math.inf}
+C = {"optim.lr": "1e-4", "amp": 1, "clip": "auto", "model": "my net", "id": 2**63 - 2}
+RUNS = {
+    "a": Candidate("adamw", "sweep/0", "finished", A, tags=["best", "long"]),
+    "b": Candidate("adamw-v2", "sweep/1", "failed", B),
+    "c": Candidate("SGD (old", "old/2", "running", C, damaged=True),
+    "d": Candidate("wd=0.1", "wd=0.1", "finished", {}),
+}
+
+
+def kept(text, runs=RUNS):
+    passed, problems = matching(text, list(runs.values()))
+    assert problems == []
+    return "".join(key for key, passes in zip(runs, passed, strict=True) if passes)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    {
+        " ": "abcd",
+        "ADAM.*v2": "b",
+        "^old/": "c",
+        "^(?!.*v2)adam": "a",
+        "^((?!adam|sweep).)*$": "cd",
+        "(old": "c",
+        "nothing": "",
+        "failed": "b",
+        "damaged": "c",
+        "status=failed": "b",
+        "status=damaged": "c",
+        "run.status != finished": "bc",
+        "name=adamw": "a",
+        'run.name="SGD (old"': "c",
+        "run.tag=best": "a",
+        "run.tag!=best": "bcd",
+        "lr > 1e-3": "b",
+        "lr>=1e-3 optim.lr <0.01": "a",
+        "lr==0.001": "a",
+        "config.lr<1e-3": "c",
+        "lr=0.0001": "c",
+        "lr!=0.001": "bc",
+        "amp=True": "a",
+        "amp=false": "b",
+        "amp=1": "c",
+        "amp>0": "c",
+        "clip=None": "a",
+        "clip=null": "a",
+        "clip!=None": "bc",
+        "clip>2": "b",
+        "clip<2": "",
+        "clip=auto": "c",
+        "model='my net'": "c",
+        "model>gpt2 model<h": "b",
+        "betas=[0.9, 0.99]": "a",
+        f"id={2**63 - 1}": "b",
+        "top=inf": "b",
+        "wd=0.1": "d",
+        "adamw lr < 1 finished": "a",
+    }.items(),
+)
+def test_a_run_passes_if_all_terms_hold(text, expected):
+    assert kept(text) == expected
+
+
+def test_a_bare_key_is_the_configs_if_it_has_one():
+    config = {"optimizer.name": "adamw", "status": "draft", "run.name": "inner"}
+    runs = {
+        "a": Candidate("first", "0", "failed", config),
+        "b": Candidate("adamw", "1", "lost", {}),
+    }
+    expected = {
+        "name=adamw": "ab",
+        "name=first": "",
+        "config.name=adamw": "a",
+        "run.name=adamw": "b",
+        "run.name=inner": "",
+        "config.run.name=inner": "a",
+        "status=draft": "a",
+        "status=failed": "",
+        "run.status=failed": "a",
+    }
+    assert {text: kept(text, runs) for text in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("term", "says"),
+    {
+        "modle=gpt2": "No run has the key 'modle'. Did you mean 'model'",
+        "run.stauts=failed": "Did you mean 'run.status'",
+        "config.status=failed": "No run has the key 'config.status'",
+        "status=faild": "There is no such status. Did you mean 'failed'",
+        "lr>": "Write terms such as",
+        "lr=>1": "Write terms such as",
+        "or": "All must hold",
+        "clip>None": "Try clip=None",
+        "id>big": "'big' is text",
+        "lr>1e-4,amp=True": "with spaces between them",
+        "0<lr<1": "No run has the key '0'",
+        "[adam": "not a regular expression",
+        r"(\w+_?)+x": "A repeat inside a repeat",
+    }.items(),
+)
+def test_a_term_that_is_not_understood_says_why_and_keeps_no_run(term, says):
+    passed, (problem,) = matching(f"sweep {term}", list(RUNS.values()))
+    assert problem.startswith(f"{term}: ")
+    assert says in problem
+    assert not any(passed)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # `re` warns of such sets as `[[`.
+@given(st.lists(st.sampled_from([*"<>=!\"'[]{}(\\*, 1", "lr", "betas", "nan", "run.tag", "None"])))
+def test_no_text_makes_the_filter_raise(parts):
+    assert len(matching("".join(parts), list(RUNS.values())).passed) == len(RUNS)

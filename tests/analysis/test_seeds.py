@@ -1,0 +1,39 @@
+"""Which runs are seeds of one config."""
+
+import math
+
+import pytest
+
+from steplog.analysis.seeds import key_groups, seed_groups
+
+NAMING = (
+    "seed data_seed trainer.randomSeed output_dir outdir out paths.output_dir logging_dir log-dir "
+    "saveDir checkpoint_dir default_root_dir hydra.run.dir name run_name exp_name wandb.name "
+    "run_id slurm_job_id date timestamp start_time created_at"
+)
+SETTINGS = (
+    "lr data_dir model_name_or_path model.name optimizer.name dataset_name ckpt_path dropout "
+    "output_dim log_every update cutoff_date max_time layout_file model_id"
+)
+
+
+@pytest.mark.parametrize("key", NAMING.split())
+def test_a_key_that_only_names_a_run_splits_no_group(key):
+    configs = [{"wd": i // 2, key: f"x{i}"} for i in range(4)]
+    assert seed_groups(configs) == ["wd=0", "wd=0", "wd=1", "wd=1"]
+
+
+@pytest.mark.parametrize("key", SETTINGS.split())
+def test_a_setting_splits_a_group(key):
+    assert seed_groups([{key: "a", "seed": 0}, {key: "b", "seed": 1}]) == [f"{key}=a", f"{key}=b"]
+
+
+def test_a_run_without_a_config_is_in_no_group():
+    configs = [{"seed": 0, "top": math.nan}, {}, {"seed": 1, "top": float("nan")}]
+    assert seed_groups(configs) == ["all seeds", None, "all seeds"]
+
+
+def test_values_share_a_group_only_if_they_are_equal():
+    values = [1, "1", True, "true", None, "", "unset", [1], "[1]", 0.001, "0.001"]
+    assert len(set(key_groups([{}, *({"k": value} for value in values)], "k"))) == len(values) + 1
+    assert key_groups([{"k": 1}, {"k": 1.0}, {}], "k") == ["k=1", "k=1", "k=unset"]
