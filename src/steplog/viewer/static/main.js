@@ -1,23 +1,23 @@
 // Puts the page together. Any change, of the state or on the server, renders the tab in sight;
 // each part then works out for itself whether it has anything to do.
 
-import { catalog, watchCatalog } from "./catalog.js";
-import { chartsTab } from "./charts-tab.js";
-import { h, empty, fill, iconButton, setText } from "./dom.js";
-import { plural } from "./format.js";
-import { store, watchRuns } from "./runs.js";
-import { sidebar } from "./sidebar.js";
-import { onState, state, update } from "./state.js";
-import { onSystemTheme, switchTheme } from "./theme.js";
-import { hideTooltip } from "./tooltip.js";
+import { catalog, watchCatalog } from "./data/catalog.js";
+import { chartsTab } from "./tabs/charts-tab.js";
+import { h, empty, fill, iconButton, setText } from "./widgets/dom.js";
+import { plural } from "./widgets/format.js";
+import { store, watchRuns } from "./data/runs.js";
+import { sidebar } from "./widgets/sidebar.js";
+import { onState, state, update } from "./data/state.js";
+import { onSystemTheme, switchTheme } from "./widgets/theme.js";
+import { hideTooltip } from "./widgets/tooltip.js";
 
 // Only the first tab's code is loaded before the first chart.
 const TABS = {
   charts: ["Charts", async () => chartsTab()],
-  runs: ["Runs", async () => (await import("./runs-tab.js")).runsTab()],
-  logs: ["Logs", async () => (await import("./logs-tab.js")).logsTab()],
-  media: ["Media", async () => (await import("./media-tab.js")).mediaTab()],
-  config: ["Config", async () => (await import("./config-tab.js")).configTab()],
+  runs: ["Runs", async () => (await import("./tabs/runs-tab.js")).runsTab()],
+  logs: ["Logs", async () => (await import("./tabs/logs-tab.js")).logsTab()],
+  media: ["Media", async () => (await import("./tabs/media-tab.js")).mediaTab()],
+  config: ["Config", async () => (await import("./tabs/config-tab.js")).configTab()],
 };
 const KEYS = [
   ["1 – 5", "Go to a tab"], ["/", "Filter or search"], ["t", "Light or dark"], ["Tab", "Move to a chart, and then:"],

@@ -1,6 +1,6 @@
 // Light or dark, and the colours of runs in each.
 
-import { state, update, onState } from "./state.js";
+import { state, update, onState } from "../data/state.js";
 
 const PALETTES = {
   light: ["#2f6fde", "#e8710a", "#12966b", "#d6368b", "#7c52d9", "#0e9fbd", "#b08c00", "#d13b3b", "#659a14", "#96592f"],

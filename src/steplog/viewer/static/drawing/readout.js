@@ -1,9 +1,9 @@
 // What the tooltip says of one place on a chart.
 
 import { nearest } from "./curves.js";
-import { h, swatch } from "./dom.js";
-import { count, date, duration, exact, short } from "./format.js";
-import { state } from "./state.js";
+import { h, swatch } from "../widgets/dom.js";
+import { count, date, duration, exact, short } from "../widgets/format.js";
+import { state } from "../data/state.js";
 
 const MOST_ROWS = 12;
 const MOST_MARKS = 4;

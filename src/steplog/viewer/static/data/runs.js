@@ -2,7 +2,7 @@
 
 import { get, serial } from "./api.js";
 import { state, update } from "./state.js";
-import { COLORS, color } from "./theme.js";
+import { COLORS, color } from "../widgets/theme.js";
 
 const NEWEST = 8;
 export const MOST_SHOWN = 100;

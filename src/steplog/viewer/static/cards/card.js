@@ -1,9 +1,9 @@
 // One name's tile. It loads only while in sight, and gives up its data when far out of sight.
 
-import { serial } from "./api.js";
-import { shortName } from "./catalog.js";
-import { h, fill, iconButton, letters } from "./dom.js";
-import { state, toggle } from "./state.js";
+import { serial } from "../data/api.js";
+import { shortName } from "../data/catalog.js";
+import { h, fill, iconButton, letters } from "../widgets/dom.js";
+import { state, toggle } from "../data/state.js";
 
 const TITLE_MARGINS = 24; // In pixels.
 

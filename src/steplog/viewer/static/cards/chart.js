@@ -1,15 +1,15 @@
 // The chart of one scalar series.
 
-import { catalog } from "./catalog.js";
-import { h, fill } from "./dom.js";
-import { Lines } from "./lines.js";
-import { badges, marksOf, tips } from "./marks.js";
-import { picture } from "./picture.js";
+import { catalog } from "../data/catalog.js";
+import { h, fill } from "../widgets/dom.js";
+import { Lines } from "../data/lines.js";
+import { badges, marksOf, tips } from "../drawing/marks.js";
+import { picture } from "../drawing/picture.js";
 import { PlotCard } from "./plot-card.js";
-import { readout } from "./readout.js";
-import { stamp } from "./runs.js";
-import { state, toggle } from "./state.js";
-import { theme } from "./theme.js";
+import { readout } from "../drawing/readout.js";
+import { stamp } from "../data/runs.js";
+import { state, toggle } from "../data/state.js";
+import { theme } from "../widgets/theme.js";
 
 export class Chart extends PlotCard {
   constructor(name) {

@@ -1,10 +1,10 @@
 // The Logs tab: a window of one run's lines, which can move either way or follow the end.
 
-import { get, serial } from "./api.js";
-import { h, check, empty, field, fill, setOptions } from "./dom.js";
-import { clock, count, date } from "./format.js";
-import { shown, stamp, store } from "./runs.js";
-import { bound, state, update } from "./state.js";
+import { get, serial } from "../data/api.js";
+import { h, check, empty, field, fill, setOptions } from "../widgets/dom.js";
+import { clock, count, date } from "../widgets/format.js";
+import { shown, stamp, store } from "../data/runs.js";
+import { bound, state, update } from "../data/state.js";
 
 const MOST_LINES = 2000;
 const LEVELS = [["", "All"], ["INFO", "Info and up"], ["WARNING", "Warning and up"], ["ERROR", "Error and up"]];

@@ -1,11 +1,11 @@
 // The Charts tab: its controls, over a gallery of scalar series.
 
-import { scalars } from "./catalog.js";
-import { Chart } from "./chart.js";
-import { h, check, empty, field, setOptions } from "./dom.js";
-import { Gallery } from "./gallery.js";
-import { bound, state, update } from "./state.js";
-import { zoomButton } from "./zoom-button.js";
+import { scalars } from "../data/catalog.js";
+import { Chart } from "../cards/chart.js";
+import { h, check, empty, field, setOptions } from "../widgets/dom.js";
+import { Gallery } from "../cards/gallery.js";
+import { bound, state, update } from "../data/state.js";
+import { zoomButton } from "../cards/zoom-button.js";
 
 const MOST_AXES = 200;
 

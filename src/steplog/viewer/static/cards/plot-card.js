@@ -1,11 +1,11 @@
 // A card with a plot: its life, and the pointer and keys that read and zoom it.
 
 import { Card } from "./card.js";
-import { h } from "./dom.js";
-import { Plot } from "./plot.js";
-import { state, update } from "./state.js";
-import { theme } from "./theme.js";
-import { showTooltip, hideTooltip } from "./tooltip.js";
+import { h } from "../widgets/dom.js";
+import { Plot } from "../drawing/plot.js";
+import { state, update } from "../data/state.js";
+import { theme } from "../widgets/theme.js";
+import { showTooltip, hideTooltip } from "../widgets/tooltip.js";
 
 const drawn = new Set();
 const report = () => (document.body.dataset.ready = drawn.size);

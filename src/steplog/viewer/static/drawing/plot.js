@@ -1,8 +1,8 @@
 // The only module that knows BokehJS. It draws numbers and nothing else: Bokeh reads labels as
 // TeX and tooltips as HTML, so every name is shown by the page's own elements instead.
 
-import { tickLabels, duration } from "./format.js";
-import { token } from "./theme.js";
+import { tickLabels, duration } from "../widgets/format.js";
+import { token } from "../widgets/theme.js";
 
 const library = new Promise((resolve, reject) => {
   const script = document.getElementById("bokeh");

@@ -1,10 +1,10 @@
 // What a chart flags beside its values: non-finite points, restarts, provisional rows, health,
 // and spikes that leave the frame.
 
-import { catalog } from "./catalog.js";
-import { h } from "./dom.js";
-import { count, exact, short } from "./format.js";
-import { state } from "./state.js";
+import { catalog } from "../data/catalog.js";
+import { h } from "../widgets/dom.js";
+import { count, exact, short } from "../widgets/format.js";
+import { state } from "../data/state.js";
 
 const SIGNS = { nonfinite: "×", restart: "↻", health: "!" };
 const LABEL_PIXELS = 40;

@@ -3,8 +3,8 @@
 import { h, debounce, letters, field, refill, setOptions, setText } from "./dom.js";
 import { ago, count, plural } from "./format.js";
 import { Rows } from "./rows.js";
-import { MOST_SHOWN, flip, pick, room, shown, store } from "./runs.js";
-import { bound, state, update } from "./state.js";
+import { MOST_SHOWN, flip, pick, room, shown, store } from "../data/runs.js";
+import { bound, state, update } from "../data/state.js";
 
 const ROW_MARGINS = 56; // In pixels, beside a run's name.
 

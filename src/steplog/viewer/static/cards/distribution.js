@@ -1,15 +1,15 @@
 // Histograms over time: a heat map for one run, or the quantiles of all shown runs.
 
-import { get } from "./api.js";
-import { band, extent, nearest, padded } from "./curves.js";
-import { h, fill, setOptions } from "./dom.js";
-import { count, short } from "./format.js";
-import { badges } from "./marks.js";
+import { get } from "../data/api.js";
+import { band, extent, nearest, padded } from "../drawing/curves.js";
+import { h, fill, setOptions } from "../widgets/dom.js";
+import { count, short } from "../widgets/format.js";
+import { badges } from "../drawing/marks.js";
 import { PlotCard, zoomTo } from "./plot-card.js";
-import { table } from "./readout.js";
-import { stamp } from "./runs.js";
-import { state, update } from "./state.js";
-import { theme } from "./theme.js";
+import { table } from "../drawing/readout.js";
+import { stamp } from "../data/runs.js";
+import { state, update } from "../data/state.js";
+import { theme } from "../widgets/theme.js";
 
 function cells({ steps, edges, counts }, fill_color) {
   const middle = (i, j) => (steps[j] === undefined ? steps[i] + (j - i) * 0.5 : (steps[i] + steps[j]) / 2);

@@ -1,11 +1,11 @@
 // Images or texts of one name: the shown runs side by side, with a slider over steps.
 
-import { get } from "./api.js";
+import { get } from "../data/api.js";
 import { Card } from "./card.js";
-import { h, fill, swatch } from "./dom.js";
-import { count } from "./format.js";
-import { stamp } from "./runs.js";
-import { state, update } from "./state.js";
+import { h, fill, swatch } from "../widgets/dom.js";
+import { count } from "../widgets/format.js";
+import { stamp } from "../data/runs.js";
+import { state, update } from "../data/state.js";
 
 export class Samples extends Card {
   constructor(name) {

@@ -1,11 +1,11 @@
 // The Media tab: distributions, images and texts.
 
-import { Distribution } from "./distribution.js";
-import { h, empty } from "./dom.js";
-import { Gallery } from "./gallery.js";
-import { Samples } from "./samples.js";
-import { bound } from "./state.js";
-import { zoomButton } from "./zoom-button.js";
+import { Distribution } from "../cards/distribution.js";
+import { h, empty } from "../widgets/dom.js";
+import { Gallery } from "../cards/gallery.js";
+import { Samples } from "../cards/samples.js";
+import { bound } from "../data/state.js";
+import { zoomButton } from "../cards/zoom-button.js";
 
 export function mediaTab() {
   const gallery = new Gallery({

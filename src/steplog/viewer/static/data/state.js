@@ -1,7 +1,7 @@
 // Everything that the user chose, kept in the URL's fragment: a link or a reload gives the same
 // view. A value at its default is left out, and one that cannot be read falls back to it.
 
-import { h, debounce } from "./dom.js";
+import { h, debounce } from "../widgets/dom.js";
 
 const DEFAULTS = {
   tab: "charts",

@@ -1,13 +1,13 @@
 // The Runs tab: every run's status, results, and the settings in which the runs differ.
 
-import { get, serial } from "./api.js";
-import { scalars, shortName } from "./catalog.js";
-import { h, field, matcher, refill, setOptions } from "./dom.js";
-import { ago, compare, count, date, exact, plural, setting, short } from "./format.js";
-import { Rows } from "./rows.js";
-import { differingKeys, settingOf, shown, stamp, store } from "./runs.js";
-import { doubts, flags, status, tick } from "./sidebar.js";
-import { bound, state, update } from "./state.js";
+import { get, serial } from "../data/api.js";
+import { scalars, shortName } from "../data/catalog.js";
+import { h, field, matcher, refill, setOptions } from "../widgets/dom.js";
+import { ago, compare, count, date, exact, plural, setting, short } from "../widgets/format.js";
+import { Rows } from "../widgets/rows.js";
+import { differingKeys, settingOf, shown, stamp, store } from "../data/runs.js";
+import { doubts, flags, status, tick } from "../widgets/sidebar.js";
+import { bound, state, update } from "../data/state.js";
 
 const MOST_METRICS = 12;
 const MOST_SETTINGS = 40;

@@ -1,11 +1,11 @@
 // The Config tab: the shown runs' settings side by side, and what happened to each run.
 
-import { catalog } from "./catalog.js";
-import { h, check, empty, fill, matcher, swatch } from "./dom.js";
-import { compare, count, date, plural, setting } from "./format.js";
-import { differingKeys, settingOf, shown } from "./runs.js";
-import { flags, status } from "./sidebar.js";
-import { bound, state } from "./state.js";
+import { catalog } from "../data/catalog.js";
+import { h, check, empty, fill, matcher, swatch } from "../widgets/dom.js";
+import { compare, count, date, plural, setting } from "../widgets/format.js";
+import { differingKeys, settingOf, shown } from "../data/runs.js";
+import { flags, status } from "../widgets/sidebar.js";
+import { bound, state } from "../data/state.js";
 
 const MOST_KEYS = 1000;
 const MOST_EVENTS = 20;

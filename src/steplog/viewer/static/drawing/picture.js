@@ -5,7 +5,7 @@
 // run to the edge of the frame, where `marks.js` gives them an arrow and their value.
 
 import { band, combine, extent, fitted, padded, smooth, spikes } from "./curves.js";
-import { token } from "./theme.js";
+import { token } from "../widgets/theme.js";
 
 const FEW_POINTS = 60;
 

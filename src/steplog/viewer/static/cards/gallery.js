@@ -1,11 +1,11 @@
 // Cards in sections by name prefix. Cards and sections are made a page at a time, so the number
 // of names costs only the filter's pass over them.
 
-import { catalog } from "./catalog.js";
-import { h, empty, fill, icon, matcher } from "./dom.js";
-import { count } from "./format.js";
-import { shown } from "./runs.js";
-import { state, toggle } from "./state.js";
+import { catalog } from "../data/catalog.js";
+import { h, empty, fill, icon, matcher } from "../widgets/dom.js";
+import { count } from "../widgets/format.js";
+import { shown } from "../data/runs.js";
+import { state, toggle } from "../data/state.js";
 
 const CARDS = 12;
 const SECTIONS = 20;
