@@ -20,15 +20,36 @@ const TABS = {
   config: ["Config", async () => (await import("./tabs/config-tab.js")).configTab()],
 };
 const KEYS = [
-  ["1 – 5", "Go to a tab"], ["/", "Filter or search"], ["t", "Light or dark"], ["Tab", "Move to a chart, and then:"],
-  ["← →", "Read values; with Shift, 20 at a time"], ["+ −", "Zoom all charts"], ["0", "Reset the zoom"], ["Enter", "Open the logs at this step"],
+  ["1 – 5", "Go to a tab"],
+  ["/", "Filter or search"],
+  ["t", "Light or dark"],
+  ["Tab", "Move to a chart, and then:"],
+  ["← →", "Read values; with Shift, 20 at a time"],
+  ["+ −", "Zoom all charts"],
+  ["0", "Reset the zoom"],
+  ["Enter", "Open the logs at this step"],
 ];
 
 const open = (tab) => update({ tab }, { remember: true });
-const buttons = Object.entries(TABS).map(([name, [label]]) => h("button", { "data-tab": name, onclick: () => open(name) }, label));
-const [roots, live, banner, welcome] = [h("span.roots"), h("span.status"), h(".banner", { role: "alert" }), h(".welcome")];
-const help = h("dialog", { "aria-label": "Keys", onclick: () => help.close() },
-  h("h2", {}, "Keys"), h("dl", {}, KEYS.map(([key, text]) => [h("dt", {}, h("kbd", {}, key)), h("dd", {}, text)])));
+const buttons = Object.entries(TABS).map(([name, [label]]) =>
+  h("button", { "data-tab": name, onclick: () => open(name) }, label),
+);
+const [roots, live, banner, welcome] = [
+  h("span.roots"),
+  h("span.status"),
+  h(".banner", { role: "alert" }),
+  h(".welcome"),
+];
+const help = h(
+  "dialog",
+  { "aria-label": "Keys", onclick: () => help.close() },
+  h("h2", {}, "Keys"),
+  h(
+    "dl",
+    {},
+    KEYS.map(([key, text]) => [h("dt", {}, h("kbd", {}, key)), h("dd", {}, text)]),
+  ),
+);
 const select = watchRuns(changed);
 const runs = sidebar(select);
 const main = h("main", {}, banner, welcome);
@@ -36,18 +57,30 @@ const tabs = new Map();
 const refreshCatalog = watchCatalog(render);
 
 document.querySelector("body > header").append(
-  h("nav", { "aria-label": "Views" }, buttons), roots, live,
-  iconButton("help", "Keys", () => help.showModal()), iconButton("theme", "Light or dark", switchTheme));
+  h("nav", { "aria-label": "Views" }, buttons),
+  roots,
+  live,
+  iconButton("help", "Keys", () => help.showModal()),
+  iconButton("theme", "Light or dark", switchTheme),
+);
 document.body.append(runs.element, main, help);
 
 function renderHeader(name) {
-  for (const button of buttons) button.setAttribute("aria-current", button.dataset.tab === name ? "page" : "false");
+  for (const button of buttons)
+    button.setAttribute("aria-current", button.dataset.tab === name ? "page" : "false");
   const running = store.all.filter((run) => run.status === "running").length;
   setText(roots, store.roots.join(", "));
   setText(live, store.error ? "offline" : running ? `${plural(running, "run")} live` : "");
   live.className = `status ${store.error ? "failed" : "running"}`;
-  const unread = Object.entries(catalog.errors).map(([id, text]) => `${id} cannot be read: ${text}`);
-  setText(banner, [store.error && `${store.error} The page tries again by itself.`, ...store.problems, ...unread].filter(Boolean).join("\n"));
+  const unread = Object.entries(catalog.errors).map(
+    ([id, text]) => `${id} cannot be read: ${text}`,
+  );
+  setText(
+    banner,
+    [store.error && `${store.error} The page tries again by itself.`, ...store.problems, ...unread]
+      .filter(Boolean)
+      .join("\n"),
+  );
 }
 
 function render() {
@@ -60,18 +93,40 @@ function render() {
   if (!welcome.hidden) {
     const [root] = store.roots;
     const remote = root.includes("://");
-    fill(welcome, empty("No runs yet",
-      h("p", {}, "Nothing was found in ", h("code", {}, store.roots.join(", ")), ". A run appears here as soon as it starts:"),
-      h("pre", {}, `import steplog as sl\n\nwith sl.Run(${remote ? "mirror=" : ""}${JSON.stringify(`${root}/first`)}) as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()`),
-      h("p", {}, `TensorBoard, CSV, JSON Lines and Trainer logs are shown too${remote ? ", but only from local folders" : ""}.`)));
+    fill(
+      welcome,
+      empty(
+        "No runs yet",
+        h(
+          "p",
+          {},
+          "Nothing was found in ",
+          h("code", {}, store.roots.join(", ")),
+          ". A run appears here as soon as it starts:",
+        ),
+        h(
+          "pre",
+          {},
+          `import steplog as sl\n\nwith sl.Run(${remote ? "mirror=" : ""}${JSON.stringify(`${root}/first`)}) as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()`,
+        ),
+        h(
+          "p",
+          {},
+          `TensorBoard, CSV, JSON Lines and Trainer logs are shown too${remote ? ", but only from local folders" : ""}.`,
+        ),
+      ),
+    );
   }
   if (!tabs.has(name)) {
     tabs.set(name, null);
-    TABS[name][1]().then((tab) => {
-      tabs.set(name, tab);
-      main.append(tab.element);
-      render();
-    }, () => setText(banner, "A part of the page did not load. Reload it once the server is back."));
+    TABS[name][1]().then(
+      (tab) => {
+        tabs.set(name, tab);
+        main.append(tab.element);
+        render();
+      },
+      () => setText(banner, "A part of the page did not load. Reload it once the server is back."),
+    );
   }
   for (const [other, tab] of tabs) if (tab) tab.element.hidden = !any || other !== name;
   if (any) tabs.get(name)?.render();
@@ -83,7 +138,13 @@ function changed() {
 }
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("select, [type=search], [type=number]")) return;
+  if (
+    event.ctrlKey ||
+    event.metaKey ||
+    event.altKey ||
+    event.target.matches("select, [type=search], [type=number]")
+  )
+    return;
   const tab = Object.keys(TABS)[event.key - 1];
   if (tab) open(tab);
   else if (event.key === "t") switchTheme();

@@ -20,7 +20,13 @@ export class Card {
     this.note = h(".note", { hidden: true });
     this.title = h("h3", { title: name, "aria-label": name });
     this.entitle(name);
-    this.element = h("article.card.loading", { "data-name": name }, h("header", {}, this.title, this.tools), this.body, this.note);
+    this.element = h(
+      "article.card.loading",
+      { "data-name": name },
+      h("header", {}, this.title, this.tools),
+      this.body,
+      this.note,
+    );
     this.element.card = this;
     this.refresh = serial(async () => {
       if (!this.inSight) return;
@@ -33,21 +39,24 @@ export class Card {
       }
       this.element.classList.remove("loading");
       // Only now, so that shortening thousands of names does not hold up the first chart.
-      if (this.inSight) this.entitle(shortName(name, letters(this.element.offsetWidth - TITLE_MARGINS)));
+      if (this.inSight)
+        this.entitle(shortName(name, letters(this.element.offsetWidth - TITLE_MARGINS)));
     });
   }
 
   /** `entries` are the shown runs that have this name. */
   show(entries) {
     this.entries = entries;
-    for (const [key, button] of Object.entries(this.toggles)) button.setAttribute("aria-pressed", state[key].includes(this.name));
+    for (const [key, button] of Object.entries(this.toggles))
+      button.setAttribute("aria-pressed", state[key].includes(this.name));
     this.element.classList.toggle("wide", state.wide.includes(this.name));
     this.refresh();
   }
 
   entitle(text) {
     const cut = text.lastIndexOf("/") + 1;
-    if (text !== this.title.textContent) fill(this.title, h("span.prefix", {}, text.slice(0, cut)), h("span", {}, text.slice(cut)));
+    if (text !== this.title.textContent)
+      fill(this.title, h("span.prefix", {}, text.slice(0, cut)), h("span", {}, text.slice(cut)));
   }
 
   say(text, isFault = false) {

@@ -14,7 +14,11 @@ import { theme } from "../widgets/theme.js";
 export class Chart extends PlotCard {
   constructor(name) {
     super(name);
-    this.toggles.log = h("button.icon.word", { title: "Log scale", "aria-label": "Log scale", onclick: () => toggle("log", name) }, "log");
+    this.toggles.log = h(
+      "button.icon.word",
+      { title: "Log scale", "aria-label": "Log scale", onclick: () => toggle("log", name) },
+      "log",
+    );
     this.tools.prepend(this.toggles.log);
     this.forget();
   }
@@ -31,22 +35,51 @@ export class Chart extends PlotCard {
   async load(signal) {
     const { name, entries } = this;
     const { x, zoom } = state;
-    const query = { name, x, x_min: zoom[0], x_max: zoom[1], points: state.wide.includes(name) ? 1400 : 500 };
-    const options = { amount: state.smooth, bands: state.band, log: state.log.includes(name), zoom };
+    const query = {
+      name,
+      x,
+      x_min: zoom[0],
+      x_max: zoom[1],
+      points: state.wide.includes(name) ? 1400 : 500,
+    };
+    const options = {
+      amount: state.smooth,
+      bands: state.band,
+      log: state.log.includes(name),
+      zoom,
+    };
     const abandoned = state.hidden ? entries.flatMap(abandonedAttempts) : [];
     const key = JSON.stringify([
-      query, options, theme(), abandoned.map((attempt) => attempt.key),
-      entries.map(({ run, group, color }) => [run.id, run.short.brief, run.shortGroup?.brief, stamp(run), group, color]),
+      query,
+      options,
+      theme(),
+      abandoned.map((attempt) => attempt.key),
+      entries.map(({ run, group, color }) => [
+        run.id,
+        run.short.brief,
+        run.shortGroup?.brief,
+        stamp(run),
+        group,
+        color,
+      ]),
     ]);
     if (key !== this.drawnKey) {
       const [lines, hidden] = await Promise.all([
-        this.lines.load(entries.map(({ run }) => run), query, signal),
+        this.lines.load(
+          entries.map(({ run }) => run),
+          query,
+          signal,
+        ),
         this.loadHidden(abandoned, query, signal),
       ]);
       const all = entries.map((entry, i) => ({ ...entry, line: lines[i] }));
       const traces = all.filter(({ line }) => line.step);
       const shapes = picture(traces, hidden, options);
-      await this.draw({ log: options.log, xKind: { step: "step", elapsed: "time" }[x] ?? "value" }, shapes, signal);
+      await this.draw(
+        { log: options.log, xKind: { step: "step", elapsed: "time" }[x] ?? "value" },
+        shapes,
+        signal,
+      );
       this.view = { traces, means: shapes.means, peaks: shapes.peaks, plot: this.plot };
       this.drawnKey = key;
       this.explain(all, shapes.blank, options.log);
@@ -56,21 +89,32 @@ export class Chart extends PlotCard {
   }
 
   async loadHidden(abandoned, query, signal) {
-    this.attempts = new Map(abandoned.map(({ key }) => [key, this.attempts.get(key) ?? new Lines()]));
-    const curves = await Promise.all(abandoned.map(async ({ key, run, color, attempt, from }) => {
-      const [line] = await this.attempts.get(key).load([run], { ...query, attempt }, signal);
-      const past = (_, i) => line.last_step[i] >= from;
-      return line.step ? { color, x: line.x.filter(past), y: line.value.filter(past) } : [];
-    }));
+    this.attempts = new Map(
+      abandoned.map(({ key }) => [key, this.attempts.get(key) ?? new Lines()]),
+    );
+    const curves = await Promise.all(
+      abandoned.map(async ({ key, run, color, attempt, from }) => {
+        const [line] = await this.attempts.get(key).load([run], { ...query, attempt }, signal);
+        const past = (_, i) => line.last_step[i] >= from;
+        return line.step ? { color, x: line.x.filter(past), y: line.value.filter(past) } : [];
+      }),
+    );
     return curves.flat();
   }
 
   explain(all, blank, log) {
     const failed = all.filter(({ line }) => line.error);
     const absent = all.filter(({ line }) => line.absent).map(({ run }) => run.label);
-    if (failed.length) this.say(failed.map(({ run, line }) => `${run.label}: ${line.error}`).join("; "), true);
-    else if (absent.length && state.x.startsWith("series:")) this.say(`No ${state.x.slice(7)} for the x axis in ${absent.join(", ")}`);
-    else this.say(blank ? `No ${log ? "positive" : "finite"} values${state.zoom.length ? " in this range" : ""}` : "");
+    if (failed.length)
+      this.say(failed.map(({ run, line }) => `${run.label}: ${line.error}`).join("; "), true);
+    else if (absent.length && state.x.startsWith("series:"))
+      this.say(`No ${state.x.slice(7)} for the x axis in ${absent.join(", ")}`);
+    else
+      this.say(
+        blank
+          ? `No ${log ? "positive" : "finite"} values${state.zoom.length ? " in this range" : ""}`
+          : "",
+      );
   }
 
   painted() {
@@ -91,9 +135,11 @@ export class Chart extends PlotCard {
 /** The attempts of a run that a restart hid in part, and the step from which it did. */
 function abandonedAttempts({ run, color }) {
   const attempts = catalog.marks.get(run.id)?.attempts ?? [];
-  return attempts.filter((attempt) => attempt.hidden).map(({ number }) => {
-    const later = attempts.filter((other) => other.restart && other.number > number);
-    const from = Math.min(...later.map((other) => other.start_step ?? -Infinity));
-    return { key: `${number} ${from} ${run.id}`, run, color, attempt: number, from };
-  });
+  return attempts
+    .filter((attempt) => attempt.hidden)
+    .map(({ number }) => {
+      const later = attempts.filter((other) => other.restart && other.number > number);
+      const from = Math.min(...later.map((other) => other.start_step ?? -Infinity));
+      return { key: `${number} ${from} ${run.id}`, run, color, attempt: number, from };
+    });
 }

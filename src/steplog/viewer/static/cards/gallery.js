@@ -14,19 +14,40 @@ const SECTIONS = 20;
 function arrange(parent, children) {
   const wanted = new Set(children);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
-  children.forEach((child, i) => parent.children[i] === child || parent.insertBefore(child, parent.children[i] ?? null));
+  children.forEach(
+    (child, i) =>
+      parent.children[i] === child || parent.insertBefore(child, parent.children[i] ?? null),
+  );
 }
 
 export class Gallery {
   /** `kinds` maps a type of series to its card; `filterKey` is the state that holds the pattern. */
   constructor({ kinds, filterKey, other, nothing }) {
-    Object.assign(this, { kinds, filterKey, other, nothing, cards: new Map(), sections: new Map(), limit: SECTIONS });
+    Object.assign(this, {
+      kinds,
+      filterKey,
+      other,
+      nothing,
+      cards: new Map(),
+      sections: new Map(),
+      limit: SECTIONS,
+    });
     this.element = h(".gallery.scroll");
     this.end = h("button.more", { onclick: () => this.grow() }, "More sections");
     this.message = h("div");
-    const watch = (rootMargin, action) => new IntersectionObserver((changes) => changes.forEach(action), { root: this.element, rootMargin });
-    this.near = watch("100px 0px", ({ target: { card }, isIntersecting }) => (card.inSight = isIntersecting) && card.refresh());
-    this.far = watch("1200px 0px", ({ target: { card }, isIntersecting }) => isIntersecting || card.sleep());
+    const watch = (rootMargin, action) =>
+      new IntersectionObserver((changes) => changes.forEach(action), {
+        root: this.element,
+        rootMargin,
+      });
+    this.near = watch(
+      "100px 0px",
+      ({ target: { card }, isIntersecting }) => (card.inSight = isIntersecting) && card.refresh(),
+    );
+    this.far = watch(
+      "1200px 0px",
+      ({ target: { card }, isIntersecting }) => isIntersecting || card.sleep(),
+    );
     watch("400px 0px", ({ isIntersecting }) => isIntersecting && this.grow()).observe(this.end);
   }
 
@@ -42,11 +63,15 @@ export class Gallery {
     const groups = new Map([["pinned", []]]);
     for (const entry of names) {
       if (!pins.has(entry.name) && !matches(entry.name)) continue;
-      const key = pins.has(entry.name) ? "pinned" : `${entry.name.slice(0, Math.max(0, entry.name.indexOf("/")))}/`;
+      const key = pins.has(entry.name)
+        ? "pinned"
+        : `${entry.name.slice(0, Math.max(0, entry.name.indexOf("/")))}/`;
       if (!groups.has(key)) groups.set(key, []);
       groups.get(key).push(entry);
     }
-    return [...groups].filter(([, members]) => members.length).sort(([a], [b]) => (a === "system/") - (b === "system/"));
+    return [...groups]
+      .filter(([, members]) => members.length)
+      .sort(([a], [b]) => (a === "system/") - (b === "system/"));
   }
 
   render() {
@@ -61,12 +86,15 @@ export class Gallery {
       section.size.textContent = count(members.length);
       section.more.hidden = !open || page.length === members.length;
       section.more.textContent = `Show more (${count(members.length - page.length)} left)`;
-      arrange(section.grid, page.map(({ name, type, runs }) => {
-        const card = this.cards.get(`${type} ${name}`) ?? this.card(name, type);
-        cards.set(`${type} ${name}`, card);
-        card.show(entries.filter(({ run }) => runs.has(run.id)));
-        return card.element;
-      }));
+      arrange(
+        section.grid,
+        page.map(({ name, type, runs }) => {
+          const card = this.cards.get(`${type} ${name}`) ?? this.card(name, type);
+          cards.set(`${type} ${name}`, card);
+          card.show(entries.filter(({ run }) => runs.has(run.id)));
+          return card.element;
+        }),
+      );
       sections.set(key, section);
     }
     for (const [key, card] of this.cards) {
@@ -78,13 +106,33 @@ export class Gallery {
     Object.assign(this, { cards, sections });
     this.end.hidden = groups.length <= this.limit;
     fill(this.message, !groups.length && catalog.loaded && this.why(names.length, entries.length));
-    arrange(this.element, [...[...sections.values()].map((section) => section.element), this.end, this.message]);
+    arrange(this.element, [
+      ...[...sections.values()].map((section) => section.element),
+      this.end,
+      this.message,
+    ]);
   }
 
   why(names, runs) {
-    if (!runs) return empty("No runs are selected", h("p", {}, "Tick a run in the list, or clear the run filter."));
+    if (!runs)
+      return empty(
+        "No runs are selected",
+        h("p", {}, "Tick a run in the list, or clear the run filter."),
+      );
     if (catalog.error) return empty("The names could not be read", h("p", {}, catalog.error));
-    if (names) return empty("No name matches", h("p", {}, "None of ", count(names), " names matches ", h("code", {}, state[this.filterKey]), "."));
+    if (names)
+      return empty(
+        "No name matches",
+        h(
+          "p",
+          {},
+          "None of ",
+          count(names),
+          " names matches ",
+          h("code", {}, state[this.filterKey]),
+          ".",
+        ),
+      );
     return this.nothing();
   }
 
@@ -98,7 +146,13 @@ export class Gallery {
   section(key) {
     const section = { limit: CARDS, size: h("span.size"), grid: h(".grid") };
     const title = key === "pinned" ? "Pinned" : key.slice(0, -1) || this.other;
-    section.heading = h("button", { onclick: () => toggle("toggled", key) }, icon("chevron"), h("span.label", {}, title), section.size);
+    section.heading = h(
+      "button",
+      { onclick: () => toggle("toggled", key) },
+      icon("chevron"),
+      h("span.label", {}, title),
+      section.size,
+    );
     section.more = h("button.more", {
       onclick: () => {
         section.limit += 4 * CARDS;

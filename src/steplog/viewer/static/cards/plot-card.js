@@ -18,7 +18,10 @@ export function zoomTo(low, high) {
   const least = state.x === "step" ? 2 : Math.max(Math.abs(high) * 1e-12, 1e-300);
   if (high - low < least) [low, high] = [(low + high - least) / 2, (low + high + least) / 2];
   const digits = Math.ceil(Math.log10(Math.max(Math.abs(low), Math.abs(high)) / (high - low))) + 4;
-  const zoom = state.x === "step" ? [Math.floor(low), Math.ceil(high)] : [low, high].map((v) => +v.toPrecision(digits));
+  const zoom =
+    state.x === "step"
+      ? [Math.floor(low), Math.ceil(high)]
+      : [low, high].map((v) => +v.toPrecision(digits));
   update({ zoom }, { remember: true });
 }
 
@@ -34,7 +37,8 @@ export class PlotCard extends Card {
     this.cursor = h(".cursor", { hidden: true });
     this.brush = h(".brush", { hidden: true });
     this.surface = h(".surface", {
-      tabindex: 0, role: "application",
+      tabindex: 0,
+      role: "application",
       "aria-label": `Chart of ${name}. Arrow keys read values, plus and minus zoom, 0 resets, Enter opens the logs.`,
       onpointerdown: (event) => this.press(event),
       onpointermove: (event) => this.move(event),
@@ -103,10 +107,14 @@ export class PlotCard extends Card {
   move(event) {
     if (!drawn.has(this)) return;
     const [x, y] = this.local(event);
-    if (this.dragFrom == null || Math.abs(x - this.dragFrom) < 4) return this.read(this.plot.dataX(x), y);
+    if (this.dragFrom == null || Math.abs(x - this.dragFrom) < 4)
+      return this.read(this.plot.dataX(x), y);
     this.leave();
     this.brush.hidden = false;
-    Object.assign(this.brush.style, { left: `${Math.min(x, this.dragFrom)}px`, width: `${Math.abs(x - this.dragFrom)}px` });
+    Object.assign(this.brush.style, {
+      left: `${Math.min(x, this.dragFrom)}px`,
+      width: `${Math.abs(x - this.dragFrom)}px`,
+    });
   }
 
   lift(event) {
@@ -114,7 +122,8 @@ export class PlotCard extends Card {
     this.endDrag();
     if (from == null || !drawn.has(this)) return;
     const [x] = this.local(event);
-    if (Math.abs(x - from) >= 4) this.zoom(...[Math.min(x, from), Math.max(x, from)].map(this.plot.dataX));
+    if (Math.abs(x - from) >= 4)
+      this.zoom(...[Math.min(x, from), Math.max(x, from)].map(this.plot.dataX));
     else if (event.shiftKey) this.openLogs();
   }
 
@@ -132,16 +141,29 @@ export class PlotCard extends Card {
     const [low, high] = this.range;
     const at = this.place?.x ?? (low + high) / 2;
     const walk = (by) => {
-      const stops = [...new Set(this.stops())].filter((x) => x >= low && x <= high).sort((a, b) => a - b);
-      const here = this.place ? stops.findIndex((x) => x >= this.place.stop) : by > 0 ? -1 : stops.length;
+      const stops = [...new Set(this.stops())]
+        .filter((x) => x >= low && x <= high)
+        .sort((a, b) => a - b);
+      const here = this.place
+        ? stops.findIndex((x) => x >= this.place.stop)
+        : by > 0
+          ? -1
+          : stops.length;
       if (stops.length) this.read(stops[Math.min(Math.max(here + by, 0), stops.length - 1)], null);
     };
     const scale = (by) => this.zoom(at - (at - low) * by, at + (high - at) * by);
     const stride = event.shiftKey ? 20 : 1;
     const actions = {
-      ArrowLeft: () => walk(-stride), ArrowRight: () => walk(stride), Home: () => walk(-Infinity), End: () => walk(Infinity),
-      "+": () => scale(1 / 4), "=": () => scale(1 / 4), "-": () => scale(4), 0: resetZoom,
-      Enter: () => this.openLogs(), Escape: () => this.leave(),
+      ArrowLeft: () => walk(-stride),
+      ArrowRight: () => walk(stride),
+      Home: () => walk(-Infinity),
+      End: () => walk(Infinity),
+      "+": () => scale(1 / 4),
+      "=": () => scale(1 / 4),
+      "-": () => scale(4),
+      0: resetZoom,
+      Enter: () => this.openLogs(),
+      Escape: () => this.leave(),
     };
     if (!actions[event.key]) return;
     event.preventDefault();
@@ -153,10 +175,22 @@ export class PlotCard extends Card {
     const place = this.describe(x, pixelY);
     if (!place) return this.leave();
     Object.assign(this, { place: { ...place, stop: x }, reading: [x, pixelY] });
-    for (const card of drawn) card.point(card.constructor === this.constructor ? place.x : null, card === this ? place.points : []);
+    for (const card of drawn)
+      card.point(
+        card.constructor === this.constructor ? place.x : null,
+        card === this ? place.points : [],
+      );
     const { left, top } = this.surface.getBoundingClientRect();
-    const hint = pixelY === null ? "+ and − zoom · 0 resets · Enter opens the logs" : "Drag to zoom · double-click to reset · Shift-click for the logs";
-    showTooltip(left + this.plot.pixelX(x), top + (pixelY ?? 20), place.content, h(".hint", {}, hint));
+    const hint =
+      pixelY === null
+        ? "+ and − zoom · 0 resets · Enter opens the logs"
+        : "Drag to zoom · double-click to reset · Shift-click for the logs";
+    showTooltip(
+      left + this.plot.pixelX(x),
+      top + (pixelY ?? 20),
+      place.content,
+      h(".hint", {}, hint),
+    );
   }
 
   point(x, points = []) {
@@ -165,9 +199,17 @@ export class PlotCard extends Card {
     const left = this.plot.pixelX(x);
     this.cursor.style.left = `${left}px`;
     const dots = points.filter((point) => Number.isFinite(this.plot.pixelY(point.y)));
-    this.cursor.replaceChildren(...dots.map((point) => h("i", {
-      style: { left: `${this.plot.pixelX(point.x) - left}px`, top: `${this.plot.pixelY(point.y)}px`, background: point.color },
-    })));
+    this.cursor.replaceChildren(
+      ...dots.map((point) =>
+        h("i", {
+          style: {
+            left: `${this.plot.pixelX(point.x) - left}px`,
+            top: `${this.plot.pixelY(point.y)}px`,
+            background: point.color,
+          },
+        }),
+      ),
+    );
   }
 
   leave() {
@@ -180,7 +222,18 @@ export class PlotCard extends Card {
     const { run, step } = this.place ?? {};
     if (!run) return;
     this.leave();
-    update({ tab: "logs", of: run.id, step: String(step), follow: false, search: "", level: "", rank: "" }, { remember: true });
+    update(
+      {
+        tab: "logs",
+        of: run.id,
+        step: String(step),
+        follow: false,
+        search: "",
+        level: "",
+        rank: "",
+      },
+      { remember: true },
+    );
   }
 }
 

@@ -5,7 +5,11 @@ import { resetZoom } from "./plot-card.js";
 import { onState, state } from "../data/state.js";
 
 export function zoomButton() {
-  const button = h("button.accent", { onclick: resetZoom, hidden: !state.zoom.length }, "Reset zoom");
+  const button = h(
+    "button.accent",
+    { onclick: resetZoom, hidden: !state.zoom.length },
+    "Reset zoom",
+  );
   onState(() => (button.hidden = !state.zoom.length));
   return button;
 }

@@ -5,9 +5,17 @@ import { shown, stamp, store } from "./runs.js";
 import { state } from "./state.js";
 
 /** `names` holds {name, type, runs: Set of ids}; `marks` is by run id, in units of `marksX`. */
-export const catalog = { names: [], errors: {}, error: null, loaded: false, marks: new Map(), marksX: null };
+export const catalog = {
+  names: [],
+  errors: {},
+  error: null,
+  loaded: false,
+  marks: new Map(),
+  marksX: null,
+};
 
-export const scalars = () => catalog.names.filter(({ type }) => type === "scalar").map(({ name }) => name);
+export const scalars = () =>
+  catalog.names.filter(({ type }) => type === "scalar").map(({ name }) => name);
 
 const shortened = new Map(); // By width: {key, labels}, where `key` tells what was asked.
 const news = new EventTarget();
@@ -20,10 +28,13 @@ export function shortName(name, width) {
   const held = shortened.get(width) ?? { labels: new Map() };
   if (held.key !== key) {
     shortened.set(width, Object.assign(held, { key }));
-    get("labels", { run, width }).then(({ labels }) => {
-      if (held.key === key) held.labels = new Map(labels);
-      news.dispatchEvent(new Event("labels"));
-    }, () => {}); // The whole name will do, and the page reports a lost server.
+    get("labels", { run, width }).then(
+      ({ labels }) => {
+        if (held.key === key) held.labels = new Map(labels);
+        news.dispatchEvent(new Event("labels"));
+      },
+      () => {},
+    ); // The whole name will do, and the page reports a lost server.
   }
   return held.labels.get(name) ?? name;
 }
@@ -40,11 +51,15 @@ export function watchCatalog(changed) {
     // A live run seldom gains a name, so a long list is asked for less often.
     const wait = asked.notBefore - performance.now();
     clearTimeout(asked.timer);
-    if (wait > 0 && JSON.stringify(ids) === asked.ids) return void (asked.timer = setTimeout(names, wait));
+    if (wait > 0 && JSON.stringify(ids) === asked.ids)
+      return void (asked.timer = setTimeout(names, wait));
     Object.assign(asked, { names: key, ids: JSON.stringify(ids) });
     try {
       const answer = ids.length ? await get("names", { run: ids }) : { names: [], errors: {} };
-      catalog.names = answer.names.map((entry) => ({ ...entry, runs: new Set(entry.runs.map((i) => ids[i])) }));
+      catalog.names = answer.names.map((entry) => ({
+        ...entry,
+        runs: new Set(entry.runs.map((i) => ids[i])),
+      }));
       Object.assign(catalog, { errors: answer.errors, error: null });
     } catch (error) {
       catalog.error = error.message;
@@ -57,13 +72,17 @@ export function watchCatalog(changed) {
   const marks = serial(async () => {
     const { x } = state;
     const runs = shown().map(({ run }) => run);
-    const kept = new Map(runs.map((run) => [run.id, x === catalog.marksX ? catalog.marks.get(run.id) : undefined]));
+    const kept = new Map(
+      runs.map((run) => [run.id, x === catalog.marksX ? catalog.marks.get(run.id) : undefined]),
+    );
     const stale = runs.filter((run) => kept.get(run.id)?.stamp !== stamp(run));
     if (!stale.length) return;
     const stamps = stale.map(stamp);
     const answer = await get("marks", { run: stale.map((run) => run.id), x }).catch(() => null);
     if (!answer) return; // The charts report the same fault, and the next change asks again.
-    stale.forEach(({ id }, i) => kept.set(id, { attempts: [], events: [], ...answer.runs[id], stamp: stamps[i] }));
+    stale.forEach(({ id }, i) =>
+      kept.set(id, { attempts: [], events: [], ...answer.runs[id], stamp: stamps[i] }),
+    );
     Object.assign(catalog, { marks: kept, marksX: x });
     changed();
   });

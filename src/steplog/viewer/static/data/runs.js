@@ -15,7 +15,18 @@ export const room = { list: 28, brief: 28, table: 40 };
  * `matching` are the runs that pass the filter, and `doubts` what the server says of its terms.
  * `epoch` grows when the server comes back, so that whatever failed meanwhile is asked again.
  */
-export const store = { byId: new Map(), all: [], matching: [], doubts: [], differing: [], roots: [], problems: [], loaded: false, error: null, epoch: 0 };
+export const store = {
+  byId: new Map(),
+  all: [],
+  matching: [],
+  doubts: [],
+  differing: [],
+  roots: [],
+  problems: [],
+  loaded: false,
+  error: null,
+  epoch: 0,
+};
 
 /** Starts to poll. Gives a function to call when the filter, the grouping or `room` may have changed. */
 export function watchRuns(changed) {
@@ -48,8 +59,14 @@ export function watchRuns(changed) {
       if (answer.whole) rows.clear();
       for (const run of answer.runs) rows.set(run.id, run);
       ({ roster, cursor } = answer);
-      if (answer.selection) [selection, answered] = [answer.selection, JSON.stringify([asked, roster])];
-      Object.assign(store, { roots: answer.roots, problems: answer.problems, loaded: true, error: null });
+      if (answer.selection)
+        [selection, answered] = [answer.selection, JSON.stringify([asked, roster])];
+      Object.assign(store, {
+        roots: answer.roots,
+        problems: answer.problems,
+        loaded: true,
+        error: null,
+      });
       if (news) index(rows, selection);
       select();
     } catch (error) {
@@ -65,11 +82,24 @@ export function watchRuns(changed) {
 
 /** A run is listed once both the table and the selection have it. */
 function index(rows, { runs, groups, problems }) {
-  const byPlace = (labels) => Object.fromEntries(Object.keys(room).map((place, i) => [place, labels[i]]));
-  const all = runs.filter(({ id }) => rows.has(id)).map((run, i, { length }) => ({
-    ...rows.get(run.id), ...run, age: length - 1 - i, short: byPlace(run.short), shortGroup: run.group && byPlace(groups[run.group]),
-  }));
-  Object.assign(store, { all, byId: new Map(all.map((run) => [run.id, run])), matching: all.filter((run) => run.passed), doubts: problems, differing: differingKeys(all) });
+  const byPlace = (labels) =>
+    Object.fromEntries(Object.keys(room).map((place, i) => [place, labels[i]]));
+  const all = runs
+    .filter(({ id }) => rows.has(id))
+    .map((run, i, { length }) => ({
+      ...rows.get(run.id),
+      ...run,
+      age: length - 1 - i,
+      short: byPlace(run.short),
+      shortGroup: run.group && byPlace(groups[run.group]),
+    }));
+  Object.assign(store, {
+    all,
+    byId: new Map(all.map((run) => [run.id, run])),
+    matching: all.filter((run) => run.passed),
+    doubts: problems,
+    differing: differingKeys(all),
+  });
 }
 
 export function differingKeys(runs) {
@@ -81,13 +111,16 @@ export function differingKeys(runs) {
   });
 }
 
-export const settingOf = (run, key) => (Object.hasOwn(run.config, key) ? run.config[key] : undefined);
+export const settingOf = (run, key) =>
+  Object.hasOwn(run.config, key) ? run.config[key] : undefined;
 
 /** The runs on the charts, each as {run, group, color}. Runs of one group share a colour. */
 export function shown() {
   const runs = state.picked
     ? [...new Set(state.run)].flatMap((id) => store.byId.get(id) ?? []).slice(0, MOST_SHOWN)
-    : store.matching.filter((run) => run.status !== "unreadable").slice(0, state.group ? 4 * NEWEST : NEWEST);
+    : store.matching
+        .filter((run) => run.status !== "unreadable")
+        .slice(0, state.group ? 4 * NEWEST : NEWEST);
   // A run keeps the colour of its age when others come and go, unless an older one has it.
   const [slots, taken, entries] = [new Map(), new Set(), []];
   for (const run of runs.sort((a, b) => a.age - b.age)) {

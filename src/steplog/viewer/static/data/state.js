@@ -7,14 +7,37 @@ const DEFAULTS = {
   tab: "charts",
   theme: "",
   // Runs. Until `picked` is set, the newest are shown.
-  picked: false, run: [], find: "", group: "", sort: "", descending: false, stat: "last", columns: "",
+  picked: false,
+  run: [],
+  find: "",
+  group: "",
+  sort: "",
+  descending: false,
+  stat: "last",
+  columns: "",
   // Charts.
-  filter: "", media: "", at: "", x: "step", smooth: 0.3, band: true, hidden: false, zoom: [],
-  pin: [], log: [], wide: [], toggled: [],
+  filter: "",
+  media: "",
+  at: "",
+  x: "step",
+  smooth: 0.3,
+  band: true,
+  hidden: false,
+  zoom: [],
+  pin: [],
+  log: [],
+  wide: [],
+  toggled: [],
   // Logs.
-  of: "", level: "", rank: "", search: "", step: "", follow: true,
+  of: "",
+  level: "",
+  rank: "",
+  search: "",
+  step: "",
+  follow: true,
   // Config.
-  key: "", differing: false,
+  key: "",
+  differing: false,
 };
 
 export const state = {};
@@ -48,7 +71,9 @@ function url() {
 }
 
 function apply(changes) {
-  const keys = Object.keys(changes).filter((k) => JSON.stringify(changes[k]) !== JSON.stringify(state[k]));
+  const keys = Object.keys(changes).filter(
+    (k) => JSON.stringify(changes[k]) !== JSON.stringify(state[k]),
+  );
   for (const key of keys) state[key] = changes[key];
   return keys;
 }
@@ -64,7 +89,9 @@ export function update(changes, { remember = false } = {}) {
 
 export function toggle(key, item) {
   const items = state[key];
-  update({ [key]: items.includes(item) ? items.filter((other) => other !== item) : [...items, item] });
+  update({
+    [key]: items.includes(item) ? items.filter((other) => other !== item) : [...items, item],
+  });
 }
 
 export const onState = (listener) => listeners.push(listener);
@@ -74,7 +101,10 @@ export function bound(key, attributes) {
   const input = h("input", { spellcheck: "false", autocomplete: "off", ...attributes });
   const property = input.type === "checkbox" ? "checked" : "value";
   const set = () => update({ [key]: input.type === "range" ? +input.value : input[property] });
-  input.addEventListener("input", input.type === "checkbox" ? set : debounce(set, input.type === "range" ? 25 : 120));
+  input.addEventListener(
+    "input",
+    input.type === "checkbox" ? set : debounce(set, input.type === "range" ? 25 : 120),
+  );
   input[property] = state[key];
   onState((keys) => keys.includes(key) && (input[property] = state[key]));
   return input;

@@ -27,19 +27,25 @@ export function spikes(low, high, centre) {
     const [first, last] = [Math.max(0, i - 12), Math.min(reach.length - 1, i + 12)];
     let others = 0;
     for (let j = first; j <= last; j++) if (j !== i) others += reach[j];
-    const far = (distance) => distance > Math.abs(value) * 1e-9 && distance * (last - first) > 4 * others;
+    const far = (distance) =>
+      distance > Math.abs(value) * 1e-9 && distance * (last - first) > 4 * others;
     return [far(value - low[i]) && [i, "low"], far(high[i] - value) && [i, "high"]].filter(Boolean);
   });
 }
 
 /** The mean and sample deviation of curves {x, y}, each interpolated within its own range. */
 export function combine(curves, most = 1500) {
-  let x = [...new Set(curves.flatMap((curve) => curve.x))].filter(Number.isFinite).sort((a, b) => a - b);
+  let x = [...new Set(curves.flatMap((curve) => curve.x))]
+    .filter(Number.isFinite)
+    .sort((a, b) => a - b);
   const stride = Math.ceil(x.length / most);
   x = x.filter((_, i) => i % stride === 0 || i === x.length - 1);
   const samples = x.map(() => []);
   for (const curve of curves) {
-    const points = curve.x.map((at, i) => [at, curve.y[i]]).filter(([at]) => Number.isFinite(at)).sort((a, b) => a[0] - b[0]);
+    const points = curve.x
+      .map((at, i) => [at, curve.y[i]])
+      .filter(([at]) => Number.isFinite(at))
+      .sort((a, b) => a[0] - b[0]);
     let next = 0;
     x.forEach((at, i) => {
       while (next < points.length && points[next][0] < at) next++;
@@ -51,18 +57,29 @@ export function combine(curves, most = 1500) {
   }
   const total = (values) => values.reduce((a, b) => a + b, 0);
   const mean = samples.map((values) => total(values) / values.length);
-  const deviation = samples.map((values, i) => Math.sqrt(total(values.map((v) => (v - mean[i]) ** 2)) / Math.max(1, values.length - 1)));
+  const deviation = samples.map((values, i) =>
+    Math.sqrt(total(values.map((v) => (v - mean[i]) ** 2)) / Math.max(1, values.length - 1)),
+  );
   return { x, mean, deviation, n: samples.map((values) => values.length) };
 }
 
 /** The outline of the area between two edges, as one polygon for each unbroken stretch. */
 export function band(x, low, high) {
   const stretches = [[]];
-  x.forEach((at, i) => (Number.isFinite(at + low[i] + high[i]) ? stretches.at(-1).push(i) : stretches.at(-1).length && stretches.push([])));
-  return stretches.filter((stretch) => stretch.length > 1).map((stretch) => {
-    const back = [...stretch].reverse();
-    return { xs: [...stretch, ...back].map((i) => x[i]), ys: [...stretch.map((i) => high[i]), ...back.map((i) => low[i])] };
-  });
+  x.forEach((at, i) =>
+    Number.isFinite(at + low[i] + high[i])
+      ? stretches.at(-1).push(i)
+      : stretches.at(-1).length && stretches.push([]),
+  );
+  return stretches
+    .filter((stretch) => stretch.length > 1)
+    .map((stretch) => {
+      const back = [...stretch].reverse();
+      return {
+        xs: [...stretch, ...back].map((i) => x[i]),
+        ys: [...stretch.map((i) => high[i]), ...back.map((i) => low[i])],
+      };
+    });
 }
 
 export function extent(arrays, keep = () => true) {
@@ -92,7 +109,8 @@ export function fitted(whole, calm, lines) {
 export function padded(range, log = false) {
   if (log) return padded((range ?? [1, 10]).map(Math.log10)).map((power) => 10 ** power);
   const [low, high] = range ?? [0, 1];
-  const air = high - low > Math.abs(high) * 1e-12 ? high * 0.05 - low * 0.05 : Math.abs(high) * 0.1 || 1;
+  const air =
+    high - low > Math.abs(high) * 1e-12 ? high * 0.05 - low * 0.05 : Math.abs(high) * 0.1 || 1;
   return [low - air, high + air];
 }
 

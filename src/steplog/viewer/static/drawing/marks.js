@@ -11,14 +11,40 @@ const LABEL_PIXELS = 40;
 
 /** Gives {kind, x, step, run, color, text} for each mark of one run's line. */
 export function marksOf({ run, color, line }, name) {
-  const { attempts = [], events = [] } = (catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
+  const { attempts = [], events = [] } =
+    (catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
   const first = events.find((event) => event.kind === "nonfinite" && event.name === name);
   const mark = (kind, { x }, step, text) => ({ kind, x, step, run, color, text });
   return [
-    ...line.nonfinite.map((m) => mark("nonfinite", m, m.step, `${exact(Number(m.value))} at step ${count(m.step)}${m.rank >= 0 && run.world_size > 1 ? ` on rank ${m.rank}` : ""}`)),
-    ...line.provisional.map((m) => mark("provisional", m, m.step, `step ${count(m.step)} is provisional: rank ${m.missing.join(", ")} had not reported`)),
-    ...attempts.filter((a) => a.restart && a.start_step != null).map((a) => mark("restart", a, a.start_step, `attempt ${a.number} resumed from step ${count(a.start_step)}`)),
-    ...events.filter((e) => e.kind !== "nonfinite" || e === first).map((e) => mark(e === first ? "nonfinite" : "health", e, e.step, e.message)),
+    ...line.nonfinite.map((m) =>
+      mark(
+        "nonfinite",
+        m,
+        m.step,
+        `${exact(Number(m.value))} at step ${count(m.step)}${m.rank >= 0 && run.world_size > 1 ? ` on rank ${m.rank}` : ""}`,
+      ),
+    ),
+    ...line.provisional.map((m) =>
+      mark(
+        "provisional",
+        m,
+        m.step,
+        `step ${count(m.step)} is provisional: rank ${m.missing.join(", ")} had not reported`,
+      ),
+    ),
+    ...attempts
+      .filter((a) => a.restart && a.start_step != null)
+      .map((a) =>
+        mark(
+          "restart",
+          a,
+          a.start_step,
+          `attempt ${a.number} resumed from step ${count(a.start_step)}`,
+        ),
+      ),
+    ...events
+      .filter((e) => e.kind !== "nonfinite" || e === first)
+      .map((e) => mark(e === first ? "nonfinite" : "health", e, e.step, e.message)),
   ].filter(({ x }) => x != null);
 }
 
@@ -26,13 +52,20 @@ export function marksOf({ run, color, line }, name) {
 export function badges(marks, plot) {
   const { left, right } = plot.frame;
   const last = {};
-  return marks.filter((mark) => SIGNS[mark.kind]).sort((a, b) => a.x - b.x).flatMap(({ kind, x, color }) => {
-    const at = plot.pixelX(x);
-    if (at < left - 1 || at > right + 1 || at - last[kind] < 15) return [];
-    const crowded = at - last[kind] < 30;
-    last[kind] = at;
-    return h(`.mark.${kind}`, { "data-crowded": crowded, style: { left: `${at}px`, "--color": color } }, h("b", {}, SIGNS[kind]));
-  });
+  return marks
+    .filter((mark) => SIGNS[mark.kind])
+    .sort((a, b) => a.x - b.x)
+    .flatMap(({ kind, x, color }) => {
+      const at = plot.pixelX(x);
+      if (at < left - 1 || at > right + 1 || at - last[kind] < 15) return [];
+      const crowded = at - last[kind] < 30;
+      last[kind] = at;
+      return h(
+        `.mark.${kind}`,
+        { "data-crowded": crowded, style: { left: `${at}px`, "--color": color } },
+        h("b", {}, SIGNS[kind]),
+      );
+    });
 }
 
 /** An arrow for each spike that leaves the frame. Where values would overlap, the furthest shows. */
@@ -40,11 +73,21 @@ export function tips(peaks, plot) {
   const { left, right } = plot.frame;
   const labelled = { low: [], high: [] };
   const beyond = (peak) => Math.abs(peak.y - peak.tip);
-  return peaks.filter((peak) => beyond(peak) > 0).sort((a, b) => beyond(b) - beyond(a)).flatMap(({ trace, side, x, y }) => {
-    const at = plot.pixelX(x);
-    if (at < left || at > right) return [];
-    const free = labelled[side].every((other) => Math.abs(other - at) > LABEL_PIXELS);
-    if (free) labelled[side].push(at);
-    return h(`.tip.${side}`, { "data-flipped": at > right - LABEL_PIXELS, style: { left: `${at}px`, "--color": trace.color } }, free && h("span", {}, short(y, 3)));
-  });
+  return peaks
+    .filter((peak) => beyond(peak) > 0)
+    .sort((a, b) => beyond(b) - beyond(a))
+    .flatMap(({ trace, side, x, y }) => {
+      const at = plot.pixelX(x);
+      if (at < left || at > right) return [];
+      const free = labelled[side].every((other) => Math.abs(other - at) > LABEL_PIXELS);
+      if (free) labelled[side].push(at);
+      return h(
+        `.tip.${side}`,
+        {
+          "data-flipped": at > right - LABEL_PIXELS,
+          style: { left: `${at}px`, "--color": trace.color },
+        },
+        free && h("span", {}, short(y, 3)),
+      );
+    });
 }

@@ -13,9 +13,12 @@ const library = new Promise((resolve, reject) => {
   addEventListener("load", () => (window.Bokeh ? resolve() : fail()));
 });
 
-const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+const TIME_STEPS = [
+  1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400,
+];
 
-const decimal = (size) => [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(size))).find((s) => s >= size);
+const decimal = (size) =>
+  [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(size))).find((s) => s >= size);
 
 function multiples(step, start, end) {
   const first = Math.ceil(start / step);
@@ -24,7 +27,10 @@ function multiples(step, start, end) {
 
 function timeTicks(start, end) {
   const least = (end - start) / 5;
-  const step = least < 1 ? decimal(least) : (TIME_STEPS.find((s) => s >= least) ?? 86400 * decimal(least / 86400));
+  const step =
+    least < 1
+      ? decimal(least)
+      : (TIME_STEPS.find((s) => s >= least) ?? 86400 * decimal(least / 86400));
   return multiples(step, start, end);
 }
 
@@ -32,20 +38,39 @@ function timeTicks(start, end) {
 function logTicks(start, end) {
   const [low, high] = [Math.log10(start), Math.log10(end)];
   if (high - low < 0.8) return multiples(decimal((end - start) / 7), start, end);
-  if (high - low > 3) return multiples(Math.ceil((high - low) / 8), low, high).map((power) => 10 ** power);
+  if (high - low > 3)
+    return multiples(Math.ceil((high - low) / 8), low, high).map((power) => 10 ** power);
   const mantissas = high - low > 2 ? [1, 3] : [1, 2, 5];
-  return multiples(1, low - 1, high).flatMap((power) => mantissas.map((m) => m * 10 ** power)).filter((t) => t >= start && t <= end);
+  return multiples(1, low - 1, high)
+    .flatMap((power) => mantissas.map((m) => m * 10 ** power))
+    .filter((t) => t >= start && t <= end);
 }
 
 const columns = (...names) => Object.fromEntries(names.map((name) => [name, { field: name }]));
 
 // From back to front: [glyph, the columns of a row, fixed properties].
 const LAYERS = {
-  cells: ["Quad", ["left", "right", "bottom", "top", "fill_color", "fill_alpha"], { line_color: null }],
+  cells: [
+    "Quad",
+    ["left", "right", "bottom", "top", "fill_color", "fill_alpha"],
+    { line_color: null },
+  ],
   bands: ["Patches", ["xs", "ys", "fill_color", "fill_alpha"], { line_color: null }],
-  faint: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.25, line_join: "round" }],
-  dashed: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.25, line_dash: [4, 3] }],
-  lines: ["MultiLine", ["xs", "ys", "line_color", "line_alpha"], { line_width: 1.6, line_join: "round" }],
+  faint: [
+    "MultiLine",
+    ["xs", "ys", "line_color", "line_alpha"],
+    { line_width: 1.25, line_join: "round" },
+  ],
+  dashed: [
+    "MultiLine",
+    ["xs", "ys", "line_color", "line_alpha"],
+    { line_width: 1.25, line_dash: [4, 3] },
+  ],
+  lines: [
+    "MultiLine",
+    ["xs", "ys", "line_color", "line_alpha"],
+    { line_width: 1.6, line_join: "round" },
+  ],
   dots: ["Scatter", ["x", "y", "size", "fill_color", "line_color"], { line_width: 1.25 }],
 };
 
@@ -68,23 +93,52 @@ export class Plot {
       const formatter = new M.BasicTickFormatter();
       formatter.doFormat = labels;
       return new Axis({
-        ticker, formatter, axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null,
-        major_tick_out: 0, major_tick_in: 0, minor_tick_out: 0, major_label_standoff: 7,
-        major_label_text_color: token("muted"), major_label_text_font: token("sans"), major_label_text_font_size: "11px",
+        ticker,
+        formatter,
+        axis_line_color: null,
+        major_tick_line_color: null,
+        minor_tick_line_color: null,
+        major_tick_out: 0,
+        major_tick_in: 0,
+        minor_tick_out: 0,
+        major_label_standoff: 7,
+        major_label_text_color: token("muted"),
+        major_label_text_font: token("sans"),
+        major_label_text_font_size: "11px",
       });
     };
     const whole = xKind === "step" ? { min_interval: 1 } : {};
-    this.xTicker = xKind === "time" ? new M.FixedTicker({ ticks: [] }) : new M.BasicTicker({ desired_num_ticks: 5, ...whole });
-    const yTicker = (this.yTicker = log ? new M.FixedTicker({ ticks: [] }) : new M.BasicTicker({ desired_num_ticks: 5 }));
-    const below = axis(M.LinearAxis, this.xTicker, xKind === "time" ? (ticks) => ticks.map(duration) : tickLabels);
+    this.xTicker =
+      xKind === "time"
+        ? new M.FixedTicker({ ticks: [] })
+        : new M.BasicTicker({ desired_num_ticks: 5, ...whole });
+    const yTicker = (this.yTicker = log
+      ? new M.FixedTicker({ ticks: [] })
+      : new M.BasicTicker({ desired_num_ticks: 5 }));
+    const below = axis(
+      M.LinearAxis,
+      this.xTicker,
+      xKind === "time" ? (ticks) => ticks.map(duration) : tickLabels,
+    );
     below.axis_line_color = token("line-strong");
     this.model = new M.Plot({
-      sizing_mode: "stretch_both", toolbar_location: null, title: null, context_menu: null, lod_threshold: null,
-      x_range: new M.Range1d({ start: 0, end: 1 }), y_range: new M.Range1d({ start: 1, end: 2 }),
+      sizing_mode: "stretch_both",
+      toolbar_location: null,
+      title: null,
+      context_menu: null,
+      lod_threshold: null,
+      x_range: new M.Range1d({ start: 0, end: 1 }),
+      y_range: new M.Range1d({ start: 1, end: 2 }),
       y_scale: log ? new M.LogScale() : new M.LinearScale(),
-      background_fill_color: null, border_fill_color: null, outline_line_color: null,
-      min_border_left: 46, min_border_right: 16, min_border_top: 12, min_border_bottom: 24,
-      below: [below], left: [axis(log ? M.LogAxis : M.LinearAxis, yTicker, tickLabels)],
+      background_fill_color: null,
+      border_fill_color: null,
+      outline_line_color: null,
+      min_border_left: 46,
+      min_border_right: 16,
+      min_border_top: 12,
+      min_border_bottom: 24,
+      below: [below],
+      left: [axis(log ? M.LogAxis : M.LinearAxis, yTicker, tickLabels)],
       center: [new M.Grid({ dimension: 1, ticker: yTicker, grid_line_color: token("grid") })],
     });
   }
@@ -105,16 +159,22 @@ export class Plot {
     let added = false;
     for (const [name, [Glyph, fields, fixed]] of Object.entries(LAYERS)) {
       const rows = layers[name] ?? [];
-      const data = Object.fromEntries(fields.map((field) => [field, rows.map((row) => row[field])]));
+      const data = Object.fromEntries(
+        fields.map((field) => [field, rows.map((row) => row[field])]),
+      );
       if (this.sources[name]) this.sources[name].data_source.data = data;
       else if (rows.length) {
         // A layer costs time even when it is empty, so it is made on first use.
         const glyph = new M[Glyph]({ ...columns(...fields), ...fixed });
-        this.sources[name] = new M.GlyphRenderer({ glyph, data_source: new M.ColumnDataSource({ data }) });
+        this.sources[name] = new M.GlyphRenderer({
+          glyph,
+          data_source: new M.ColumnDataSource({ data }),
+        });
         added = true;
       }
     }
-    if (added) this.model.renderers = Object.keys(LAYERS).flatMap((name) => this.sources[name] ?? []);
+    if (added)
+      this.model.renderers = Object.keys(LAYERS).flatMap((name) => this.sources[name] ?? []);
   }
 
   onPaint(listener) {

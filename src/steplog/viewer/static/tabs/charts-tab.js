@@ -12,28 +12,56 @@ const MOST_AXES = 200;
 function axes() {
   const names = scalars();
   const likely = /token|sample|epoch|flop|step/i;
-  const ordered = [...names.filter((name) => likely.test(name)), ...names.filter((name) => !likely.test(name))];
+  const ordered = [
+    ...names.filter((name) => likely.test(name)),
+    ...names.filter((name) => !likely.test(name)),
+  ];
   // Of thousands of names, those that are pinned are offered too.
-  const offered = new Set([...ordered.slice(0, MOST_AXES), ...state.pin, ...(state.x.startsWith("series:") ? [state.x.slice(7)] : [])]);
-  return [["step", "Step"], ["elapsed", "Time since start"], ...[...offered].map((name) => [`series:${name}`, name])];
+  const offered = new Set([
+    ...ordered.slice(0, MOST_AXES),
+    ...state.pin,
+    ...(state.x.startsWith("series:") ? [state.x.slice(7)] : []),
+  ]);
+  return [
+    ["step", "Step"],
+    ["elapsed", "Time since start"],
+    ...[...offered].map((name) => [`series:${name}`, name]),
+  ];
 }
 
 export function chartsTab() {
   const gallery = new Gallery({
-    kinds: { scalar: Chart }, filterKey: "filter", other: "Metrics",
-    nothing: () => empty("No numbers yet", h("p", {}, "A chart appears here as soon as a selected run logs a value and ends a step:"),
-      h("pre", {}, 'sl.log_averaged("train/loss", loss)\nrun.step()')),
+    kinds: { scalar: Chart },
+    filterKey: "filter",
+    other: "Metrics",
+    nothing: () =>
+      empty(
+        "No numbers yet",
+        h("p", {}, "A chart appears here as soon as a selected run logs a value and ends a step:"),
+        h("pre", {}, 'sl.log_averaged("train/loss", loss)\nrun.step()'),
+      ),
   });
   const axis = h("select", { onchange: () => update({ x: axis.value, zoom: [] }) });
-  const element = h(".tab", {},
-    h(".toolbar", {},
-      bound("filter", { type: "search", class: "grow", placeholder: "Filter charts (regex)", "aria-label": "Filter charts" }),
+  const element = h(
+    ".tab",
+    {},
+    h(
+      ".toolbar",
+      {},
+      bound("filter", {
+        type: "search",
+        class: "grow",
+        placeholder: "Filter charts (regex)",
+        "aria-label": "Filter charts",
+      }),
       zoomButton(),
       field("X axis", axis),
       field("Smoothing", bound("smooth", { type: "range", min: 0, max: 1, step: 0.05 })),
       check("Min/max", bound("band", { type: "checkbox" })),
-      check("Hidden attempts", bound("hidden", { type: "checkbox" }))),
-    gallery.element);
+      check("Hidden attempts", bound("hidden", { type: "checkbox" })),
+    ),
+    gallery.element,
+  );
   return {
     element,
     render() {

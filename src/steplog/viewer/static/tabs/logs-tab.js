@@ -7,7 +7,12 @@ import { shown, stamp, store } from "../data/runs.js";
 import { bound, state, update } from "../data/state.js";
 
 const MOST_LINES = 2000;
-const LEVELS = [["", "All"], ["INFO", "Info and up"], ["WARNING", "Warning and up"], ["ERROR", "Error and up"]];
+const LEVELS = [
+  ["", "All"],
+  ["INFO", "Info and up"],
+  ["WARNING", "Warning and up"],
+  ["ERROR", "Error and up"],
+];
 
 function highlighted(text, search) {
   if (!search) return text;
@@ -17,32 +22,63 @@ function highlighted(text, search) {
 
 function row(line, focus) {
   const ranks = line.ranks.length > 1 ? `${line.ranks.length} ranks` : `rank ${line.rank}`;
-  return h(line.id === focus ? ".line.focus" : ".line", { "data-level": line.level },
+  return h(
+    line.id === focus ? ".line.focus" : ".line",
+    { "data-level": line.level },
     h("time", { title: date(line.time) }, clock(line.time)),
     h("span.step", {}, line.step == null ? "" : count(line.step)),
     h("span", { title: line.ranks.join(", ") }, ranks),
     h("span.level", { title: line.logger }, line.level),
-    h("span.message", {}, highlighted(line.message, state.search)));
+    h("span.message", {}, highlighted(line.message, state.search)),
+  );
 }
 
 export function logsTab() {
-  const select = (key, more = {}) => h("select", { onchange: (event) => update({ [key]: event.target.value, ...more }) });
+  const select = (key, more = {}) =>
+    h("select", { onchange: (event) => update({ [key]: event.target.value, ...more }) });
   const [runChoice, level] = [select("of", { step: "" }), select("level")];
-  const page = (label, direction) => h("button.more", { hidden: true, onclick: () => ask(direction) }, label);
-  const [older, newer, lines, message] = [page("Older lines", "before"), page("Newer lines", "after"), h(".lines", { role: "log" }), h("div")];
-  const scroller = h(".scroll.log", { tabindex: 0, "aria-label": "Log lines", onscroll: scrolled }, older, lines, message, newer);
-  const [follow, step] = [bound("follow", { type: "checkbox" }), bound("step", { type: "number", min: 0, class: "narrow" })];
+  const page = (label, direction) =>
+    h("button.more", { hidden: true, onclick: () => ask(direction) }, label);
+  const [older, newer, lines, message] = [
+    page("Older lines", "before"),
+    page("Newer lines", "after"),
+    h(".lines", { role: "log" }),
+    h("div"),
+  ];
+  const scroller = h(
+    ".scroll.log",
+    { tabindex: 0, "aria-label": "Log lines", onscroll: scrolled },
+    older,
+    lines,
+    message,
+    newer,
+  );
+  const [follow, step] = [
+    bound("follow", { type: "checkbox" }),
+    bound("step", { type: "number", min: 0, class: "narrow" }),
+  ];
   follow.addEventListener("input", () => follow.checked && update({ step: "" }));
   step.addEventListener("input", () => update({ follow: false }));
-  const element = h(".tab", {},
-    h(".toolbar", {},
+  const element = h(
+    ".tab",
+    {},
+    h(
+      ".toolbar",
+      {},
       field("Run", runChoice),
-      bound("search", { type: "search", class: "grow", placeholder: "Search", "aria-label": "Search the logs" }),
+      bound("search", {
+        type: "search",
+        class: "grow",
+        placeholder: "Search",
+        "aria-label": "Search the logs",
+      }),
       field("Level", level),
       field("Rank", bound("rank", { type: "number", min: 0, class: "narrow", placeholder: "all" })),
       field("Step", step),
-      check("Follow", follow)),
-    scroller);
+      check("Follow", follow),
+    ),
+    scroller,
+  );
 
   // The window is a list of pages, each with the cursors of its two ends, so either end can be cut.
   let [pages, asked, seen, wanted, lastTop] = [[], null, null, null, 0];
@@ -60,9 +96,17 @@ export function logsTab() {
   }
 
   function add(answer, atStart) {
-    const added = { ...answer, lines: null, rows: answer.lines.map((line) => row(line, answer.focus)) };
+    const added = {
+      ...answer,
+      lines: null,
+      rows: answer.lines.map((line) => row(line, answer.focus)),
+    };
     const neighbour = atStart ? pages[0] : pages.at(-1);
-    if (neighbour && !added.rows.length) return void Object.assign(neighbour, atStart ? { before: added.before } : { after: added.after, more: added.more });
+    if (neighbour && !added.rows.length)
+      return void Object.assign(
+        neighbour,
+        atStart ? { before: added.before } : { after: added.after, more: added.more },
+      );
     pages[atStart ? "unshift" : "push"](added);
     lines[atStart ? "prepend" : "append"](...added.rows);
     while (lines.childElementCount > MOST_LINES && pages.length > 1) {
@@ -73,12 +117,23 @@ export function logsTab() {
 
   const load = serial(async () => {
     const run = current();
-    if (!run) return void fill(message, empty("No runs are selected", h("p", {}, "Tick a run in the list.")));
-    const query = { run: run.id, level: state.level || null, rank: state.rank || null, search: state.search || null };
+    if (!run)
+      return void fill(
+        message,
+        empty("No runs are selected", h("p", {}, "Tick a run in the list.")),
+      );
+    const query = {
+      run: run.id,
+      level: state.level || null,
+      rank: state.rank || null,
+      search: state.search || null,
+    };
     const key = JSON.stringify([query, state.step, store.epoch, run.created]); // A folder may be made anew.
     // After the window has moved back, following starts again from the end.
     const fresh = key !== asked || (state.follow && pages.at(-1)?.more && !wanted);
-    const direction = fresh ? null : (wanted ?? (seen !== stamp(run) && state.follow ? "after" : null));
+    const direction = fresh
+      ? null
+      : (wanted ?? (seen !== stamp(run) && state.follow ? "after" : null));
     const version = stamp(run);
     wanted = null;
     try {
@@ -90,7 +145,13 @@ export function logsTab() {
         add(answer, false);
       } else if (direction && pages.length) {
         const anchor = lines.firstElementChild;
-        add(await get("logs", { ...query, [direction]: direction === "before" ? pages[0].before : pages.at(-1).after }), direction === "before");
+        add(
+          await get("logs", {
+            ...query,
+            [direction]: direction === "before" ? pages[0].before : pages.at(-1).after,
+          }),
+          direction === "before",
+        );
         if (direction === "after") seen = version;
         else anchor?.scrollIntoView({ block: "center" });
       }
@@ -106,9 +167,23 @@ export function logsTab() {
     const found = lines.childElementCount > 0;
     // A search through a long log comes back in parts, some of them empty.
     if (!found && !older.hidden && !element.hidden) ask("before");
-    fill(message, !found && older.hidden && (query.level || query.rank || query.search
-      ? empty("No line matches", h("p", {}, "Try another search, level or rank."))
-      : empty("No text yet", h("p", {}, "Lines from ", h("code", {}, "sl.log"), " and from Python's logging appear here."))));
+    fill(
+      message,
+      !found &&
+        older.hidden &&
+        (query.level || query.rank || query.search
+          ? empty("No line matches", h("p", {}, "Try another search, level or rank."))
+          : empty(
+              "No text yet",
+              h(
+                "p",
+                {},
+                "Lines from ",
+                h("code", {}, "sl.log"),
+                " and from Python's logging appear here.",
+              ),
+            )),
+    );
     const focus = fresh && lines.querySelector(".focus");
     if (focus) focus.scrollIntoView({ block: "center" });
     else if (fresh || state.follow) scroller.scrollTop = scroller.scrollHeight;
@@ -118,7 +193,11 @@ export function logsTab() {
     element,
     render() {
       const runs = new Set([...shown().map(({ run }) => run), current()].filter(Boolean));
-      setOptions(runChoice, [...runs].map((run) => [run.id, run.short.brief]), current()?.id);
+      setOptions(
+        runChoice,
+        [...runs].map((run) => [run.id, run.short.brief]),
+        current()?.id,
+      );
       setOptions(level, LEVELS, state.level);
       load();
     },

@@ -9,7 +9,8 @@ export function h(selector, attributes = {}, ...children) {
     if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
     else if (key === "style") for (const k in value) element.style.setProperty(k, value[k]);
     else if (key.startsWith("aria-")) value != null && element.setAttribute(key, value);
-    else if (value != null && value !== false) element.setAttribute(key, value === true ? "" : value);
+    else if (value != null && value !== false)
+      element.setAttribute(key, value === true ? "" : value);
   }
   return fill(element, ...children);
 }
@@ -69,7 +70,11 @@ export const empty = (title, ...help) => h(".empty", {}, h("h2", {}, title), ...
 /** Gives a select its [value, label] pairs. An open menu is left alone unless they changed. */
 export function setOptions(select, options, value) {
   const key = JSON.stringify(options);
-  if (select.optionsKey !== key) fill(select, options.map(([v, text]) => h("option", { value: v }, text)));
+  if (select.optionsKey !== key)
+    fill(
+      select,
+      options.map(([v, text]) => h("option", { value: v }, text)),
+    );
   select.optionsKey = key;
   select.value = value;
 }

@@ -17,7 +17,9 @@ export function short(value, digits = 4) {
   if (!Number.isFinite(value)) return special(value);
   const size = Math.abs(value);
   if (size >= 1e9 || (size < 1e-3 && size > 0)) return tidy(value.toExponential(digits - 1));
-  return size >= 10 ** (digits - 1) ? count(Math.round(value)) : (+value.toPrecision(digits)).toLocaleString("en-US", { maximumFractionDigits: 12 });
+  return size >= 10 ** (digits - 1)
+    ? count(Math.round(value))
+    : (+value.toPrecision(digits)).toLocaleString("en-US", { maximumFractionDigits: 12 });
 }
 
 /** Labels for an axis: as short as can be, while neighbours still differ. */
@@ -28,8 +30,14 @@ export function tickLabels(ticks) {
     const gap = Math.abs((ticks[i + 1] ?? ticks[i - 1] ?? 0) - tick) || size;
     if (size < gap * 1e-12 && ticks[0] <= 0) return "0";
     if (size === 0) return "0";
-    if (size >= 1e15 || size < (largest < 1e-3 ? 1e-3 : 1e-4)) return tidy((+tick.toPrecision(12)).toExponential().replace(/^(-?\d)e/, "$1.e"));
-    const [unit, suffix] = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([u]) => size >= u) ?? [1, ""];
+    if (size >= 1e15 || size < (largest < 1e-3 ? 1e-3 : 1e-4))
+      return tidy((+tick.toPrecision(12)).toExponential().replace(/^(-?\d)e/, "$1.e"));
+    const [unit, suffix] = [
+      [1e12, "T"],
+      [1e9, "B"],
+      [1e6, "M"],
+      [1e3, "k"],
+    ].find(([u]) => size >= u) ?? [1, ""];
     if (suffix && gap >= unit / 100) return +(tick / unit).toPrecision(12) + suffix;
     return (+tick.toPrecision(13)).toLocaleString("en-US", { maximumFractionDigits: 16 });
   });
@@ -39,13 +47,25 @@ export function duration(seconds) {
   if (seconds < 0) return `−${duration(-seconds)}`;
   if (seconds < 60) return `${+seconds.toFixed(3)}s`;
   const whole = Math.round(seconds);
-  const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "m"], [whole % 60, "s"]];
-  return parts.filter(([n]) => n >= 1).map(([n, unit]) => Math.floor(n) + unit).join(" ");
+  const parts = [
+    [whole / 86400, "d"],
+    [(whole / 3600) % 24, "h"],
+    [(whole / 60) % 60, "m"],
+    [whole % 60, "s"],
+  ];
+  return parts
+    .filter(([n]) => n >= 1)
+    .map(([n, unit]) => Math.floor(n) + unit)
+    .join(" ");
 }
 
 export function ago(time) {
   const seconds = Math.max(0, Date.now() / 1000 - time);
-  const unit = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= size);
+  const unit = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+  ].find(([size]) => seconds >= size);
   return unit ? `${Math.floor(seconds / unit[0])} ${unit[1]} ago` : "just now";
 }
 
@@ -59,4 +79,6 @@ export const setting = (value) =>
 const collator = new Intl.Collator("en", { numeric: true });
 
 export const compare = (a, b) =>
-  typeof a === "number" && typeof b === "number" ? a - b || 0 : collator.compare(setting(a), setting(b));
+  typeof a === "number" && typeof b === "number"
+    ? a - b || 0
+    : collator.compare(setting(a), setting(b));

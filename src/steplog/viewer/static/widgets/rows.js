@@ -20,12 +20,28 @@ export class Rows {
 
   draw() {
     const { scroller, body, height, items } = this;
-    const first = Math.max(0, Math.min(Math.floor(scroller.scrollTop / height), items.length) - MARGIN);
-    const shown = items.slice(first, first + Math.ceil(scroller.clientHeight / height) + 2 * MARGIN);
+    const first = Math.max(
+      0,
+      Math.min(Math.floor(scroller.scrollTop / height), items.length) - MARGIN,
+    );
+    const shown = items.slice(
+      first,
+      first + Math.ceil(scroller.clientHeight / height) + 2 * MARGIN,
+    );
     const key = JSON.stringify([first, items.length, shown.map((item) => this.looks(item))]);
     if (key === this.key) return;
     this.key = key;
-    const gap = (rows) => rows > 0 && h(body.tagName === "TBODY" ? "tr" : "div", { "aria-hidden": true, style: { height: `${rows * height}px` } });
-    refill(body, gap(first), shown.map((item) => this.make(item)), gap(items.length - first - shown.length));
+    const gap = (rows) =>
+      rows > 0 &&
+      h(body.tagName === "TBODY" ? "tr" : "div", {
+        "aria-hidden": true,
+        style: { height: `${rows * height}px` },
+      });
+    refill(
+      body,
+      gap(first),
+      shown.map((item) => this.make(item)),
+      gap(items.length - first - shown.length),
+    );
   }
 }
