@@ -2,12 +2,12 @@
 // each part then works out for itself whether it has anything to do.
 
 import { catalog, watchCatalog } from "./data/catalog.js";
-import { chartsTab } from "./tabs/charts-tab.js";
-import { h, empty, fill, iconButton, setText } from "./widgets/dom.js";
-import { plural } from "./widgets/format.js";
 import { store, watchRuns } from "./data/runs.js";
-import { sidebar } from "./widgets/sidebar.js";
 import { onState, state, update } from "./data/state.js";
+import { chartsTab } from "./tabs/charts-tab.js";
+import { empty, fill, h, iconButton, setText } from "./widgets/dom.js";
+import { plural } from "./widgets/format.js";
+import { sidebar } from "./widgets/sidebar.js";
 import { onSystemTheme, switchTheme } from "./widgets/theme.js";
 import { hideTooltip } from "./widgets/tooltip.js";
 
@@ -34,25 +34,14 @@ const open = (tab) => update({ tab }, { remember: true });
 const buttons = Object.entries(TABS).map(([name, [label]]) =>
   h("button", { "data-tab": name, onclick: () => open(name) }, label),
 );
-const [roots, live, banner, welcome] = [
-  h("span.roots"),
-  h("span.status"),
-  h(".banner", { role: "alert" }),
-  h(".welcome"),
-];
-const help = h(
-  "dialog",
-  { "aria-label": "Keys", onclick: () => help.close() },
-  h("h2", {}, "Keys"),
-  h(
-    "dl",
-    {},
-    KEYS.map(([key, text]) => [h("dt", {}, h("kbd", {}, key)), h("dd", {}, text)]),
-  ),
-);
+const [roots, live] = [h("span.roots"), h("span.status")];
+const [banner, welcome] = [h(".banner", { role: "alert" }), h(".welcome")];
+const legend = KEYS.map(([key, text]) => [h("dt", h("kbd", key)), h("dd", text)]);
+const help = h("dialog", { "aria-label": "Keys", onclick: () => help.close() });
+help.append(h("h2", "Keys"), h("dl", legend));
 const select = watchRuns(changed);
 const runs = sidebar(select);
-const main = h("main", {}, banner, welcome);
+const main = h("main", banner, welcome);
 const tabs = new Map();
 const refreshCatalog = watchCatalog(render);
 
@@ -83,6 +72,23 @@ function renderHeader(name) {
   );
 }
 
+function noRunsYet(folders) {
+  const remote = folders[0].includes("://");
+  const example = `import steplog as sl
+
+with sl.Run(${remote ? "mirror=" : ""}${JSON.stringify(`${folders[0]}/first`)}) as run:
+    sl.log_averaged("train/loss", 0.5)
+    run.step()`;
+  const where = h("code", folders.join(", "));
+  const only = remote ? ", but only from local folders" : "";
+  return empty(
+    "No runs yet",
+    h("p", "Nothing was found in ", where, ". A run appears here as soon as it starts:"),
+    h("pre", example),
+    h("p", `TensorBoard, CSV, JSON Lines and Trainer logs are shown too${only}.`),
+  );
+}
+
 function render() {
   const name = Object.hasOwn(TABS, state.tab) ? state.tab : "charts";
   const any = store.all.length > 0;
@@ -90,33 +96,7 @@ function render() {
   runs.element.hidden = !any || name === "runs";
   runs.render();
   welcome.hidden = any || !store.loaded;
-  if (!welcome.hidden) {
-    const [root] = store.roots;
-    const remote = root.includes("://");
-    fill(
-      welcome,
-      empty(
-        "No runs yet",
-        h(
-          "p",
-          {},
-          "Nothing was found in ",
-          h("code", {}, store.roots.join(", ")),
-          ". A run appears here as soon as it starts:",
-        ),
-        h(
-          "pre",
-          {},
-          `import steplog as sl\n\nwith sl.Run(${remote ? "mirror=" : ""}${JSON.stringify(`${root}/first`)}) as run:\n    sl.log_averaged("train/loss", 0.5)\n    run.step()`,
-        ),
-        h(
-          "p",
-          {},
-          `TensorBoard, CSV, JSON Lines and Trainer logs are shown too${remote ? ", but only from local folders" : ""}.`,
-        ),
-      ),
-    );
-  }
+  if (!welcome.hidden) fill(welcome, noRunsYet(store.roots));
   if (!tabs.has(name)) {
     tabs.set(name, null);
     TABS[name][1]().then(
@@ -138,13 +118,8 @@ function changed() {
 }
 
 addEventListener("keydown", (event) => {
-  if (
-    event.ctrlKey ||
-    event.metaKey ||
-    event.altKey ||
-    event.target.matches("select, [type=search], [type=number]")
-  )
-    return;
+  const typing = event.target.matches("select, [type=search], [type=number]");
+  if (typing || event.ctrlKey || event.metaKey || event.altKey) return;
   const tab = Object.keys(TABS)[event.key - 1];
   if (tab) open(tab);
   else if (event.key === "t") switchTheme();

@@ -1,21 +1,26 @@
 // One name's tile. It loads only while in sight, and gives up its data when far out of sight.
 
-import { serial } from "../data/api.js";
+import { get, serial } from "../data/api.js";
 import { shortName } from "../data/catalog.js";
-import { h, fill, iconButton, letters } from "../widgets/dom.js";
+import { stamp } from "../data/runs.js";
 import { state, toggle } from "../data/state.js";
+import { fill, h, iconButton, letters } from "../widgets/dom.js";
 
 const TITLE_MARGINS = 24; // In pixels.
+
+/** The zoom, if it is one of steps. */
+export const stepZoom = () => (state.x === "step" ? state.zoom : []);
 
 export class Card {
   /** Subclasses define `load(signal)`, which brings the body up to date, and `release()`. */
   constructor(name) {
     Object.assign(this, { name, entries: [], inSight: false, requests: new AbortController() });
+    this.held = new Map();
     this.toggles = {
       pin: iconButton("pin", "Pin to the top", () => toggle("pin", name)),
       wide: iconButton("expand", "Full width", () => toggle("wide", name)),
     };
-    this.tools = h(".tools", {}, Object.values(this.toggles));
+    this.tools = h(".tools", Object.values(this.toggles));
     this.body = h(".body");
     this.note = h(".note", { hidden: true });
     this.title = h("h3", { title: name, "aria-label": name });
@@ -23,7 +28,7 @@ export class Card {
     this.element = h(
       "article.card.loading",
       { "data-name": name },
-      h("header", {}, this.title, this.tools),
+      h("header", this.title, this.tools),
       this.body,
       this.note,
     );
@@ -53,10 +58,32 @@ export class Card {
     this.refresh();
   }
 
+  /** Asks `route` about the zoomed steps of each run that changed. Each trace has its `data`. */
+  async loadEach(entries, route, query, signal) {
+    const zoom = stepZoom();
+    const range = zoom.length ? { start: Math.floor(zoom[0]), stop: Math.ceil(zoom[1]) + 1 } : {};
+    const held = new Map();
+    const load = async (entry) => {
+      const id = JSON.stringify([entry.run.id, stamp(entry.run), zoom]);
+      const params = { run: entry.run.id, name: this.name, ...query, ...range };
+      try {
+        held.set(id, this.held.get(id) ?? (await get(route, params, signal)));
+        return { ...entry, data: held.get(id) };
+      } catch (error) {
+        return { fault: `${entry.run.label}: ${error.message}` };
+      }
+    };
+    const loaded = await Promise.all(entries.map(load));
+    signal.throwIfAborted();
+    this.held = held;
+    const faults = loaded.flatMap(({ fault }) => fault ?? []).join("; ");
+    return { traces: loaded.filter(({ data }) => data), faults };
+  }
+
   entitle(text) {
     const cut = text.lastIndexOf("/") + 1;
     if (text !== this.title.textContent)
-      fill(this.title, h("span.prefix", {}, text.slice(0, cut)), h("span", {}, text.slice(cut)));
+      fill(this.title, h("span.prefix", text.slice(0, cut)), h("span", text.slice(cut)));
   }
 
   say(text, isFault = false) {
@@ -68,6 +95,7 @@ export class Card {
     this.inSight = false;
     this.requests.abort();
     this.requests = new AbortController();
+    this.held = new Map();
     this.release();
     this.element.classList.add("loading");
   }

@@ -1,15 +1,15 @@
 // The chart of one scalar series.
 
 import { catalog } from "../data/catalog.js";
-import { h, fill } from "../widgets/dom.js";
 import { Lines } from "../data/lines.js";
-import { badges, marksOf, tips } from "../drawing/marks.js";
-import { picture } from "../drawing/picture.js";
-import { PlotCard } from "./plot-card.js";
-import { readout } from "../drawing/readout.js";
 import { stamp } from "../data/runs.js";
 import { state, toggle } from "../data/state.js";
+import { badges, marksOf, tips } from "../drawing/marks.js";
+import { picture } from "../drawing/picture.js";
+import { readout } from "../drawing/readout.js";
+import { fill, h } from "../widgets/dom.js";
 import { theme } from "../widgets/theme.js";
+import { PlotCard } from "./plot-card.js";
 
 export class Chart extends PlotCard {
   constructor(name) {

@@ -1,15 +1,16 @@
 // Histograms over time: a heat map for one run, or the quantiles of all shown runs.
 
-import { get } from "../data/api.js";
-import { band, extent, nearest, padded } from "../drawing/curves.js";
-import { h, fill, setOptions } from "../widgets/dom.js";
-import { count, short } from "../widgets/format.js";
-import { badges } from "../drawing/marks.js";
-import { PlotCard, zoomTo } from "./plot-card.js";
-import { table } from "../drawing/readout.js";
 import { stamp } from "../data/runs.js";
 import { state, update } from "../data/state.js";
+import { band, extent, nearest, padded } from "../drawing/curves.js";
+import { badges } from "../drawing/marks.js";
+import { table } from "../drawing/readout.js";
+import { choice } from "../widgets/controls.js";
+import { fill, setOptions } from "../widgets/dom.js";
+import { count, short } from "../widgets/format.js";
 import { theme } from "../widgets/theme.js";
+import { stepZoom } from "./card.js";
+import { PlotCard, zoomTo } from "./plot-card.js";
 
 function cells({ steps, edges, counts }, fill_color) {
   const middle = (i, j) =>
@@ -18,40 +19,26 @@ function cells({ steps, edges, counts }, fill_color) {
     const most = Math.max(...bins);
     const [left, right] = [middle(i, i - 1), middle(i, i + 1)];
     // The root keeps a thin tail visible beside the mode.
-    return bins.flatMap((n, j) =>
-      n > 0
-        ? {
-            left,
-            right,
-            bottom: edges[j],
-            top: edges[j + 1],
-            fill_color,
-            fill_alpha: 0.04 + 0.7 * Math.sqrt(n / most),
-          }
-        : [],
-    );
+    return bins.flatMap((n, j) => {
+      const fill_alpha = 0.04 + 0.7 * Math.sqrt(n / most);
+      const cell = { left, right, bottom: edges[j], top: edges[j + 1], fill_color, fill_alpha };
+      return n > 0 ? cell : [];
+    });
   });
 }
 
 export class Distribution extends PlotCard {
   constructor(name) {
     super(name);
-    this.choice = h("select.quiet", {
-      "aria-label": "Run",
-      onchange: () => this.choose(this.choice.value),
-    });
+    // The choice of a run is shared with the other distributions, and with the logs.
+    this.choice = choice("of", {}, { class: "quiet", "aria-label": "Run" });
     this.tools.prepend(this.choice);
-    Object.assign(this, { held: new Map(), traces: [] });
-  }
-
-  /** The choice of a run is shared with the other distributions, and with the logs. */
-  choose(of) {
-    update({ of });
+    this.traces = [];
   }
 
   release() {
     super.release();
-    Object.assign(this, { held: new Map(), traces: [], drawnKey: null });
+    Object.assign(this, { traces: [], drawnKey: null });
   }
 
   zoom(low, high) {
@@ -62,38 +49,16 @@ export class Distribution extends PlotCard {
   async load(signal) {
     const one = this.entries.find(({ run }) => run.id === state.of);
     const entries = one ? [one] : this.entries;
-    setOptions(
-      this.choice,
-      [["", "All runs"], ...this.entries.map(({ run }) => [run.id, run.short.brief])],
-      one ? state.of : "",
-    );
+    const runs = this.entries.map(({ run }) => [run.id, run.short.brief]);
+    setOptions(this.choice, [["", "All runs"], ...runs], one ? state.of : "");
     this.choice.hidden = this.entries.length < 2;
-    const zoom = state.x === "step" ? state.zoom : [];
-    const key = JSON.stringify([
-      zoom,
-      theme(),
-      entries.map(({ run, color }) => [run.id, stamp(run), color]),
-    ]);
+    const zoom = stepZoom();
+    const looks = entries.map(({ run, color }) => [run.id, run.short.brief, stamp(run), color]);
+    const key = JSON.stringify([zoom, theme(), looks]);
     if (key === this.drawnKey) return;
 
-    const range = zoom.length ? { start: Math.floor(zoom[0]), stop: Math.ceil(zoom[1]) + 1 } : {};
-    const [held, faults] = [new Map(), []];
-    const loaded = await Promise.all(
-      entries.map(async (entry) => {
-        const id = JSON.stringify([entry.run.id, stamp(entry.run), zoom]);
-        const data =
-          this.held.get(id) ??
-          (await get(
-            "histograms",
-            { run: entry.run.id, name: this.name, points: 80, bins: 48, ...range },
-            signal,
-          ).catch((error) => void faults.push(`${entry.run.label}: ${error.message}`)));
-        held.set(id, data);
-        return data?.steps.length ? { ...entry, data } : [];
-      }),
-    );
-    signal.throwIfAborted();
-    const traces = loaded.flat();
+    const loaded = await this.loadEach(entries, "histograms", { points: 80, bins: 48 }, signal);
+    const traces = loaded.traces.filter(({ data }) => data.steps.length);
 
     const layers = {
       cells: traces.length === 1 ? cells(traces[0].data, traces[0].color) : [],
@@ -103,28 +68,13 @@ export class Distribution extends PlotCard {
     };
     for (const { data, color } of traces) {
       const q = (level) => data.quantiles[level].map(Number);
-      layers.lines.push({ xs: data.steps, ys: q("0.5"), line_color: color, line_alpha: 1 });
-      if (data.steps.length === 1)
-        layers.dots.push({
-          x: data.steps[0],
-          y: q("0.5")[0],
-          size: 5,
-          fill_color: color,
-          line_color: color,
-        });
+      const [xs, ys] = [data.steps, q("0.5")];
+      const paint = { fill_color: color, line_color: color };
+      layers.lines.push({ xs, ys, ...paint, line_alpha: 1 });
+      if (xs.length === 1) layers.dots.push({ x: xs[0], y: ys[0], size: 5, ...paint });
       if (traces.length === 1) continue;
-      for (const [low, high] of [
-        ["0.05", "0.95"],
-        ["0.25", "0.75"],
-      ]) {
-        layers.bands.push(
-          ...band(data.steps, q(low), q(high)).map((shape) => ({
-            ...shape,
-            fill_color: color,
-            fill_alpha: 0.12,
-          })),
-        );
-      }
+      const shapes = [...band(xs, q("0.05"), q("0.95")), ...band(xs, q("0.25"), q("0.75"))];
+      layers.bands.push(...shapes.map((shape) => ({ ...shape, ...paint, fill_alpha: 0.12 })));
     }
     const steps = extent(traces.map(({ data }) => data.steps)) ?? [0, 1];
     const x = zoom.length ? zoom : steps[0] < steps[1] ? steps : [steps[0] - 1, steps[0] + 1];
@@ -134,12 +84,10 @@ export class Distribution extends PlotCard {
         : [...layers.bands, ...layers.lines].map((shape) => shape.ys),
     );
     await this.draw({ log: false, xKind: "step" }, { x, y: padded(y), layers }, signal);
-    Object.assign(this, { held, traces, drawnKey: key });
+    Object.assign(this, { traces, drawnKey: key });
     this.painted();
-    this.say(
-      faults.join("; ") || (traces.length ? "" : "No histograms in this range"),
-      faults.length > 0,
-    );
+    const { faults } = loaded;
+    this.say(faults || (traces.length ? "" : "No histograms in this range"), Boolean(faults));
   }
 
   painted() {
@@ -163,7 +111,6 @@ export class Distribution extends PlotCard {
       return {
         run,
         color,
-        label: run.short.brief,
         x: data.steps[i],
         y: Number(data.quantiles["0.5"][i]),
         step: count(data.steps[i]),
@@ -176,13 +123,8 @@ export class Distribution extends PlotCard {
       };
     });
     if (!rows.length) return null;
-    const { x: step, run } =
-      rows[
-        nearest(
-          rows.map((row) => row.x),
-          x,
-        )
-      ];
+    const xs = rows.map((row) => row.x);
+    const { x: step, run } = rows[nearest(xs, x)];
     const columns = [
       ["min", "min"],
       ["low", "5%"],

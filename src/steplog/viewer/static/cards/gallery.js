@@ -2,10 +2,11 @@
 // of names costs only the filter's pass over them.
 
 import { catalog } from "../data/catalog.js";
-import { h, empty, fill, icon, matcher } from "../widgets/dom.js";
-import { count } from "../widgets/format.js";
 import { shown } from "../data/runs.js";
 import { state, toggle } from "../data/state.js";
+import { noRuns } from "../widgets/controls.js";
+import { empty, fill, h, icon, matcher } from "../widgets/dom.js";
+import { count } from "../widgets/format.js";
 
 const CARDS = 12;
 const SECTIONS = 20;
@@ -23,32 +24,19 @@ function arrange(parent, children) {
 export class Gallery {
   /** `kinds` maps a type of series to its card; `filterKey` is the state that holds the pattern. */
   constructor({ kinds, filterKey, other, nothing }) {
-    Object.assign(this, {
-      kinds,
-      filterKey,
-      other,
-      nothing,
-      cards: new Map(),
-      sections: new Map(),
-      limit: SECTIONS,
-    });
+    Object.assign(this, { kinds, filterKey, other, nothing });
+    Object.assign(this, { cards: new Map(), sections: new Map(), limit: SECTIONS });
     this.element = h(".gallery.scroll");
     this.end = h("button.more", { onclick: () => this.grow() }, "More sections");
     this.message = h("div");
-    const watch = (rootMargin, action) =>
-      new IntersectionObserver((changes) => changes.forEach(action), {
-        root: this.element,
-        rootMargin,
-      });
-    this.near = watch(
-      "100px 0px",
-      ({ target: { card }, isIntersecting }) => (card.inSight = isIntersecting) && card.refresh(),
-    );
-    this.far = watch(
-      "1200px 0px",
-      ({ target: { card }, isIntersecting }) => isIntersecting || card.sleep(),
-    );
-    watch("400px 0px", ({ isIntersecting }) => isIntersecting && this.grow()).observe(this.end);
+    const watch = (margin, action) => {
+      const notice = ({ target, isIntersecting }) => action(isIntersecting, target.card);
+      const options = { root: this.element, rootMargin: `${margin}px 0px` };
+      return new IntersectionObserver((changes) => changes.forEach(notice), options);
+    };
+    this.near = watch(100, (inSight, card) => Object.assign(card, { inSight }).refresh());
+    this.far = watch(1200, (within, card) => within || card.sleep());
+    watch(400, (within) => within && this.grow()).observe(this.end);
   }
 
   grow() {
@@ -114,24 +102,12 @@ export class Gallery {
   }
 
   why(names, runs) {
-    if (!runs)
-      return empty(
-        "No runs are selected",
-        h("p", {}, "Tick a run in the list, or clear the run filter."),
-      );
-    if (catalog.error) return empty("The names could not be read", h("p", {}, catalog.error));
+    if (!runs) return noRuns();
+    if (catalog.error) return empty("The names could not be read", h("p", catalog.error));
     if (names)
       return empty(
         "No name matches",
-        h(
-          "p",
-          {},
-          "None of ",
-          count(names),
-          " names matches ",
-          h("code", {}, state[this.filterKey]),
-          ".",
-        ),
+        h("p", "None of ", count(names), " names matches ", h("code", state[this.filterKey]), "."),
       );
     return this.nothing();
   }
@@ -150,7 +126,7 @@ export class Gallery {
       "button",
       { onclick: () => toggle("toggled", key) },
       icon("chevron"),
-      h("span.label", {}, title),
+      h("span.label", title),
       section.size,
     );
     section.more = h("button.more", {
@@ -159,7 +135,7 @@ export class Gallery {
         this.render();
       },
     });
-    section.element = h("section", {}, h("h2", {}, section.heading), section.grid, section.more);
+    section.element = h("section", h("h2", section.heading), section.grid, section.more);
     return section;
   }
 }

@@ -1,18 +1,20 @@
 // A card with a plot: its life, and the pointer and keys that read and zoom it.
 
-import { Card } from "./card.js";
-import { h } from "../widgets/dom.js";
-import { Plot } from "../drawing/plot.js";
 import { state, update } from "../data/state.js";
+import { ascending } from "../drawing/curves.js";
+import { Plot } from "../drawing/plot.js";
+import { resetZoom } from "../widgets/controls.js";
+import { h } from "../widgets/dom.js";
 import { theme } from "../widgets/theme.js";
-import { showTooltip, hideTooltip } from "../widgets/tooltip.js";
+import { hideTooltip, showTooltip } from "../widgets/tooltip.js";
+import { Card } from "./card.js";
+
+const KEYS = "Arrow keys read values, plus and minus zoom, 0 resets, Enter opens the logs.";
 
 const drawn = new Set();
 const report = () => (document.body.dataset.ready = drawn.size);
 // Plots are made one to a task, so that the first is on screen before the last is begun.
 let queue = Promise.resolve();
-
-export const resetZoom = () => update({ zoom: [] }, { remember: true });
 
 export function zoomTo(low, high) {
   const least = state.x === "step" ? 2 : Math.max(Math.abs(high) * 1e-12, 1e-300);
@@ -32,14 +34,15 @@ export class PlotCard extends Card {
    */
   constructor(name) {
     super(name);
-    this.host = h(".plot", { inert: true }); // Or Bokeh's canvas would be a tab stop that does nothing.
+    // Inert, or Bokeh's canvas would be a tab stop that does nothing.
+    this.host = h(".plot", { inert: true });
     this.marks = h(".marks");
     this.cursor = h(".cursor", { hidden: true });
     this.brush = h(".brush", { hidden: true });
     this.surface = h(".surface", {
       tabindex: 0,
       role: "application",
-      "aria-label": `Chart of ${name}. Arrow keys read values, plus and minus zoom, 0 resets, Enter opens the logs.`,
+      "aria-label": `Chart of ${name}. ${KEYS}`,
       onpointerdown: (event) => this.press(event),
       onpointermove: (event) => this.move(event),
       onpointerup: (event) => this.lift(event),
@@ -141,9 +144,7 @@ export class PlotCard extends Card {
     const [low, high] = this.range;
     const at = this.place?.x ?? (low + high) / 2;
     const walk = (by) => {
-      const stops = [...new Set(this.stops())]
-        .filter((x) => x >= low && x <= high)
-        .sort((a, b) => a - b);
+      const stops = ascending(this.stops()).filter((x) => x >= low && x <= high);
       const here = this.place
         ? stops.findIndex((x) => x >= this.place.stop)
         : by > 0
@@ -185,12 +186,7 @@ export class PlotCard extends Card {
       pixelY === null
         ? "+ and − zoom · 0 resets · Enter opens the logs"
         : "Drag to zoom · double-click to reset · Shift-click for the logs";
-    showTooltip(
-      left + this.plot.pixelX(x),
-      top + (pixelY ?? 20),
-      place.content,
-      h(".hint", {}, hint),
-    );
+    showTooltip(left + this.plot.pixelX(x), top + (pixelY ?? 20), place.content, h(".hint", hint));
   }
 
   point(x, points = []) {

@@ -1,11 +1,10 @@
 // Images or texts of one name: the shown runs side by side, with a slider over steps.
 
-import { get } from "../data/api.js";
-import { Card } from "./card.js";
-import { h, fill, swatch } from "../widgets/dom.js";
-import { count } from "../widgets/format.js";
-import { stamp } from "../data/runs.js";
 import { state, update } from "../data/state.js";
+import { ascending } from "../drawing/curves.js";
+import { fill, h, who } from "../widgets/dom.js";
+import { count } from "../widgets/format.js";
+import { Card } from "./card.js";
 
 export class Samples extends Card {
   constructor(name) {
@@ -19,12 +18,12 @@ export class Samples extends Card {
     this.label = h("output");
     this.figures = h(".figures");
     this.element.classList.add("samples");
-    this.body.append(this.figures, h(".scrub", {}, this.slider, this.label));
+    this.body.append(this.figures, h(".scrub", this.slider, this.label));
     this.release();
   }
 
   release() {
-    Object.assign(this, { held: new Map(), drawnKey: null });
+    this.drawnKey = null;
     this.figures.replaceChildren();
   }
 
@@ -35,79 +34,36 @@ export class Samples extends Card {
   }
 
   async load(signal) {
-    const zoom = state.x === "step" ? state.zoom : [];
-    const range = zoom.length ? { start: Math.floor(zoom[0]), stop: Math.ceil(zoom[1]) + 1 } : {};
-    const [held, faults] = [new Map(), []];
-    const traces = await Promise.all(
-      this.entries.map(async (entry) => {
-        const id = JSON.stringify([entry.run.id, stamp(entry.run), zoom]);
-        const data =
-          this.held.get(id) ??
-          (await get("media", { run: entry.run.id, name: this.name, ...range }, signal).catch(
-            (error) => void faults.push(`${entry.run.label}: ${error.message}`),
-          ));
-        held.set(id, data);
-        return { ...entry, items: data?.items ?? [] };
-      }),
-    );
-    signal.throwIfAborted();
-    this.held = held;
-    this.steps = [...new Set(traces.flatMap(({ items }) => items.map((item) => item.step)))].sort(
-      (a, b) => a - b,
-    );
-    const index = Math.max(
-      0,
-      this.steps.findLastIndex((step) => state.at === "" || step <= +state.at),
-    );
+    const { traces, faults } = await this.loadEach(this.entries, "media", {}, signal);
+    this.steps = ascending(traces.flatMap(({ data }) => data.items.map((item) => item.step)));
+    const last = this.steps.findLastIndex((step) => state.at === "" || step <= +state.at);
+    const index = Math.max(0, last);
     const step = this.steps[index];
     this.slider.max = Math.max(0, this.steps.length - 1);
     Object.assign(this.slider, { value: index, disabled: this.steps.length < 2 });
     this.label.textContent = step === undefined ? "" : `Step ${count(step)}`;
-    this.say(
-      faults.join("; ") || (step === undefined ? "Nothing in this range" : ""),
-      faults.length > 0,
-    );
+    this.say(faults || (step === undefined ? "Nothing in this range" : ""), Boolean(faults));
 
-    const samples = traces.flatMap(({ run, color, items }) => {
-      const item = items.findLast((other) => other.step <= step);
-      return item ? { label: run.label, brief: run.short.brief, color, item } : [];
+    const samples = traces.flatMap(({ run, color, data }) => {
+      const item = data.items.findLast((other) => other.step <= step);
+      return item ? { run, color, item } : [];
     });
-    const key = JSON.stringify([step, samples]);
-    if (key !== this.drawnKey)
-      fill(
-        this.figures,
-        samples.map((sample) => figure(sample, step)),
-      );
+    const key = JSON.stringify([step, samples.map((s) => [s.run.short.brief, s.color, s.item])]);
+    const figures = () => samples.map((sample) => figure(sample, step));
+    if (key !== this.drawnKey) fill(this.figures, figures());
     this.drawnKey = key;
   }
 }
 
-function figure({ label, brief, color, item }, step) {
-  const broken = (event) =>
-    event.target.replaceWith(h("p.muted", {}, "This image cannot be read."));
-  const content =
-    item.type === "image"
-      ? h(
-          "a",
-          { href: item.url, target: "_blank" },
-          h(item.width < 128 ? "img.coarse" : "img", {
-            src: item.url,
-            alt: item.caption ?? `Step ${item.step} of ${label}`,
-            onerror: broken,
-          }),
-        )
-      : h("pre", {}, item.text);
-  return h(
-    `figure.${item.type}`,
-    {},
-    h(
-      "figcaption.who",
-      { title: label },
-      swatch(color),
-      h("span", {}, brief),
-      item.step !== step && h("small", {}, `step ${count(item.step)}`),
-    ),
-    content,
-    item.caption && h("small", {}, item.caption),
-  );
+function image({ url, width, caption, step }, label) {
+  const broken = ({ target }) => target.replaceWith(h("p.muted", "This image cannot be read."));
+  const attributes = { src: url, alt: caption ?? `Step ${step} of ${label}`, onerror: broken };
+  return h("a", { href: url, target: "_blank" }, h(width < 128 ? "img.coarse" : "img", attributes));
+}
+
+function figure({ run, color, item }, step) {
+  const earlier = item.step !== step && h("small", `step ${count(item.step)}`);
+  const caption = h("figcaption.who", who({ run, color }), earlier);
+  const content = item.type === "image" ? image(item, run.label) : h("pre", item.text);
+  return h(`figure.${item.type}`, caption, content, item.caption && h("small", item.caption));
 }

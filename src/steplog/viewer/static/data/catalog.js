@@ -28,13 +28,12 @@ export function shortName(name, width) {
   const held = shortened.get(width) ?? { labels: new Map() };
   if (held.key !== key) {
     shortened.set(width, Object.assign(held, { key }));
-    get("labels", { run, width }).then(
-      ({ labels }) => {
+    get("labels", { run, width })
+      .catch(() => ({ labels: [] })) // Whole names will do, and the page reports a lost server.
+      .then(({ labels }) => {
         if (held.key === key) held.labels = new Map(labels);
         news.dispatchEvent(new Event("labels"));
-      },
-      () => {},
-    ); // The whole name will do, and the page reports a lost server.
+      });
   }
   return held.labels.get(name) ?? name;
 }
@@ -51,8 +50,10 @@ export function watchCatalog(changed) {
     // A live run seldom gains a name, so a long list is asked for less often.
     const wait = asked.notBefore - performance.now();
     clearTimeout(asked.timer);
-    if (wait > 0 && JSON.stringify(ids) === asked.ids)
-      return void (asked.timer = setTimeout(names, wait));
+    if (wait > 0 && JSON.stringify(ids) === asked.ids) {
+      asked.timer = setTimeout(names, wait);
+      return;
+    }
     Object.assign(asked, { names: key, ids: JSON.stringify(ids) });
     try {
       const answer = ids.length ? await get("names", { run: ids }) : { names: [], errors: {} };

@@ -1,8 +1,8 @@
 // The runs that the server knows, what it says of them, which are shown, and in what colours.
 
+import { COLORS, color } from "../widgets/theme.js";
 import { get, serial } from "./api.js";
 import { state, update } from "./state.js";
-import { COLORS, color } from "../widgets/theme.js";
 
 const NEWEST = 8;
 export const MOST_SHOWN = 100;
@@ -28,7 +28,7 @@ export const store = {
   epoch: 0,
 };
 
-/** Starts to poll. Gives a function to call when the filter, the grouping or `room` may have changed. */
+/** Starts to poll. Gives a function to call after a change of the state or of `room`. */
 export function watchRuns(changed) {
   const rows = new Map();
   const question = () => ({ find: state.find, group: state.group, width: Object.values(room) });

@@ -1,8 +1,6 @@
 // Everything that the user chose, kept in the URL's fragment: a link or a reload gives the same
 // view. A value at its default is left out, and one that cannot be read falls back to it.
 
-import { h, debounce } from "../widgets/dom.js";
-
 const DEFAULTS = {
   tab: "charts",
   theme: "",
@@ -95,20 +93,6 @@ export function toggle(key, item) {
 }
 
 export const onState = (listener) => listeners.push(listener);
-
-/** An input that shows and sets one key. Text and sliders wait for a pause in the input. */
-export function bound(key, attributes) {
-  const input = h("input", { spellcheck: "false", autocomplete: "off", ...attributes });
-  const property = input.type === "checkbox" ? "checked" : "value";
-  const set = () => update({ [key]: input.type === "range" ? +input.value : input[property] });
-  input.addEventListener(
-    "input",
-    input.type === "checkbox" ? set : debounce(set, input.type === "range" ? 25 : 120),
-  );
-  input[property] = state[key];
-  onState((keys) => keys.includes(key) && (input[property] = state[key]));
-  return input;
-}
 
 apply(read());
 addEventListener("popstate", () => announce(apply(read())));

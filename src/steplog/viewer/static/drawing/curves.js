@@ -33,11 +33,12 @@ export function spikes(low, high, centre) {
   });
 }
 
+/** Each number once. */
+export const ascending = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
+
 /** The mean and sample deviation of curves {x, y}, each interpolated within its own range. */
 export function combine(curves, most = 1500) {
-  let x = [...new Set(curves.flatMap((curve) => curve.x))]
-    .filter(Number.isFinite)
-    .sort((a, b) => a - b);
+  let x = ascending(curves.flatMap((curve) => curve.x).filter(Number.isFinite));
   const stride = Math.ceil(x.length / most);
   x = x.filter((_, i) => i % stride === 0 || i === x.length - 1);
   const samples = x.map(() => []);

@@ -2,9 +2,9 @@
 // and spikes that leave the frame.
 
 import { catalog } from "../data/catalog.js";
+import { state } from "../data/state.js";
 import { h } from "../widgets/dom.js";
 import { count, exact, short } from "../widgets/format.js";
-import { state } from "../data/state.js";
 
 const SIGNS = { nonfinite: "×", restart: "↻", health: "!" };
 const LABEL_PIXELS = 40;
@@ -14,37 +14,24 @@ export function marksOf({ run, color, line }, name) {
   const { attempts = [], events = [] } =
     (catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
   const first = events.find((event) => event.kind === "nonfinite" && event.name === name);
-  const mark = (kind, { x }, step, text) => ({ kind, x, step, run, color, text });
+  const mark = (kind, { x, step }, text) => ({ kind, x, step, run, color, text });
+  const nonfinite = (m) => {
+    const rank = m.rank >= 0 && run.world_size > 1 ? ` on rank ${m.rank}` : "";
+    return mark("nonfinite", m, `${exact(Number(m.value))} at step ${count(m.step)}${rank}`);
+  };
+  const provisional = (m) => {
+    const why = `rank ${m.missing.join(", ")} had not reported`;
+    return mark("provisional", m, `step ${count(m.step)} is provisional: ${why}`);
+  };
+  const restart = ({ x, start_step: step, number }) =>
+    mark("restart", { x, step }, `attempt ${number} resumed from step ${count(step)}`);
   return [
-    ...line.nonfinite.map((m) =>
-      mark(
-        "nonfinite",
-        m,
-        m.step,
-        `${exact(Number(m.value))} at step ${count(m.step)}${m.rank >= 0 && run.world_size > 1 ? ` on rank ${m.rank}` : ""}`,
-      ),
-    ),
-    ...line.provisional.map((m) =>
-      mark(
-        "provisional",
-        m,
-        m.step,
-        `step ${count(m.step)} is provisional: rank ${m.missing.join(", ")} had not reported`,
-      ),
-    ),
-    ...attempts
-      .filter((a) => a.restart && a.start_step != null)
-      .map((a) =>
-        mark(
-          "restart",
-          a,
-          a.start_step,
-          `attempt ${a.number} resumed from step ${count(a.start_step)}`,
-        ),
-      ),
+    ...line.nonfinite.map(nonfinite),
+    ...line.provisional.map(provisional),
+    ...attempts.filter((a) => a.restart && a.start_step != null).map(restart),
     ...events
       .filter((e) => e.kind !== "nonfinite" || e === first)
-      .map((e) => mark(e === first ? "nonfinite" : "health", e, e.step, e.message)),
+      .map((e) => mark(e === first ? "nonfinite" : "health", e, e.message)),
   ].filter(({ x }) => x != null);
 }
 
@@ -63,12 +50,12 @@ export function badges(marks, plot) {
       return h(
         `.mark.${kind}`,
         { "data-crowded": crowded, style: { left: `${at}px`, "--color": color } },
-        h("b", {}, SIGNS[kind]),
+        h("b", SIGNS[kind]),
       );
     });
 }
 
-/** An arrow for each spike that leaves the frame. Where values would overlap, the furthest shows. */
+/** An arrow for each spike that leaves the frame. Of values that overlap, the furthest shows. */
 export function tips(peaks, plot) {
   const { left, right } = plot.frame;
   const labelled = { low: [], high: [] };
@@ -87,7 +74,7 @@ export function tips(peaks, plot) {
           "data-flipped": at > right - LABEL_PIXELS,
           style: { left: `${at}px`, "--color": trace.color },
         },
-        free && h("span", {}, short(y, 3)),
+        free && h("span", short(y, 3)),
       );
     });
 }

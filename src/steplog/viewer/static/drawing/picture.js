@@ -4,8 +4,8 @@
 // at its own x. Such spikes are inside the y range unless they would flatten the curves. Then they
 // run to the edge of the frame, where `marks.js` gives them an arrow and their value.
 
-import { band, combine, extent, fitted, padded, smooth, spikes } from "./curves.js";
 import { token } from "../widgets/theme.js";
+import { band, combine, extent, fitted, padded, smooth, spikes } from "./curves.js";
 
 const FEW_POINTS = 60;
 

@@ -1,7 +1,7 @@
 // The only module that knows BokehJS. It draws numbers and nothing else: Bokeh reads labels as
 // TeX and tooltips as HTML, so every name is shown by the page's own elements instead.
 
-import { tickLabels, duration } from "../widgets/format.js";
+import { duration, tickLabels } from "../widgets/format.js";
 import { token } from "../widgets/theme.js";
 
 const library = new Promise((resolve, reject) => {
@@ -112,9 +112,10 @@ export class Plot {
       xKind === "time"
         ? new M.FixedTicker({ ticks: [] })
         : new M.BasicTicker({ desired_num_ticks: 5, ...whole });
-    const yTicker = (this.yTicker = log
+    const yTicker = log
       ? new M.FixedTicker({ ticks: [] })
-      : new M.BasicTicker({ desired_num_ticks: 5 }));
+      : new M.BasicTicker({ desired_num_ticks: 5 });
+    this.yTicker = yTicker;
     const below = axis(
       M.LinearAxis,
       this.xTicker,
@@ -143,7 +144,7 @@ export class Plot {
     });
   }
 
-  /** A picture has the ranges `x` and `y`, and `layers` of rows. Resolves once it is on the canvas. */
+  /** A picture has the ranges `x` and `y`, and `layers` of rows. Resolves once it is drawn. */
   async draw(picture) {
     this.set(picture);
     await this.view.ready;

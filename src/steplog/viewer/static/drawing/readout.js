@@ -1,9 +1,9 @@
 // What the tooltip says of one place on a chart.
 
-import { nearest } from "./curves.js";
-import { h, swatch } from "../widgets/dom.js";
-import { count, date, duration, exact, short } from "../widgets/format.js";
 import { state } from "../data/state.js";
+import { h, swatch, who } from "../widgets/dom.js";
+import { count, date, duration, exact, short } from "../widgets/format.js";
+import { nearest } from "./curves.js";
 
 const MOST_ROWS = 12;
 const MOST_MARKS = 4;
@@ -13,23 +13,19 @@ export function table(columns, rows) {
   const used = columns.filter(([key]) => rows.some((row) => row[key]));
   return h(
     "table",
-    {},
     h(
       "tr",
-      {},
       h("th"),
-      used.map(([, title]) => h("th", {}, title)),
+      used.map(([, title]) => h("th", title)),
     ),
     rows.slice(0, MOST_ROWS).map((row) =>
       h(
         row.nearest ? "tr.nearest" : "tr",
-        {},
-        h("td", {}, h("span.who", {}, swatch(row.color), h("span", {}, row.label))),
-        used.map(([key]) => h("td", {}, row[key])),
+        h("td", who(row)),
+        used.map(([key]) => h("td", row[key])),
       ),
     ),
-    rows.length > MOST_ROWS &&
-      h("tr", {}, h("td.muted", {}, `and ${rows.length - MOST_ROWS} more`)),
+    rows.length > MOST_ROWS && h("tr", h("td.muted", `and ${rows.length - MOST_ROWS} more`)),
   );
 }
 
@@ -39,7 +35,6 @@ function runRow({ run, color, line }, i) {
   return {
     run,
     color,
-    label: run.short.brief,
     x: line.x[i],
     y: line.value[i],
     at: line.step[i],
@@ -141,10 +136,10 @@ export function readout({ traces, means, peaks, marks, plot }, target, pixelY) {
     step: subject.step,
     points: peak ? [{ x: peak.x, y: peak.tip, color: peak.trace.color }] : present,
     content: [
-      h(".title", {}, h("b", {}, title), chosen.time && h("span.muted", {}, date(chosen.time))),
+      h(".title", h("b", title), chosen.time && h("span.muted", date(chosen.time))),
       table(oneStep ? columns : [...columns, ["steps", "step"]], present),
       notes.map((note) =>
-        h("p.flag", {}, swatch(note.color), h("span", {}, `${note.run.short.brief}: ${note.text}`)),
+        h("p.flag", swatch(note.color), h("span", `${note.run.short.brief}: ${note.text}`)),
       ),
     ],
   };

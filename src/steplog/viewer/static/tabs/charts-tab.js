@@ -1,11 +1,11 @@
 // The Charts tab: its controls, over a gallery of scalar series.
 
-import { scalars } from "../data/catalog.js";
 import { Chart } from "../cards/chart.js";
-import { h, check, empty, field, setOptions } from "../widgets/dom.js";
 import { Gallery } from "../cards/gallery.js";
-import { bound, state, update } from "../data/state.js";
-import { zoomButton } from "../cards/zoom-button.js";
+import { scalars } from "../data/catalog.js";
+import { state } from "../data/state.js";
+import { bound, check, choice, search, tab, zoomButton } from "../widgets/controls.js";
+import { empty, field, h, setOptions } from "../widgets/dom.js";
 
 const MOST_AXES = 200;
 
@@ -37,33 +37,21 @@ export function chartsTab() {
     nothing: () =>
       empty(
         "No numbers yet",
-        h("p", {}, "A chart appears here as soon as a selected run logs a value and ends a step:"),
-        h("pre", {}, 'sl.log_averaged("train/loss", loss)\nrun.step()'),
+        h("p", "A chart appears here as soon as a selected run logs a value and ends a step:"),
+        h("pre", 'sl.log_averaged("train/loss", loss)\nrun.step()'),
       ),
   });
-  const axis = h("select", { onchange: () => update({ x: axis.value, zoom: [] }) });
-  const element = h(
-    ".tab",
-    {},
-    h(
-      ".toolbar",
-      {},
-      bound("filter", {
-        type: "search",
-        class: "grow",
-        placeholder: "Filter charts (regex)",
-        "aria-label": "Filter charts",
-      }),
-      zoomButton(),
-      field("X axis", axis),
-      field("Smoothing", bound("smooth", { type: "range", min: 0, max: 1, step: 0.05 })),
-      check("Min/max", bound("band", { type: "checkbox" })),
-      check("Hidden attempts", bound("hidden", { type: "checkbox" })),
-    ),
-    gallery.element,
-  );
+  const axis = choice("x", { zoom: [] });
+  const controls = [
+    search("filter", "Filter charts"),
+    zoomButton(),
+    field("X axis", axis),
+    field("Smoothing", bound("smooth", { type: "range", min: 0, max: 1, step: 0.05 })),
+    check("band", "Min/max"),
+    check("hidden", "Hidden attempts"),
+  ];
   return {
-    element,
+    element: tab(controls, gallery.element),
     render() {
       setOptions(axis, axes(), state.x);
       gallery.render();

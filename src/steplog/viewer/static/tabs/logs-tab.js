@@ -1,10 +1,11 @@
 // The Logs tab: a window of one run's lines, which can move either way or follow the end.
 
 import { get, serial } from "../data/api.js";
-import { h, check, empty, field, fill, setOptions } from "../widgets/dom.js";
-import { clock, count, date } from "../widgets/format.js";
 import { shown, stamp, store } from "../data/runs.js";
-import { bound, state, update } from "../data/state.js";
+import { state, update } from "../data/state.js";
+import { bound, check, choice, noRuns, search, tab } from "../widgets/controls.js";
+import { empty, field, fill, h, setOptions } from "../widgets/dom.js";
+import { clock, count, date } from "../widgets/format.js";
 
 const MOST_LINES = 2000;
 const LEVELS = [
@@ -14,10 +15,10 @@ const LEVELS = [
   ["ERROR", "Error and up"],
 ];
 
-function highlighted(text, search) {
-  if (!search) return text;
-  const pattern = new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
-  return text.split(pattern).map((part, i) => (i % 2 ? h("mark", {}, part) : part));
+function highlighted(text, sought) {
+  if (!sought) return text;
+  const pattern = new RegExp(`(${sought.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
+  return text.split(pattern).map((part, i) => (i % 2 ? h("mark", part) : part));
 }
 
 function row(line, focus) {
@@ -26,59 +27,34 @@ function row(line, focus) {
     line.id === focus ? ".line.focus" : ".line",
     { "data-level": line.level },
     h("time", { title: date(line.time) }, clock(line.time)),
-    h("span.step", {}, line.step == null ? "" : count(line.step)),
+    h("span.step", line.step == null ? "" : count(line.step)),
     h("span", { title: line.ranks.join(", ") }, ranks),
     h("span.level", { title: line.logger }, line.level),
-    h("span.message", {}, highlighted(line.message, state.search)),
+    h("span.message", highlighted(line.message, state.search)),
   );
 }
 
 export function logsTab() {
-  const select = (key, more = {}) =>
-    h("select", { onchange: (event) => update({ [key]: event.target.value, ...more }) });
-  const [runChoice, level] = [select("of", { step: "" }), select("level")];
+  const [runChoice, level] = [choice("of", { step: "" }), choice("level")];
   const page = (label, direction) =>
     h("button.more", { hidden: true, onclick: () => ask(direction) }, label);
-  const [older, newer, lines, message] = [
-    page("Older lines", "before"),
-    page("Newer lines", "after"),
-    h(".lines", { role: "log" }),
-    h("div"),
-  ];
-  const scroller = h(
-    ".scroll.log",
-    { tabindex: 0, "aria-label": "Log lines", onscroll: scrolled },
-    older,
-    lines,
-    message,
-    newer,
-  );
-  const [follow, step] = [
-    bound("follow", { type: "checkbox" }),
-    bound("step", { type: "number", min: 0, class: "narrow" }),
-  ];
-  follow.addEventListener("input", () => follow.checked && update({ step: "" }));
+  const [older, newer] = [page("Older lines", "before"), page("Newer lines", "after")];
+  const [lines, message] = [h(".lines", { role: "log" }), h("div")];
+  const scroller = h(".scroll.log", { tabindex: 0, "aria-label": "Log lines", onscroll: scrolled });
+  scroller.append(older, lines, message, newer);
+  const number = (key, more) => bound(key, { type: "number", min: 0, class: "narrow", ...more });
+  const [follow, step] = [check("follow", "Follow"), number("step")];
+  follow.addEventListener("input", ({ target }) => target.checked && update({ step: "" }));
   step.addEventListener("input", () => update({ follow: false }));
-  const element = h(
-    ".tab",
-    {},
-    h(
-      ".toolbar",
-      {},
-      field("Run", runChoice),
-      bound("search", {
-        type: "search",
-        class: "grow",
-        placeholder: "Search",
-        "aria-label": "Search the logs",
-      }),
-      field("Level", level),
-      field("Rank", bound("rank", { type: "number", min: 0, class: "narrow", placeholder: "all" })),
-      field("Step", step),
-      check("Follow", follow),
-    ),
-    scroller,
-  );
+  const controls = [
+    field("Run", runChoice),
+    search("search", "Search the logs", "Search"),
+    field("Level", level),
+    field("Rank", number("rank", { placeholder: "all" })),
+    field("Step", step),
+    follow,
+  ];
+  const element = tab(controls, scroller);
 
   // The window is a list of pages, each with the cursors of its two ends, so either end can be cut.
   let [pages, asked, seen, wanted, lastTop] = [[], null, null, null, 0];
@@ -117,18 +93,15 @@ export function logsTab() {
 
   const load = serial(async () => {
     const run = current();
-    if (!run)
-      return void fill(
-        message,
-        empty("No runs are selected", h("p", {}, "Tick a run in the list.")),
-      );
+    if (!run) return void fill(message, noRuns());
     const query = {
       run: run.id,
       level: state.level || null,
       rank: state.rank || null,
       search: state.search || null,
     };
-    const key = JSON.stringify([query, state.step, store.epoch, run.created]); // A folder may be made anew.
+    // `created` counts, as a folder may be made anew.
+    const key = JSON.stringify([query, state.step, store.epoch, run.created]);
     // After the window has moved back, following starts again from the end.
     const fresh = key !== asked || (state.follow && pages.at(-1)?.more && !wanted);
     const direction = fresh
@@ -159,7 +132,7 @@ export function logsTab() {
       pages = [];
       lines.replaceChildren();
       older.hidden = newer.hidden = true;
-      return void fill(message, empty("The logs could not be read", h("p", {}, error.message)));
+      return void fill(message, empty("The logs could not be read", h("p", error.message)));
     }
     if (!pages.length) return;
     older.hidden = pages[0].before == null;
@@ -172,16 +145,10 @@ export function logsTab() {
       !found &&
         older.hidden &&
         (query.level || query.rank || query.search
-          ? empty("No line matches", h("p", {}, "Try another search, level or rank."))
+          ? empty("No line matches", h("p", "Try another search, level or rank."))
           : empty(
               "No text yet",
-              h(
-                "p",
-                {},
-                "Lines from ",
-                h("code", {}, "sl.log"),
-                " and from Python's logging appear here.",
-              ),
+              h("p", "Lines from ", h("code", "sl.log"), " and from Python's logging appear here."),
             )),
     );
     const focus = fresh && lines.querySelector(".focus");

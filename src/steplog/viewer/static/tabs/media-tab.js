@@ -1,11 +1,13 @@
 // The Media tab: distributions, images and texts.
 
 import { Distribution } from "../cards/distribution.js";
-import { h, empty } from "../widgets/dom.js";
 import { Gallery } from "../cards/gallery.js";
 import { Samples } from "../cards/samples.js";
-import { bound } from "../data/state.js";
-import { zoomButton } from "../cards/zoom-button.js";
+import { search, tab, zoomButton } from "../widgets/controls.js";
+import { empty, h } from "../widgets/dom.js";
+
+const EXAMPLE = `sl.log_distribution("weights", tensor)
+run.write({"sample": sl.Image(pixels), "answer": text})`;
 
 export function mediaTab() {
   const gallery = new Gallery({
@@ -15,22 +17,11 @@ export function mediaTab() {
     nothing: () =>
       empty(
         "No distributions, images or texts",
-        h("p", {}, "The selected runs have none. These calls store them:"),
-        h(
-          "pre",
-          {},
-          'sl.log_distribution("weights", tensor)\nrun.write({"sample": sl.Image(pixels), "answer": text})',
-        ),
+        h("p", "The selected runs have none. These calls store them:"),
+        h("pre", EXAMPLE),
       ),
   });
-  const filter = bound("media", {
-    type: "search",
-    class: "grow",
-    placeholder: "Filter media (regex)",
-    "aria-label": "Filter media",
-  });
-  return {
-    element: h(".tab.media", {}, h(".toolbar", {}, filter, zoomButton()), gallery.element),
-    render: () => gallery.render(),
-  };
+  const element = tab([search("media", "Filter media"), zoomButton()], gallery.element);
+  element.classList.add("media");
+  return { element, render: () => gallery.render() };
 }

@@ -1,7 +1,9 @@
 // Builds elements. Strings become text nodes, and no module of the page parses markup: that is
 // why names, config and log lines stay text.
 
-export function h(selector, attributes = {}, ...children) {
+/** A plain object before the children holds the attributes. */
+export function h(selector, ...children) {
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag || "div");
   if (classes.length) element.className = classes.join(" ");
@@ -61,11 +63,13 @@ export const iconButton = (name, label, onclick) =>
 
 export const swatch = (color) => h("span.swatch", { style: { "--color": color } });
 
-export const field = (label, control) => h("label.field", {}, h("span", {}, label), control);
+export const field = (label, control) => h("label.field", h("span", label), control);
 
-export const check = (label, box) => h("label.check", {}, box, label);
+/** A run's colour and label. */
+export const who = ({ run, color, label = run.short.brief }) =>
+  h("span.who", { title: `${run.label}\n${run.path}` }, swatch(color), h("span", label));
 
-export const empty = (title, ...help) => h(".empty", {}, h("h2", {}, title), ...help);
+export const empty = (title, ...help) => h(".empty", h("h2", title), ...help);
 
 /** Gives a select its [value, label] pairs. An open menu is left alone unless they changed. */
 export function setOptions(select, options, value) {

@@ -12,7 +12,7 @@ export class Rows {
     new ResizeObserver(() => this.draw()).observe(scroller);
   }
 
-  /** `looks(item)` is all that its row shows: rows are left alone, mid-click too, until it changes. */
+  /** `looks(item)` is all that its row shows: until it changes, rows stay, mid-click too. */
   set(items, looks) {
     Object.assign(this, { items, looks });
     this.draw();

@@ -1,10 +1,11 @@
 // The list of runs beside every tab. It is also the charts' legend.
 
-import { h, debounce, letters, field, refill, setOptions, setText } from "./dom.js";
+import { flip, MOST_SHOWN, pick, room, shown, store } from "../data/runs.js";
+import { state, update } from "../data/state.js";
+import { choice, search } from "./controls.js";
+import { debounce, field, h, letters, refill, setOptions, setText } from "./dom.js";
 import { ago, count, plural } from "./format.js";
 import { Rows } from "./rows.js";
-import { MOST_SHOWN, flip, pick, room, shown, store } from "../data/runs.js";
-import { bound, state, update } from "../data/state.js";
 
 const ROW_MARGINS = 56; // In pixels, beside a run's name.
 
@@ -13,7 +14,7 @@ export const status = (run) =>
 
 /** What stands beside the status. */
 export const flags = (run) => [
-  run.health && h("span.status.lost", {}, run.health),
+  run.health && h("span.status.lost", run.health),
   run.damage.length > 0 && h("span.status.lost", { title: run.damage.join("\n") }, "damaged"),
 ];
 
@@ -36,9 +37,9 @@ export const tick = (run, color) =>
 /** `resized()` is called when the room for labels has changed. */
 export function sidebar(resized) {
   const list = h("div");
-  const scroller = h(".scroll", {}, list);
+  const scroller = h(".scroll", list);
   const summary = h(".selection");
-  const group = h("select", { onchange: () => update({ group: group.value }) });
+  const group = choice("group");
   const doubt = doubts();
   let entries = new Map();
 
@@ -50,38 +51,17 @@ export function sidebar(resized) {
     ]
       .filter(Boolean)
       .join(" · ");
-  const rows = new Rows(scroller, list, 46, (run) =>
-    h(
-      entries.has(run.id) ? "div.run.on" : "div.run",
-      {},
-      h(
-        "label",
-        { title: run.path },
-        tick(run, entries.get(run.id)?.color),
-        h(
-          "span.text",
-          {},
-          h("span.name", { title: run.label }, run.short.list),
-          h(
-            "span.detail",
-            {},
-            run.status !== "finished" && status(run),
-            flags(run),
-            h("span", { title: run.group }, detail(run)),
-          ),
-        ),
-      ),
-      h(
-        "button.link.only",
-        {
-          "aria-label": `Show only ${run.label}`,
-          "data-key": `only ${run.id}`,
-          onclick: () => pick([run.id]),
-        },
-        "only",
-      ),
-    ),
-  );
+  const rows = new Rows(scroller, list, 46, (run) => {
+    const marks = [run.status !== "finished" && status(run), flags(run)];
+    const below = h("span.detail", marks, h("span", { title: run.group }, detail(run)));
+    const text = h("span.text", h("span.name", { title: run.label }, run.short.list), below);
+    const only = { "aria-label": `Show only ${run.label}`, "data-key": `only ${run.id}` };
+    return h(
+      entries.has(run.id) ? ".run.on" : ".run",
+      h("label", { title: run.path }, tick(run, entries.get(run.id)?.color), text),
+      h("button.link.only", { ...only, onclick: () => pick([run.id]) }, "only"),
+    );
+  });
 
   const action = (label, title, onclick) => h("button.link", { title, onclick }, label);
   const actions = [
@@ -91,30 +71,14 @@ export function sidebar(resized) {
     action("None", "Show no run", () => pick([])),
     action("Newest", "Always show the newest runs", () => update({ picked: false, run: [] })),
   ];
-  const element = h(
-    "aside",
-    { "aria-label": "Runs" },
-    h(
-      ".controls",
-      {},
-      bound("find", {
-        type: "search",
-        placeholder: "Filter runs: name, lr>1e-4",
-        "aria-label": "Filter runs",
-      }),
-      doubt.element,
-      field("Group", group),
-      h(".bar", {}, summary, actions),
-    ),
-    scroller,
-  );
-  new ResizeObserver(
-    debounce(() => {
-      if (element.hidden) return;
-      room.list = letters(element.offsetWidth - ROW_MARGINS);
-      resized();
-    }, 100),
-  ).observe(element);
+  const find = search("find", "Filter runs", "Filter runs: name, lr>1e-4");
+  const controls = [find, doubt.element, field("Group", group), h(".bar", summary, actions)];
+  const element = h("aside", { "aria-label": "Runs" }, h(".controls", controls), scroller);
+  const measure = () => {
+    if (!element.hidden) room.list = letters(element.offsetWidth - ROW_MARGINS);
+    resized();
+  };
+  new ResizeObserver(debounce(measure, 100)).observe(element);
 
   return {
     element,
@@ -125,13 +89,10 @@ export function sidebar(resized) {
         ...store.differing.slice(0, 200),
         ...(state.group.startsWith("key:") ? [state.group.slice(4)] : []),
       ]);
+      const byKey = [...keys].map((key) => [`key:${key}`, key]);
       setOptions(
         group,
-        [
-          ["", "No groups"],
-          ["seeds", "Seeds of one config"],
-          ...[...keys].map((key) => [`key:${key}`, key]),
-        ],
+        [["", "No groups"], ["seeds", "Seeds of one config"], ...byKey],
         state.group,
       );
       refill(summary, `${count(entries.size)} of ${plural(store.all.length, "run")}`);

@@ -1,6 +1,6 @@
 // Light or dark, and the colours of runs in each.
 
-import { state, update, onState } from "../data/state.js";
+import { onState, state, update } from "../data/state.js";
 
 const PALETTES = {
   light: [

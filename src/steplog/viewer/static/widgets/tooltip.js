@@ -1,6 +1,6 @@
 // The page's one tooltip, kept inside the window.
 
-import { h, fill } from "./dom.js";
+import { fill, h } from "./dom.js";
 
 const element = h(".tooltip", { role: "status", hidden: true });
 document.body.append(element);
