@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BIOME := node_modules/.bin/biome
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: help demo test lint bench constraints check-python
+.PHONY: help demo test lint format bench constraints check-python
 
 help:
 	@echo "make demo         train on scikit-learn's digits on 2 ranks"
 	@echo "make test         run the tests"
-	@echo "make lint         run ruff, mypy and import-linter"
+	@echo "make lint         run ruff, mypy, import-linter and Biome (which needs npm)"
+	@echo "make format       format the Python, JavaScript and CSS"
 	@echo "make bench        measure steplog beside its peers"
 	@echo "make constraints  pin the newest release of each dependency but torch"
 
@@ -18,11 +20,18 @@ demo: .venv/demo.stamp
 test: .venv/dev.stamp
 	$(BIN)/pytest -n 2 $(ARGS)
 
-lint: .venv/dev.stamp
+lint: node_modules/biome.stamp .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIOME) ci --error-on-warnings
+	@# Biome breaks no comment and no string, so these are the lines that it leaves too long.
+	! LC_ALL=C.UTF-8 grep -rnE '^.{101}' --include='*.js' --include='*.css' src
+
+format: node_modules/biome.stamp .venv/dev.stamp
+	$(BIN)/ruff format .
+	$(BIOME) check --write
 
 bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python -m benchmarks $(ARGS)
@@ -41,6 +50,14 @@ constraints: check-python
 .venv/%.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing steplog[$*] into .venv. PyTorch is large, so the first time takes minutes."
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+node_modules/biome.stamp: package.json package-lock.json
+	@command -v npm >/dev/null || { \
+	  echo "Biome, which checks the JavaScript and CSS, is installed with npm, and there is none."; \
+	  echo "Install Node.js with npm, for example: apt-get install npm, or: brew install node"; \
+	  exit 1; } >&2
+	npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
 # The peers have an environment of their own, so that the tests cannot come to need them.
