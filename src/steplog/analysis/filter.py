@@ -51,8 +51,9 @@ class Matches(NamedTuple):
 def matching(text: str, runs: Sequence[Candidate]) -> Matches:
     passed, problems = [True] * len(runs), []
     for term in _TERM.finditer(text):
+        key, relation, value = term.groups()
         try:
-            verdicts = _comparing(*term.groups(), runs) if term["key"] else _naming(term[0], runs)
+            verdicts = _comparing(key, relation, value, runs) if key else _naming(term[0], runs)
         except ValueError as error:
             verdicts = [False] * len(runs)
             problems.append(f"{term[0]}: {error}")
@@ -106,6 +107,7 @@ def _comparing(key: str, relation: str, text: str, runs: Sequence[Candidate]) ->
         named = _naming(key + relation + text, runs) if None in held else named
     if runs and all(values is None for values in held) and not any(named):
         keys = [*{name: None for run in runs for name in run.config}, *_OWN_KEYS]
+        keys = [*dict.fromkeys([*keys, *(name.rpartition(".")[2] for name in keys)])]
         raise ValueError(f"No run has the key {key!r}. {hint(key.removeprefix('config.'), keys)}")
 
     wanted = _literal(text)

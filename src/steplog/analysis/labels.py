@@ -6,11 +6,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import PurePath
 
-# A number stays with the word before it: "layer_10/", "wd0.1_", "lr=1e-4_".
-_WORD = re.compile(r".+?(?:[\W_](?!\d)|\Z)", re.DOTALL)
+# A number or a value stays with the word before it: "layer_10/", "lr1e-4_", "opt=adam,".
+_WORD = re.compile(r".+?(?:[\W_](?<!=)(?!\d)|\Z)", re.DOTALL)
 
 
 def label(name: str | None, path: str | os.PathLike[str]) -> str:
@@ -35,6 +35,8 @@ def shorten(labels: Sequence[str], width: int) -> list[str]:
 
     Equal labels stay equal. Where there is no room for what tells two apart, they are numbered.
     """
+    if all(len(text) <= width for text in labels):
+        return list(labels)
     forks = _forks(sorted(set(labels)))
     uses = Counter(word for text in forks for word in set(_WORD.findall(text)))
     short = {text: text for text in forks if len(text) <= width}
@@ -73,12 +75,12 @@ def _cuts(text: str, forks: set[int], uses: Counter[str]) -> Iterator[range]:
 
 
 def _cut(text: str, cuts: Iterator[range], width: int) -> str:
-    gone: set[int] = set()
+    ends: set[int] = set()  # Of the gaps. Two that meet become one, with one "…".
     length = len(text)
     for span in cuts:
         if length <= width:
             break
-        length += 1 - len(span) - (span.start - 1 in gone) - (span.stop in gone)  # Gaps join.
-        gone.update(span)
-    parts = groupby(range(len(text)), gone.__contains__)
-    return "".join("…" if gap else "".join(text[at] for at in part) for gap, part in parts)
+        length += 1 - len(span) - (span.start in ends) - (span.stop in ends)
+        ends ^= {span.start, span.stop}
+    bounds = [0, *sorted(ends), len(text)]
+    return "…".join(text[start:stop] for start, stop in zip(bounds[::2], bounds[1::2], strict=True))

@@ -30,7 +30,7 @@ def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
     """
     given = [config for config in configs if config]
     keys = [key for key in {key: None for c in given for key in c} if not _names_a_run(key)]
-    keys = [key for key in keys if len(set(key_groups(given, key))) > 1]
+    keys = [key for key in keys if _differs(given, key)]
     return [
         ", ".join(_pair(config, key) for key in keys if key in config) or "all seeds"
         if config
@@ -41,6 +41,13 @@ def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
 
 def key_groups(configs: Sequence[Mapping[str, Any]], key: str) -> list[str]:
     return [_pair(config, key) for config in configs]
+
+
+def _differs(configs: Sequence[Mapping[str, Any]], key: str) -> bool:
+    first = configs[0].get(key, ...)
+    # Most keys are plainly the same in all, which is quicker to see than to spell them out.
+    others = (c for c in configs if type(v := c.get(key, ...)) is not type(first) or v != first)
+    return any(_pair(config, key) != _pair(configs[0], key) for config in others)
 
 
 def _names_a_run(key: str) -> bool:

@@ -57,7 +57,7 @@ export class Chart extends PlotCard {
       entries.map(({ run, group, color }) => [
         run.id,
         run.short.brief,
-        run.shortGroup?.brief,
+        run.shortGroup?.table,
         stamp(run),
         group,
         color,

@@ -67,7 +67,10 @@ export function watchRuns(changed) {
         loaded: true,
         error: null,
       });
-      if (news) index(rows, selection);
+      if (news) {
+        store.differing = differingKeys([...rows.values()]);
+        index(rows, selection);
+      }
       select();
     } catch (error) {
       store.error = error.message;
@@ -98,7 +101,6 @@ function index(rows, { runs, groups, problems }) {
     byId: new Map(all.map((run) => [run.id, run])),
     matching: all.filter((run) => run.passed),
     doubts: problems,
-    differing: differingKeys(all),
   });
 }
 

@@ -52,7 +52,7 @@ function groupRow({ color, members, x, mean, deviation, n }, i) {
   return {
     run,
     color,
-    label: run.shortGroup.brief,
+    label: run.shortGroup.table,
     x: x[i],
     y: mean[i],
     at: line.step[nearest(line.x, x[i])],

@@ -35,7 +35,7 @@ function row(line, focus) {
 }
 
 export function logsTab() {
-  const [runChoice, level] = [choice("of", { step: "" }), choice("level")];
+  const [runChoice, level] = [choice("of", { step: "" }, { class: "labels" }), choice("level")];
   const page = (label, direction) =>
     h("button.more", { hidden: true, onclick: () => ask(direction) }, label);
   const [older, newer] = [page("Older lines", "before"), page("Newer lines", "after")];
