@@ -219,3 +219,11 @@ def test_starting_the_command_imports_no_heavy_library():
     code = "import sys, steplog.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"bokeh", "pyarrow", "torch", "starlette", "fsspec", "pandas"}.isdisjoint(loaded)
+
+
+def test_tail_prints_attempts_that_overlapped_in_order_of_time(cli, store):
+    writers = [store("run", status="running") for _ in range(2)]
+    for second in range(6):
+        writers[second % 2].add_log(1000.0 + second, 1, 0, "INFO", "test", str(second))
+    assert all(writer.barrier(False).wait(60) for writer in writers)
+    assert [line[-1] for line in cli("tail", "run", "-n", 4).stdout.splitlines()] == list("2345")

@@ -77,3 +77,28 @@ def test_show_says_what_is_missing(store, cli, tmp_path):
     assert "1,200 rows could not be stored" in text
     assert "attempt-0001/journal-000001.jsonl: the file is cut" in text
     assert json.loads(cli("show", "run", "--json").stdout)["dropped"] == {"rows": 1200}
+
+
+def test_show_and_the_report_explain_a_verdict_whose_event_is_hidden(store, cli):
+    event = Event(1.0, 3, "nonfinite", "first", name="loss")
+    store("run", {"loss": [1, 1, nan]}, events=[event])
+    store("run", {"loss": [1, 1, nan]}, start=1)
+    assert shown(cli) == ("finished", "nonfinite")
+    health = cli("show", "run").stdout.partition("\nHealth\n")[2]
+    assert health == "  nonfinite now  'loss' is nan at its newest step, 4.\n"
+    assert "is nan at its newest step, 4." in cli("report", "run", "-o", "-").stdout
+
+
+def test_show_tells_which_steps_a_later_attempt_hid(store, cli):
+    store("run", {"loss": [1] * 9})
+    store("run", {"loss": [1] * 5})
+    store("run", {"loss": [1] * 4}, start=3)
+    store("run", {"loss": [1]}, start=7)
+    assert cli("show", "run").stdout.partition("\nHidden steps\n")[2].splitlines() == [
+        "  attempt 2  went up to step 5, and then attempt 3 resumed from step 3",
+        "  attempt 1  went up to step 9, and then attempt 2 started afresh",
+    ]
+    assert json.loads(cli("show", "run", "--json").stdout)["hidden"] == [
+        {"attempt": 1, "after": None, "last_step": 9, "by": 2},
+        {"attempt": 2, "after": 3, "last_step": 5, "by": 3},
+    ]

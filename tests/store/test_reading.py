@@ -5,9 +5,14 @@ import shutil
 import numpy as np
 import pytest
 
+from steplog import list_runs, open_run
+from steplog._base.settings import Settings
+from steplog.store.format.files import open_folder
 from steplog.store.format.paths import check_run_dir, new_run_dir
 from steplog.store.format.rows import Rows
-from steplog.store.read.reader import list_runs, open_run
+from steplog.store.format.schema import Event
+from steplog.store.read import cache
+from steplog.store.read.snapshot import StoredRun
 from steplog.store.write import disk
 
 JOURNAL = "attempt-0001/journal-000001.jsonl"
@@ -108,6 +113,62 @@ def test_a_reader_follows_the_writer_across_files(job, tmp_path, monkeypatch):
     one.close("failed", "Traceback\nValueError: no")
     assert (run.status, run.error, run.config) == ("failed", "Traceback\nValueError: no", {"lr": 1})
     assert {path.stem[-1] for path in tmp_path.glob("*/*-*")} == {"1", "2", "3"}
+
+
+def test_a_snapshot_stays_as_it_was_while_later_ones_see_more(job, tmp_path):
+    def seen(run):
+        return (
+            run.status,
+            run.step,
+            run.names(),
+            len(run.series("x")),
+            len(run.logs() + run.events()),
+        )
+
+    one, run = job().begin().add([1, 2], {"x": 1}), StoredRun(open_folder(tmp_path))
+    one.writer.add_log(5.0, 2, 0, "INFO", "main", "early")
+    one.flush()
+    early = run.snapshot()
+    assert seen(early) == ("running", 2, ["x"], 2, 1)
+    one.writer.add_log(6.0, 3, 0, "INFO", "main", "late")
+    one.writer.add_event(Event(6.0, 3, "stall", "late"))
+    one.add([3], {"x": 1, "y": 1}).close("failed")
+    job().begin(1, 1).add([2, 3, 4], {"x": 1}).close()
+    for _ in range(2):
+        assert seen(run.snapshot()) == ("finished", 4, ["x"], 4, 3)
+        assert seen(early) == ("running", 2, ["x"], 2, 1)
+
+
+def test_a_snapshot_outlives_the_sealing_of_its_journal(job, tmp_path):
+    one = job().add(range(400), {f"{i}{'x' * 100}": 1 for i in range(10)} | {"y": 2}).flush()
+    run = StoredRun(open_folder(tmp_path), Settings(cache_bytes=0)).snapshot()
+    assert len(run.names()) == 11
+    one.close()
+    assert not (tmp_path / JOURNAL).exists()
+    assert (run.series("y").values.tolist(), run.damage()) == ([2] * 400, [])
+
+
+def test_readers_stay_right_when_the_cache_is_too_small(job, tmp_path):
+    one, run = job().flush(), StoredRun(open_folder(tmp_path), Settings(cache_bytes=2000))
+    for stop in range(20, 101, 20):
+        one.add(range(stop - 20, stop), {"x": 1}).flush()
+        assert run.snapshot().series("x").steps.tolist() == list(range(stop))
+        assert cache._cache.size <= 2000
+
+
+def test_deleted_attempts_are_damage_until_they_are_back(job, tmp_path):
+    for step in range(5):
+        job(tmp_path / "run", append=True).add([step], {"x": 1}).close()
+    for name in "attempt-0001", "attempt-0003", "attempt-0004":
+        (tmp_path / "run" / name).rename(tmp_path / name)
+    run = open_run(tmp_path / "run")
+    assert run.damage == [
+        f"{run.path}/attempt-0001: the folder is missing",
+        f"{run.path}/attempt-0003: the folder is missing, as are those up to attempt-0004",
+    ]
+    for folder in tmp_path.glob("attempt-*"):
+        folder.rename(tmp_path / "run" / folder.name)
+    assert (run.damage, len(run.series("x"))) == ([], 5)
 
 
 def test_a_torn_tail_is_read_once_it_is_whole(job, tmp_path, recwarn):

@@ -16,11 +16,14 @@ import pytest
 from starlette.testclient import TestClient
 
 import steplog as sl
+from steplog._base.settings import Settings
 from steplog.store.format import crashes
 from steplog.store.format.rows import Rows
 from steplog.store.format.schema import Event, LogRecord
 from steplog.store.write.writer import Writer
-from steplog.viewer import logs, make_app, serve, track
+from steplog.viewer import make_app, serve
+from steplog.viewer.app import build
+from steplog.viewer.catalog import RunIndex
 
 
 def begin(path, step=None, **config):
@@ -43,6 +46,11 @@ def end(writer, status="finished"):
 
 def client(path, **options):
     return TestClient(make_app(path, **options), base_url="http://localhost")
+
+
+def tuned_client(path, **settings):
+    app = build(RunIndex([path], Settings(**settings)), None, [])
+    return TestClient(app, base_url="http://localhost")
 
 
 def get(web, route, **params):
@@ -98,11 +106,10 @@ def test_stored_extremes_and_the_worst_rank_are_in_the_band(tmp_path):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_live_updates_add_up_to_what_the_store_holds(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(track, "FEWEST_BUCKETS", 64)
     monkeypatch.setattr("steplog.store.write.sealing.WORTH_BYTES", 1)
     rng, step = random.Random(seed), 1
     writer = add(begin(tmp_path / "a"), [(1, {"y": 0.0})])
-    web, shown, cursor, partial = client(tmp_path), [], "", 0
+    web, shown, cursor, partial = tuned_client(tmp_path, fewest_buckets=64), [], "", 0
     for _ in range(40):
         action = rng.choice(["more"] * 4 + ["provisional", "again", "resume", "nothing"])
         steps = range(step + 1, step + rng.randint(2, 30))
@@ -234,13 +241,12 @@ def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, monk
     until(lambda: get(web, "runs") and line(web)["value"] == [1, 7])
 
 
-def test_logs_page_filter_seek_and_follow(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "BLOCK_BYTES", 300)
+def test_logs_page_filter_seek_and_follow(tmp_path):
     writer = begin(tmp_path / "a")
     for i in range(500):
         writer.add_log(float(i), i, i % 2, "INFO" if i % 100 else "ERROR", "t", f'Line "{i}"')
     add(writer, [])
-    web = client(tmp_path)
+    web = tuned_client(tmp_path, log_block=300)
 
     def steps(**params):
         return [one["step"] for one in get(web, "logs", run="a", **params)["lines"]]

@@ -7,66 +7,56 @@ an event, so a healthy one costs a listing for each attempt.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import msgspec
 import numpy as np
 
 from steplog.store.format import roles
-from steplog.store.format.hiding import Horizon
-from steplog.store.format.schema import PROVISIONAL, WRITE, Event
-from steplog.store.read.attempt import Attempt
+from steplog.store.format.schema import PROVISIONAL, WRITE
+from steplog.store.read.snapshot import Snapshot, View
 
 Health = Literal["stalled", "nonfinite"]
 
 
-def events(attempts: Sequence[Attempt]) -> list[Event]:
-    """All of them, as the caller's own copies. One is abandoned if its step is hidden."""
-    return [
-        msgspec.structs.replace(e, stacks=dict(e.stacks), abandoned=horizon.hides(e.step, False))
-        for attempt, horizon in _horizons(attempts)
-        for e in attempt.events()
-    ]
+class Verdict(NamedTuple):
+    health: Health
+    reason: str
 
 
-def health(attempts: Sequence[Attempt]) -> Health | None:
-    manifests = [attempt.manifest for attempt in attempts]
-    owners, speaker = set(map(id, roles.owners(manifests))), roles.speaker(manifests)
-    views = [(a, horizon) for a, horizon in _horizons(attempts) if id(a.manifest) in owners]
-    views = [(a, horizon) for a, horizon in views if not horizon.hides_all_from(None)]
-    found = {attempt: list(attempt.events()) for attempt, _ in views}
-    for attempt, its in found.items():
-        if attempt.manifest is speaker and speaker.status != "finished":
-            stalls = [event.step for event in its if event.kind == "stall"]
-            if stalls and not _has_passed(attempt, stalls[-1]):
-                return "stalled"
-    # Abandoned events too: a name is reported once, and may diverge again after a rollback.
+def verdict(run: Snapshot) -> Verdict | None:
+    """None for a healthy run."""
+    return run.read(_verdict)
+
+
+def _verdict(run: Snapshot) -> Verdict | None:
+    owners = set(map(run.attempt_of, roles.owners(run.manifests)))
+    found = {
+        a: list(a.events()) for a, h in run.horizons() if a in owners and not h.hides_all_from(None)
+    }
+    stalls = [event.step for event in found.get(run.speaker, ()) if event.kind == "stall"]
+    if stalls and run.status != "finished" and not _has_passed(run, stalls[-1]):
+        return Verdict("stalled", f"No step after {stalls[-1]:,} has ended on all ranks.")
+    # Abandoned events too: a name that was reported once may diverge again after a rollback.
     names = {e.name: None for its in found.values() for e in its if e.kind == "nonfinite"}
-    if names:
-        for attempt in found:
-            attempt.list_parts()
-    return "nonfinite" if any(name and _ends_nonfinite(views, name) for name in names) else None
+    for name in filter(None, names):
+        newest = _newest([view for view in run.views() if view[0] in found], name)
+        if newest and not math.isfinite(newest[1]):
+            return Verdict(
+                "nonfinite", f"{name!r} is {newest[1]} at its newest step, {newest[0]:,}."
+            )
+    return None
 
 
-def _horizons(attempts: Sequence[Attempt]) -> list[tuple[Attempt, Horizon]]:
-    views, horizon = [], Horizon()
-    for attempt in reversed(attempts):
-        views.append((attempt, horizon))
-        horizon = horizon.behind(attempt.manifest)
-    return views[::-1]
-
-
-def _has_passed(attempt: Attempt, step: int) -> bool:
+def _has_passed(run: Snapshot, step: int) -> bool:
     """Whether all ranks have finished a later step.
 
     Ranks that run ahead give provisional rows, and a write may name any step. But the `system/`
     series are written at a finished step, also inside a long window.
     """
-    if (last := attempt.last_step()) is None or last <= step:
+    if (last := run.speaker.last_step()) is None or last <= step:
         return False
-    attempt.list_parts()
-    for part in reversed(attempt.parts):
+    run.views()  # which lists the parts
+    for part in reversed(run.speaker.parts):
         for name, _, _ in part.names():
             if points := part.points(name, step + 1, None):
                 doubtful = PROVISIONAL if name.startswith("system/") else PROVISIONAL | WRITE
@@ -76,11 +66,13 @@ def _has_passed(attempt: Attempt, step: int) -> bool:
     return False
 
 
-def _ends_nonfinite(views: list[tuple[Attempt, Horizon]], name: str) -> bool:
+def _newest(views: list[View], name: str) -> tuple[int, float] | None:
+    """The step and value of the last point, if that is a number."""
     for attempt, horizon in reversed(views):
         for part in reversed(attempt.parts):
             points = part.points(name, None, None)
             if points and len((points := points.within(horizon)).steps):
                 last = np.flatnonzero(points.steps == points.steps.max())[-1]
-                return points.others[last] is None and not math.isfinite(points.numbers[last])
-    return False
+                step, number = int(points.steps[last]), float(points.numbers[last])
+                return (step, number) if points.others[last] is None else None
+    return None

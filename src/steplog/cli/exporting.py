@@ -12,21 +12,22 @@ import numpy as np
 import pyarrow as pa
 
 from steplog._base.escaping import printable
+from steplog._base.settings import DEFAULT, Settings
+from steplog.cli.arguments import find_run
 from steplog.cli.errors import say
-from steplog.cli.finding import choose, find_run
+from steplog.cli.finding import choose
 from steplog.cli.output import STDOUT, check_output, opened
 from steplog.cli.screen import as_json
 from steplog.store.format.arrow import from_numbers, from_texts
-from steplog.store.read.reader import RunReader
+from steplog.store.read.snapshot import Snapshot
 
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_BATCH_CELLS = 2**20
 
-Guard = Callable[[str], str]
+Defuse = Callable[[str], str]
 
 
-class _Column(NamedTuple):
+class _Exported(NamedTuple):
     name: str
     steps: np.ndarray
     times: np.ndarray
@@ -34,7 +35,13 @@ class _Column(NamedTuple):
 
 
 def export_run(
-    path: str, output: str, format: str | None, wide: bool, patterns: list[str], force: bool
+    path: str,
+    output: str,
+    format: str | None,
+    wide: bool,
+    patterns: list[str],
+    force: bool,
+    settings: Settings = DEFAULT,
 ) -> None:
     if format is None:
         format = "csv" if output == STDOUT else _SUFFIXES.get(os.path.splitext(output)[1].lower())
@@ -54,16 +61,18 @@ def export_run(
         return printable(text) if terminal else text
 
     with opened(output, force) as file:
-        rows = _write(file, format, (_wide if wide else _long)(columns, guard))
+        rows = _write(
+            file, format, (_wide if wide else _long)(columns, guard, settings.export_cells)
+        )
     if output != STDOUT:
         say(f"wrote {rows:,} row{'s' * (rows != 1)} to {output}")
 
 
-def _read(run: RunReader, names: list[str]) -> list[_Column]:
+def _read(run: Snapshot, names: list[str]) -> list[_Exported]:
     """A series that holds both numbers and text gives two columns."""
     columns, left_out = [], []
     for series in map(run.series, names):
-        whole = _Column(series.name, series.steps, series.times, series.values)
+        whole = _Exported(series.name, series.steps, series.times, series.values)
         if series.values.dtype != object:
             columns.append(whole)
             continue
@@ -71,7 +80,7 @@ def _read(run: RunReader, names: list[str]) -> list[_Column]:
         for kind, dtype in ((float, float), (str, object)):
             if at := [i for i, value in enumerate(series.values) if isinstance(value, kind)]:
                 values = whole.values[at].astype(dtype)
-                columns.append(_Column(whole.name, whole.steps[at], whole.times[at], values))
+                columns.append(_Exported(whole.name, whole.steps[at], whole.times[at], values))
                 kept += len(at)
         if kept < len(series):
             left_out.append(series.name)
@@ -79,11 +88,11 @@ def _read(run: RunReader, names: list[str]) -> list[_Column]:
         some = ", ".join(left_out[:5]) + (
             f" and {len(left_out) - 5:,} more" if left_out[5:] else ""
         )
-        say(f"histograms and images are left out: {some}")
+        say(f"values that are neither numbers nor text are left out: {some}")
     return columns
 
 
-def _long(columns: list[_Column], guard: Guard) -> Iterator[Any]:
+def _long(columns: list[_Exported], guard: Defuse, batch_cells: int) -> Iterator[Any]:
     """At least one table, so that there is always a header."""
     steps = np.concatenate([np.empty(0, np.int64), *(c.steps for c in columns)])
     times = np.concatenate([[], *(c.times for c in columns)])
@@ -95,7 +104,7 @@ def _long(columns: list[_Column], guard: Guard) -> Iterator[Any]:
     texts = [guard(text).encode() for c in columns if c.values.dtype == object for text in c.values]
     words = from_texts(texts, is_text[ids]) if texts else None
     order = np.argsort(steps, kind="stable")
-    for at in np.array_split(order, 1 + 4 * len(order) // _BATCH_CELLS):
+    for at in np.array_split(order, 1 + 4 * len(order) // batch_cells):
         batch = {
             "step": from_numbers(steps[at]),
             "time": from_numbers(times[at]),
@@ -105,10 +114,10 @@ def _long(columns: list[_Column], guard: Guard) -> Iterator[Any]:
         yield pa.table(batch if words is None else batch | {"text": words.take(from_numbers(at))})
 
 
-def _wide(columns: list[_Column], guard: Guard) -> Iterator[Any]:
+def _wide(columns: list[_Exported], guard: Defuse, batch_cells: int) -> Iterator[Any]:
     headers = _headers([guard(column.name) for column in columns])
     every = np.unique(np.concatenate([np.empty(0, np.int64), *(c.steps for c in columns)]))
-    size = max(_BATCH_CELLS // (len(columns) + 2), 1024)
+    size = max(batch_cells // (len(columns) + 2), 1024)
     for start in range(0, max(len(every), 1), size):
         steps = every[start : start + size]
         times, cells = np.full(len(steps), -np.inf), []

@@ -1,72 +1,26 @@
-"""`steplog ls`. One run that cannot be read does not keep the others from the list."""
+"""`steplog ls`."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
-from steplog.analysis.best import Best, Goal, best_of, goals
+from steplog._base.escaping import printable
+from steplog.analysis.best import Goal, goals
+from steplog.analysis.configs import abridged, differing
+from steplog.analysis.survey import Compared, count_names, measure, survey
+from steplog.cli.arguments import find_runs, no_runs
 from steplog.cli.errors import say
-from steplog.cli.finding import find_runs, hint, labels, no_runs
-from steplog.cli.screen import GAP, Cell, Screen, ago, as_json, status_style
-from steplog.display.notebook import setting
-from steplog.display.summary import cell
-from steplog.store.format.files import without_password
-from steplog.store.read.overview import Overview, condition, differing, flattened, overview
-from steplog.store.read.reader import RunReader
+from steplog.cli.finding import hint
+from steplog.cli.screen import GAP, Cell, Printer, ago, as_json, status_style
+from steplog.display.summary import Config, best_cell, setting
 
 _SETTING_WIDTH = 24
 _LEAST_RUN_WIDTH = 16
-
-
-@dataclass
-class Entry:
-    run: RunReader
-    label: str
-    status: str
-    facts: Overview
-    config: dict[str, Any]  # flattened
-    names: list[str]
-    best: dict[Goal, Best] = field(default_factory=dict)
-
-
-def survey(runs: Sequence[RunReader], *, series: bool = True) -> list[Entry]:
-    entries = []
-    for run, label in zip(runs, labels(runs), strict=True):
-        try:
-            with run._pinned():
-                config = flattened(run.config)
-                names = run.names() if series else []
-                entries.append(Entry(run, label, run.status, overview(run), config, names))
-        except (OSError, ValueError) as error:
-            say(f"warning: skipping {run.path}: {error}")
-    return entries
-
-
-def count_names(entries: Sequence[Entry]) -> Counter[str]:
-    return Counter(name for entry in entries for name in entry.names)
-
-
-def measure(entries: Sequence[Entry], wanted: Sequence[Goal]) -> None:
-    for entry in entries:
-        for goal in wanted:
-            try:
-                if goal.name in entry.names and (best := best_of(entry.run, goal)):
-                    entry.best[goal] = best
-            except (OSError, KeyError) as error:  # Removed or started afresh since the survey.
-                say(f"warning: cannot read {goal.name} of {entry.run.path}: {error}")
-
-
-def best_text(best: Best | None) -> str:
-    """A run that diverged must not pass for its best value."""
-    if best is None:
-        return "-"
-    diverged = math.isfinite(best.value) and not math.isfinite(best.last)
-    return cell(best.value) + (f" (now {cell(best.last)})" if diverged else "")
 
 
 def list_them(
@@ -93,20 +47,20 @@ def list_them(
 
 
 def _sort_key(
-    sort: str, entries: list[Entry], wanted: list[Goal], names: Counter[str]
-) -> Callable[[Entry], Any]:
+    sort: str, entries: list[Compared], wanted: list[Goal], names: Counter[str]
+) -> Callable[[Compared], Any]:
     """Gives None for a run that lacks the key. Sorting by a series adds it to `wanted`."""
-    fixed: dict[str, Callable[[Entry], Any]] = {
+    fixed: dict[str, Callable[[Compared], Any]] = {
         "updated": lambda entry: -entry.facts.updated,
-        "run": lambda entry: _natural(entry.label),
-        "status": lambda entry: entry.status,
+        "run": lambda entry: natural(entry.label),
+        "status": lambda entry: entry.facts.status,
         "step": lambda entry: None if entry.facts.step is None else -entry.facts.step,
     }
     keys = list(dict.fromkeys(key for entry in entries for key in entry.config))
     if sort in fixed:
         return fixed[sort]
     if sort in keys:
-        return lambda entry: _natural(entry.config[sort]) if sort in entry.config else None
+        return lambda entry: _by_setting(entry.config, sort)
     if sort == "best":
         if not wanted:
             raise ValueError("--sort best: name the series, as in --metric NAME:min.")
@@ -118,7 +72,7 @@ def _sort_key(
     else:
         raise ValueError(f"Cannot sort by {sort!r}. {hint(sort, [*fixed, 'best', *keys, *names])}")
 
-    def by_value(entry: Entry) -> float | None:
+    def by_value(entry: Compared) -> float | None:
         if goal not in entry.best or not math.isfinite(value := entry.best[goal].value):
             return None
         return value if goal.direction == "min" else -value
@@ -126,38 +80,41 @@ def _sort_key(
     return by_value
 
 
-def _natural(value: Any) -> tuple[int, Any]:
-    """Numbers, then the rest as text in which run-9 comes before run-10."""
-    if isinstance(value, int | float) and value == value:
+def _by_setting(config: Config, key: str) -> tuple[int, Any] | None:
+    """Numbers, then the rest as text."""
+    if isinstance(value := config.get(key), int | float) and value == value:
         return 0, value
-    return 1, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), setting(value))
+    return (1, natural(setting(config, key))) if key in config else None
 
 
-def _plain(entry: Entry) -> dict[str, Any]:
+def natural(text: str) -> str:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)
+
+
+def _plain(entry: Compared) -> dict[str, Any]:
     return {
-        "name": entry.run.name,
-        "path": without_password(entry.run.path),
-        "status": entry.status,
         **asdict(entry.facts),
         "best": [goal._asdict() | best._asdict() for goal, best in entry.best.items()],
         "config": entry.run.config,
     }
 
 
-def _print(entries: list[Entry], wanted: list[Goal], sort: str) -> None:
-    screen = Screen()
-    keys = sorted(differing(entry.config for entry in entries), key=lambda key: key != sort)
-    header = ["run", "status", "step", "updated", *map(str, wanted)]
-    rows: list[list[Cell]] = [[(text, "bold") for text in (*header, *keys)]]
+def _print(entries: list[Compared], wanted: list[Goal], sort: str) -> None:
+    screen = Printer()
+    varied = sorted(differing(entry.config for entry in entries), key=lambda key: key != sort)
+    keys, notes = abridged(varied)
+    header, fixed = ["run", "status", "step", "updated", *map(str, wanted), *keys], 4 + len(wanted)
+    header = screen.fit(header, _SETTING_WIDTH) if screen.terminal else header
+    rows: list[list[Cell]] = [[(text, "bold") for text in header]]
     for entry in entries:
         step = "-" if entry.facts.step is None else f"{entry.facts.step:,}"
-        style = status_style(entry.facts.health or entry.status)
-        row = [(entry.label, ""), (condition(entry.status, entry.facts), style), (step, "")]
+        style = status_style(entry.facts.health or entry.facts.status)
+        row = [(entry.label, ""), (entry.facts.condition, style), (step, "")]
         row.append((ago(entry.facts.updated), "dim"))
-        row += [(best_text(entry.best.get(goal)), "") for goal in wanted]
-        row += [(setting(entry.config[k]) if k in entry.config else "-", "") for k in keys]
+        row += [(best_cell(b.value, b.last) if b else "-", "") for b in map(entry.best.get, wanted)]
+        row += [(setting(entry.config, key), "") for key in keys]
         rows.append(row)
-    widths, fixed = screen.widths(rows), len(header)
+    widths = screen.widths(rows)
     if screen.terminal:  # A pipe gets everything, uncut.
         widths[1:] = [min(width, _SETTING_WIDTH) for width in widths[1:]]
         room = screen.width - sum(width + GAP for width in widths[1:fixed])
@@ -165,6 +122,9 @@ def _print(entries: list[Entry], wanted: list[Goal], sort: str) -> None:
         while len(widths) > fixed and sum(widths) + GAP * (len(widths) - 1) > screen.width:
             widths.pop()
     screen.table(rows, widths, right=range(2, fixed))
-    if left := keys[len(widths) - fixed :]:
+    if left := [*keys[len(widths) - fixed :], *notes]:
         note = f"Also differing (see --json): {', '.join(left)}"
-        print(screen.paint(screen.fit(note, screen.width), "dim"))
+        if screen.terminal:
+            screen.note(printable(note, screen.width))
+        else:
+            say(note)

@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 from steplog._base.files import replacing
 from steplog.store.format.schema import attempts_in
-from steplog.store.read.reader import RunReader
+from steplog.store.read.snapshot import Snapshot
 
 STDOUT = "-"
 
 
-def check_output(output: str, runs: Iterable[RunReader], force: bool) -> None:
+def check_output(output: str, runs: Iterable[Snapshot], force: bool) -> None:
     if output == STDOUT:
         return
     if "://" in output:

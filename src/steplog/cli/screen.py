@@ -11,15 +11,16 @@ import locale
 import os
 import sys
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len, chop_cells
 from rich.color import ColorSystem
 from rich.console import Console
 from rich.style import Style
 
 from steplog._base.escaping import encodable, printable
+from steplog.analysis.labels import shorten
 from steplog.store.format.schema import spelled
 
 GAP = 2
@@ -28,7 +29,7 @@ STATUS_STYLES = {"running": "cyan", "finished": "green", "failed": "red"}
 Cell = tuple[str, str]  # Text and style.
 
 
-class Screen:
+class Printer:
     def __init__(self, ascii: bool = False) -> None:
         console = Console()
         self.terminal = sys.stdout.isatty()
@@ -51,14 +52,14 @@ class Screen:
     def measure(self, text: str) -> int:
         return cell_len(self.clean(text))
 
-    def fit(self, text: str, width: int) -> str:
-        """Shortened in the middle, as names tend to differ at their ends."""
-        if cell_len(text := self.clean(text)) <= width:
-            return text
-        dots = "…" if self.unicode else ".."
-        head = (width - len(dots)) // 2
-        end = set_cell_size(text[::-1], width - len(dots) - head).rstrip()[::-1]
-        return set_cell_size(text, head).rstrip() + dots + end
+    def fit(self, texts: Sequence[str], width: int) -> list[str]:
+        """Each in `width` cells, without what they share, so that different ones stay so."""
+        fitted = texts = list(map(self.clean, texts))
+        letters = width  # Fewer, if some take two cells.
+        while max(map(cell_len, fitted), default=0) > width and letters > 0:
+            fitted = [t if self.unicode else t.replace("…", "..") for t in shorten(texts, letters)]
+            letters -= max((max(map(cell_len, fitted)) - width) // 2, 1)
+        return fitted
 
     def widths(self, rows: Sequence[Sequence[Cell]]) -> list[int]:
         return [max(self.measure(text) for text, _ in c) for c in zip(*rows, strict=True)]
@@ -67,13 +68,47 @@ class Screen:
         self, rows: Sequence[Sequence[Cell]], widths: Sequence[int], right: Container[int] = ()
     ) -> None:
         """Cells beyond the last width are left out."""
-        for row in rows:
+        columns = [self.fit([row[i][0] for row in rows], width) for i, width in enumerate(widths)]
+        for row, texts in zip(rows, zip(*columns, strict=True), strict=True):
             cells = []
-            for i, ((text, style), width) in enumerate(zip(row, widths, strict=False)):
-                text = self.fit(text, width)
+            for i, ((_, style), text, width) in enumerate(zip(row, texts, widths, strict=False)):
                 gap, text = " " * (width - cell_len(text)), self.paint(text, style)
                 cells.append(gap + text if i in right else text + gap)
             print((" " * GAP).join(cells).rstrip())
+
+    def heading(self, text: str) -> None:
+        print("\n" + self.paint(text, "bold"))
+
+    def pairs(self, pairs: Sequence[tuple[str, str]], style: str = "") -> None:
+        """Indented keys, with their texts wrapped beside them. A pipe gets the keys uncut."""
+        keys = [key for key, _ in pairs]
+        width = min(max(map(self.measure, keys)), self.width // 2)
+        for key, (_, text) in zip(
+            self.fit(keys, width) if self.terminal else keys, pairs, strict=True
+        ):
+            lead = self.paint(key, style) + " " * (width - self.measure(key))
+            for line in self.wrapped(text, self.width - width - 2 * GAP):
+                print(f"  {lead}  {line}".rstrip())
+                lead = " " * width
+
+    def note(self, text: str) -> None:
+        for line in self.wrapped(text, self.width):
+            print(self.paint(line, "dim"))
+
+    def wrapped(self, text: str, width: int) -> Iterator[str]:
+        line = None
+        for word in self.clean(text).split(" "):
+            if line is not None and cell_len(f"{line} {word}") <= width:
+                line += f" {word}"
+                continue
+            if line is not None:
+                yield line
+            *whole, line = chop_cells(word, width) or [""]
+            yield from whole
+        yield line or ""
+
+
+Screen = Printer  # Former name.
 
 
 def status_style(status: str) -> str:

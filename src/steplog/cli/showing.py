@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 import msgspec
 import numpy as np
-from rich.cells import chop_cells
 
-from steplog.cli.finding import choose, find_run, place
-from steplog.cli.screen import GAP, Cell, Screen, ago, as_json, status_style
-from steplog.display.notebook import setting
+from steplog._base.escaping import printable
+from steplog.analysis.configs import abridged
+from steplog.analysis.foremost import foremost
+from steplog.analysis.health import verdict
+from steplog.analysis.overview import HiddenSteps, Overview, hidden_steps, overview
+from steplog.cli.arguments import find_run, place
+from steplog.cli.finding import choose
+from steplog.cli.screen import GAP, Cell, Printer, ago, as_json, status_style
 from steplog.display.sparkline import ASCII, BLOCKS, NONFINITE, sparkline
-from steplog.display.summary import cell, statistics
+from steplog.display.summary import cell, setting, statistics
 from steplog.store.format.files import without_password
-from steplog.store.read.overview import Overview, condition, flattened, overview
-from steplog.store.read.reader import RunReader
+from steplog.store.format.schema import leaves
 from steplog.store.read.series import Series
+from steplog.store.read.snapshot import Snapshot
+from steplog.values import type_of
 
-_MOST_SERIES, _MOST_EVENTS = 60, 10
+_MOST_SERIES, _MOST_LISTED = 60, 10
 _LEAST_SPARK, _MOST_SPARK = 16, 60
-_NUMBER_WIDTH = 11
+_NUMBER_WIDTH, _LEAST_NAME = 11, 8
+_SETTING_LENGTH = 1000
 
 
 def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
@@ -32,48 +37,58 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if json:
         print(as_json(_plain(run, names), indent=2))
         return
-    screen, facts = Screen(ascii), overview(run)
+    screen, facts = Printer(ascii), overview(run)
     _headline(screen, run, facts)
-    names = names if patterns else sorted(names, key=lambda name: name.startswith("system/"))
-    _series(screen, run, names if patterns else names[:_MOST_SERIES])
-    if not patterns and len(names) > _MOST_SERIES:
-        more = f"and {len(names) - _MOST_SERIES:,} more; choose with -m PATTERN, or -m '*' for all"
-        _paragraph(screen, more, "dim")
-    if config := flattened(run.config):
-        _heading(screen, "Config")
-        _pairs(screen, [(key, setting(value)) for key, value in config.items()])
+    _series(screen, run, shown := names if patterns else foremost(names, _MOST_SERIES))
+    if more := len(names) - len(shown):
+        screen.note(f"and {more:,} more; choose with -m PATTERN, or -m '*' for all")
+    if config := dict(leaves(run.config)):
+        keys, notes = abridged(config)
+        screen.heading("Config")
+        screen.pairs([(key, printable(setting(config, key), _SETTING_LENGTH)) for key in keys])
+        for note in notes:
+            screen.note(f"  and {note}; see --json")
     # What went wrong comes last, where it stays in sight.
-    if events := [event for event in run.events() if not event.abandoned]:
-        _heading(screen, "Health")
-        shown = events[:_MOST_EVENTS]
-        _pairs(screen, [(f"{e.kind} at {e.step:,}", e.message) for e in shown], "yellow")
-        if len(events) > len(shown):
-            _paragraph(screen, f"  and {len(events) - len(shown):,} more; see --json", "dim")
-    _losses(screen, run, facts)
+    _section(screen, "Hidden steps", [*map(_hidden, hidden_steps(run))][::-1], "")
+    now = [(f"{found.health} now", found.reason)] if (found := verdict(run)) else []
+    events = [(f"{e.kind} at {e.step:,}", e.message) for e in run.events() if not e.abandoned]
+    _section(screen, "Health", now + events, "yellow")
+    _section(screen, "Missing data", _losses(run, facts), "red")
     if error := run.error:
-        _heading(screen, "Error")
+        screen.heading("Error")
         for line in error.strip("\n").split("\n"):
             print("  " + screen.paint(line.expandtabs(), "red"))
 
 
-def _losses(screen: Screen, run: RunReader, facts: Overview) -> None:
+def _section(screen: Printer, heading: str, pairs: list[tuple[str, str]], style: str) -> None:
+    if pairs:
+        screen.heading(heading)
+        screen.pairs(pairs[:_MOST_LISTED], style)
+    if more := pairs[_MOST_LISTED:]:
+        screen.note(f"  and {len(more):,} more; see --json")
+
+
+def _hidden(steps: HiddenSteps) -> tuple[str, str]:
+    how = "started afresh" if steps.after is None else f"resumed from step {steps.after:,}"
+    text = f"went up to step {steps.last_step:,}, and then attempt {steps.by} {how}"
+    return f"attempt {steps.attempt}", text
+
+
+def _losses(run: Snapshot, facts: Overview) -> list[tuple[str, str]]:
     counts = [f"{n:,} {kind[:-1] if n == 1 else kind}" for kind, n in facts.dropped.items()]
     pairs = [("dropped", f"{', '.join(counts)} could not be stored")] if counts else []
-    damage = [without_password(text.removeprefix(run.path)[1:]) for text in run.damage]
-    pairs += [("damaged", text) for text in damage[:_MOST_EVENTS]]
-    if pairs:
-        _heading(screen, "Missing data")
-        _pairs(screen, pairs, "red")
-    if len(damage) > _MOST_EVENTS:
-        _paragraph(screen, f"  and {len(damage) - _MOST_EVENTS:,} more; see --json", "dim")
+    return pairs + [
+        ("damaged", without_password(t.removeprefix(run.path)[1:])) for t in run.damage()
+    ]
 
 
-def _headline(screen: Screen, run: RunReader, facts: Overview) -> None:
-    status, attempts = condition(run.status, facts), len(run.attempts)
+def _headline(screen: Printer, run: Snapshot, facts: Overview) -> None:
+    status, attempts, name = facts.condition, len(run.attempts), facts.name
     step = "before its first step" if facts.step is None else f"at step {facts.step:,}"
-    name = screen.fit(run.name, max(screen.width - len(status + step) - 3, 12))
+    if screen.terminal:
+        (name,) = screen.fit([name], max(screen.width - len(status + step) - 3, 12))
     print(f"{screen.paint(name, 'bold')}  {screen.paint(status, status_style(status))} {step}")
-    print(screen.paint(shlex.quote(place(run)), "dim"))
+    print(screen.paint(shlex.quote(place(run.path)), "dim"))
     details = [
         f"updated {ago(facts.updated)}" if facts.updated else "",
         f"{attempts} attempts" if attempts > 1 else "",
@@ -81,101 +96,70 @@ def _headline(screen: Screen, run: RunReader, facts: Overview) -> None:
         f"host {facts.host}" if facts.host else "",
         f"commit {facts.git_commit[:8]}" if facts.git_commit else "",
     ]
-    _paragraph(screen, ", ".join(filter(None, details)), "dim")
+    screen.note(", ".join(filter(None, details)))
 
 
-def _series(screen: Screen, run: RunReader, names: list[str]) -> None:
+def _series(screen: Printer, run: Snapshot, names: list[str]) -> None:
     if not names:
         return
     longest = max(screen.measure(name) for name in ["series", *names])
     room = screen.width - 3 * (_NUMBER_WIDTH + GAP) - GAP
     spark = min(max(room - longest, _LEAST_SPARK), _MOST_SPARK)
+    rows = _rows(screen, run, names, spark)
+    widths = screen.widths(rows)[:-1]
+    if screen.terminal:  # A pipe gets the names uncut.
+        room = screen.width - sum(widths[1:]) - 4 * GAP
+        widths[0] = min(widths[0], max(room - spark, _LEAST_NAME))
+        if widths[0] + spark > room:  # The numbers are unusually long.
+            rows = _rows(screen, run, names, spark := max(room - widths[0], _LEAST_SPARK // 2))
+    print()
+    screen.table(rows, [*widths, spark], right=range(1, 4))
+    if any(row[-1][1] == "red" for row in rows):
+        screen.note(f"{NONFINITE} marks NaN or infinity")
+
+
+def _rows(screen: Printer, run: Snapshot, names: list[str], spark: int) -> list[list[Cell]]:
     rows: list[list[Cell]] = [[(text, "bold") for text in ("series", "last", "min", "max", "")]]
     for series in filter(len, map(run.series, names)):
         if series.values.dtype == object:
-            numbers, line = ["", "", ""], (_last_object(series), "dim")
+            numbers, line = ("", "", ""), (printable(_last_object(series), spark), "dim")
         else:
-            numbers = [_short(text) for text in statistics(series.values)]
+            numbers = statistics(series.values)
             drawn = sparkline(series, spark, BLOCKS if screen.unicode else ASCII)
             line = drawn, "red" if NONFINITE in drawn else "cyan"
         rows.append([(series.name, ""), *((text, "") for text in numbers), line])
-    widths = [*screen.widths(rows)[:-1], spark]
-    widths[0] = min(widths[0], max(screen.width - sum(w + GAP for w in widths[1:]), 8))
-    print()
-    screen.table(rows, widths, right=range(1, 4))
-    if any(row[-1][1] == "red" for row in rows):
-        print(screen.paint(f"{NONFINITE} marks NaN or infinity", "dim"))
-
-
-def _short(number: str) -> str:
-    return number if len(number) <= _NUMBER_WIDTH else f"{float(number.replace(',', '')):.4g}"
+    return rows
 
 
 def _last_object(series: Series) -> str:
-    last = series.values[-1]
-    if isinstance(last, str | float):
+    kind = type_of(last := series.values[-1])
+    if kind is None or isinstance(last, str):
         return cell(last)
-    return f"{len(series):,} {type(last).__name__.lower()}{'s' * (len(series) > 1)}"
+    return f"{len(series):,} {kind.plural if len(series) > 1 else kind.name}"
 
 
-def _heading(screen: Screen, text: str) -> None:
-    print("\n" + screen.paint(text, "bold"))
-
-
-def _pairs(screen: Screen, pairs: list[tuple[str, str]], style: str = "") -> None:
-    width = min(max(screen.measure(key) for key, _ in pairs), screen.width // 2)
-    for key, text in pairs:
-        key = screen.fit(key, width)
-        lead = screen.paint(key, style) + " " * (width - screen.measure(key))
-        for line in _wrapped(screen, text, screen.width - width - 2 * GAP):
-            print(f"  {lead}  {line}".rstrip())
-            lead = " " * width
-
-
-def _paragraph(screen: Screen, text: str, style: str) -> None:
-    for line in _wrapped(screen, text, screen.width):
-        print(screen.paint(line, style))
-
-
-def _wrapped(screen: Screen, text: str, width: int) -> Iterable[str]:
-    line = None
-    for word in screen.clean(text).split(" "):
-        if line is not None and screen.measure(f"{line} {word}") <= width:
-            line += f" {word}"
-            continue
-        if line is not None:
-            yield line
-        *whole, line = chop_cells(word, width) or [""]
-        yield from whole
-    yield line or ""
-
-
-def _plain(run: RunReader, names: list[str]) -> dict[str, Any]:
+def _plain(run: Snapshot, names: list[str]) -> dict[str, Any]:
     return {
-        "name": run.name,
-        "path": without_password(run.path),
-        "status": run.status,
         **asdict(overview(run)),
-        "attempts": run.attempts,
+        "attempts": [attempt.number for attempt in run.attempts],
         "series": {s.name: _plain_series(s) for s in filter(len, map(run.series, names))},
         "config": run.config,
         "events": msgspec.to_builtins(run.events()),
+        "hidden": [steps._asdict() for steps in hidden_steps(run)],
         "error": run.error,
-        "damage": [without_password(text) for text in run.damage],
+        "damage": [without_password(text) for text in run.damage()],
     }
 
 
 def _plain_series(series: Series) -> dict[str, Any]:
     values, last = series.values, series.values[-1]
     facts: dict[str, Any] = {
-        "kind": "number" if isinstance(last, float) else type(last).__name__.lower(),
+        "kind": kind.name if (kind := type_of(last)) else "number",
         "points": len(series),
         "first_step": int(series.steps[0]),
         "last_step": int(series.steps[-1]),
         "last": last if isinstance(last, str | float) else None,
     }
-    if isinstance(last, str):
-        facts["kind"] = "text"
     if values.dtype != object:
         finite = values[np.isfinite(values)]
         low, high = (finite.min(), finite.max()) if len(finite) else (None, None)

@@ -10,14 +10,12 @@ from contextlib import suppress
 
 import msgspec
 
+from steplog.cli.arguments import find_run
 from steplog.cli.errors import say
-from steplog.cli.finding import find_run
-from steplog.cli.screen import Screen, as_json
-from steplog.store.format import roles
+from steplog.cli.screen import Printer, as_json
 from steplog.store.format.schema import LogRecord
-from steplog.store.read.overview import LogCursor
-from steplog.store.read.parts import Moved
-from steplog.store.read.reader import RunReader, _level_number
+from steplog.store.read.messages import LogCursor, level_number, ranks_of
+from steplog.store.read.snapshot import Snapshot
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 
@@ -25,7 +23,7 @@ _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 def tail_run(
     path: str, follow: bool, last: int | None, level: str | None, ranks: list[int], json: bool
 ) -> None:
-    levels, screen = logging.getLevelNamesMapping(), Screen()
+    levels, screen = logging.getLevelNamesMapping(), Printer()
     least = _least(level, levels)
     run = find_run(path, or_newest=True)
     cursor = LogCursor(run)
@@ -34,8 +32,8 @@ def tail_run(
         return [
             record
             for record in cursor.advance()
-            if _level_number(record.level, levels) >= least
-            and (not ranks or not set(ranks).isdisjoint(record.ranks or (record.rank,)))
+            if level_number(record.level, levels) >= least
+            and (not ranks or not set(ranks).isdisjoint(ranks_of(record)))
         ]
 
     def write(records: list[LogRecord]) -> None:
@@ -43,7 +41,7 @@ def tail_run(
             if json:
                 print(as_json(msgspec.structs.asdict(record)))
             else:
-                print(_line(screen, record, _level_number(record.level, levels)))
+                print(_line(screen, record, level_number(record.level, levels)))
         sys.stdout.flush()
 
     records = unseen()
@@ -59,7 +57,7 @@ def tail_run(
             try:
                 records = unseen()
                 state = _state(cursor.run)
-            except (OSError, Moved) as error:
+            except OSError as error:
                 state = f"cannot read the run, and will keep trying: {error}"
             write(records)
             if state != told:
@@ -77,13 +75,11 @@ def _least(level: str | None, levels: dict[str, int]) -> int:
     return levels[level.upper()]
 
 
-def _running(run: RunReader) -> str:
-    with run._pinned() as attempts:
-        speaker = roles.speaker([attempt.manifest for attempt in attempts])
-        return f"attempt {next(a.number for a in attempts if a.manifest is speaker)} is running"
+def _running(run: Snapshot) -> str:
+    return f"attempt {run.speaker.number} is running"
 
 
-def _state(run: RunReader) -> str:
+def _state(run: Snapshot) -> str:
     if (status := run.status) == "running":
         return _running(run)
     return f"the run's status is {status}; waiting for another attempt (Ctrl-C ends)"
@@ -102,7 +98,7 @@ def _pause(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def _line(screen: Screen, record: LogRecord, level: int) -> str:
+def _line(screen: Printer, record: LogRecord, level: int) -> str:
     style = "red" if level >= logging.ERROR else "yellow" if level >= logging.WARNING else "dim"
     clock = "--:--:--"
     with suppress(OverflowError, OSError, ValueError):

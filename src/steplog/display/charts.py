@@ -6,7 +6,8 @@ never as a title string, in which Bokeh reads $$...$$ as TeX.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,32 @@ from bokeh.palettes import Category10_10, Category20_20
 from bokeh.plotting import figure
 
 from steplog._base.escaping import printable
+from steplog._base.formatting import format_number
+from steplog.display.summary import kinds
 from steplog.store.read.series import Series
+from steplog.store.read.snapshot import Snapshot
 
 MAX_POINTS = 2000
 COLORS = (*Category10_10, *Category20_20[1::2])
 _DOTS_UP_TO = 60
+_MOST_LINES = 10
+
+
+def plot(run: Snapshot, names: str | Iterable[str] | None) -> figure:
+    if names is None:
+        own = (name for name in run.names() if not name.startswith("system/"))
+        numeric = (
+            s for n in own if (s := run.series(n, max_points=MAX_POINTS)).values.dtype != object
+        )
+        chosen = list(itertools.islice(numeric, _MOST_LINES))
+    else:
+        wanted = [names] if isinstance(names, str) else names
+        chosen = [run.series(name, max_points=MAX_POINTS) for name in wanted]
+    for series in chosen:
+        if series.values.dtype == object:
+            raise ValueError(f"plot: {series.name!r} holds {kinds(series)}. Read it with series().")
+    lines = [(s.name, color, s) for s, color in zip(chosen, itertools.cycle(COLORS))]
+    return chart(lines, legend=True, height=360)
 
 
 def chart(lines: Sequence[tuple[str, str, Series]], *, legend: bool, height: int) -> figure:
@@ -61,7 +83,7 @@ def _draw(plot: Any, label: str, color: str, series: Series, top: float) -> tupl
     steps, values = series.steps.astype(float), series.values
     finite = np.isfinite(values)
     shown = np.where(finite, values, np.nan)
-    text = [f"{number:.8g}" for number in values.tolist()]
+    text = list(map(format_number, values.tolist()))
     source = models.ColumnDataSource({"step": steps, "value": shown, "text": text})
     drawn = []
     low, high = (np.where(np.isfinite(c), c, values)[finite] for c in (series.low, series.high))

@@ -1,27 +1,22 @@
-"""A run as HTML and as a figure, for notebooks and reports. All of a user's text is escaped."""
+"""A run as HTML, for notebooks and reports. All of a user's text is escaped."""
 
 from __future__ import annotations
 
 import html
 import itertools
-import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from steplog._base.escaping import printable
-from steplog.display.summary import statistics
-from steplog.store.read.overview import condition, flattened, overview
-from steplog.store.read.reader import RunReader
-from steplog.store.read.series import Series
-
-if TYPE_CHECKING:
-    from bokeh.plotting import figure
+from steplog.analysis.configs import abridged
+from steplog.analysis.foremost import foremost
+from steplog.analysis.health import verdict
+from steplog.analysis.overview import overview
+from steplog.display.sparkline import svg_sparkline
+from steplog.display.summary import Config, setting, statistics
+from steplog.store.format.schema import leaves
+from steplog.store.read.snapshot import Snapshot
 
 _MOST_ROWS = 50
-_MOST_LINES = 10
-_WIDTH, _HEIGHT = 160, 22
 
 
 def escaped(text: str) -> str:
@@ -47,14 +42,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: range =
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
-def setting(value: Any) -> str:
-    """A config value on one line."""
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+def config_table(header: Sequence[str], keys: Iterable[str], configs: Sequence[Config]) -> str:
+    """A row for each of these dotted keys, and a column for each config."""
+    shown, notes = abridged(keys)
+    rows = ([escaped(key), *(escaped(setting(c, key)) for c in configs)] for key in shown)
+    return table(header, rows) + "".join(f"<p>and {escaped(note)}</p>" for note in notes)
 
 
-def findings(run: RunReader) -> str:
-    """The health events and the error, or nothing."""
-    parts = []
+def findings(run: Snapshot) -> str:
+    """The health, its events and the error, or nothing."""
+    parts = [f"<p>{escaped(found.reason)}</p>"] if (found := verdict(run)) else []
     if events := [event for event in run.events() if not event.abandoned]:
         rows = ((f"{e.step:,}", escaped(e.kind), escaped(e.message)) for e in events[:_MOST_ROWS])
         parts += [table(("step", "event", "message"), rows), _more(len(events), "events")]
@@ -63,86 +60,23 @@ def findings(run: RunReader) -> str:
     return "".join(parts)
 
 
-def as_html(run: RunReader) -> str:
+def as_html(run: Snapshot) -> str:
     known, names = overview(run), run.names()
-    step, status = known.step, condition(run.status, known)
-    facts = [status, "no steps" if step is None else f"step {step:,}", run.path]
-    parts = [f"<p><b>{escaped(run.name)}</b> &middot; {' &middot; '.join(map(escaped, facts))}</p>"]
+    step = "no steps" if known.step is None else f"step {known.step:,}"
+    facts = f"<b>{escaped(known.name)}</b>", *map(escaped, (known.condition, step, known.path))
+    parts = [f"<p>{' &middot; '.join(facts)}</p>"]
     rows = []
-    for series in filter(len, map(run.series, names[:_MOST_ROWS])):
+    for series in filter(len, map(run.series, foremost(names, _MOST_ROWS))):
         cells = series.name, f"{len(series):,}", *statistics(series.values)
-        rows.append([*map(escaped, cells), _sparkline(series)])
+        rows.append([*map(escaped, cells), svg_sparkline(series)])
     if rows:
         header = "series", "points", "last", "min", "max", ""
         parts += [table(header, rows, range(1, 5)), _more(len(names), "series")]
     parts.append(findings(run))
-    if config := flattened(run.config):
-        pairs = ((escaped(key), escaped(setting(value))) for key, value in config.items())
-        parts.append(
-            f"<details><summary>config</summary>{table(('key', 'value'), pairs)}</details>"
-        )
+    if config := dict(leaves(run.config)):
+        listed = config_table(("key", "value"), config, [config])
+        parts.append(f"<details><summary>config</summary>{listed}</details>")
     return f"<div>{''.join(parts)}</div>"
-
-
-def plot(run: RunReader, names: str | Iterable[str] | None) -> figure:
-    from steplog.display.charts import COLORS, MAX_POINTS, chart
-
-    if names is None:
-        own = (name for name in run.names() if not name.startswith("system/"))
-        numeric = (
-            s for n in own if (s := run.series(n, max_points=MAX_POINTS)).values.dtype != object
-        )
-        chosen = list(itertools.islice(numeric, _MOST_LINES))
-    else:
-        wanted = [names] if isinstance(names, str) else names
-        chosen = [run.series(name, max_points=MAX_POINTS) for name in wanted]
-    for series in chosen:
-        if series.values.dtype == object:
-            raise ValueError(
-                f"plot: {series.name!r} holds text, histograms or images. Read it with series()."
-            )
-    lines = [(s.name, color, s) for s, color in zip(chosen, itertools.cycle(COLORS))]
-    return chart(lines, legend=True, height=360)
-
-
-def columns(series: Series, count: int) -> list[np.ndarray]:
-    """The values in at most `count` stretches of equally many steps. Some may be empty."""
-    values = _with_window_spikes(series)
-    if len(series) <= count:
-        return np.split(values, len(series))
-    edges = np.linspace(float(series.steps[0]), float(series.steps[-1]), count + 1)[1:-1]
-    return np.split(values, np.searchsorted(series.steps, edges))
-
-
-def _with_window_spikes(series: Series) -> np.ndarray:
-    """A mean over many steps or ranks dilutes a spike: take the extreme where it is unusual."""
-    values = series.values
-    for bound in (series.low, series.high):
-        if (usable := np.isfinite(bound) & np.isfinite(series.values)).any():
-            reach = np.abs(np.where(usable, bound, 0) / 2 - np.where(usable, series.values, 0) / 2)
-            values = np.where(reach / 8 > np.median(reach[usable]), bound, values)
-    return values
-
-
-def _sparkline(series: Series) -> str:
-    if series.values.dtype == object:
-        return ""
-    stretches, points, marks = columns(series, _WIDTH // 2), [], []
-    every = np.concatenate(stretches)
-    usable = every[np.isfinite(every)] / 2  # Halved, no difference overflows.
-    low, high = (usable.min(), usable.max()) if len(usable) else (0.0, 0.0)
-    for x, values in zip(np.linspace(2, _WIDTH - 2, len(stretches)), stretches, strict=True):
-        if len(finite := values[np.isfinite(values)] / 2):
-            for value in finite[sorted([finite.argmin(), finite.argmax()])]:
-                share = (value - low) / (high - low) if high > low else 0.5
-                points.append(f"{x:.0f},{_HEIGHT - 2 - share * (_HEIGHT - 4):.1f}")
-        if len(finite) < len(values):
-            marks.append(f"M{x:.0f} 0V{_HEIGHT}")
-    return (
-        f'<svg width="{_WIDTH}" height="{_HEIGHT}" fill="none" stroke-linecap="round">'
-        f'<polyline points="{" ".join(points)}" stroke="#1f77b4" stroke-width="1.3"/>'
-        f'<path d="{"".join(marks)}" stroke="#d62728"/></svg>'
-    )
 
 
 def _more(count: int, what: str) -> str:

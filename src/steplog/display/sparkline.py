@@ -1,21 +1,21 @@
-"""A series in a few characters, in which a one-step spike or NaN still shows."""
+"""A series in a few characters or pixels, in which a one-step spike or NaN still shows."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from steplog.display.notebook import columns
 from steplog.store.read.series import Series
 
 BLOCKS, ASCII = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 NONFINITE = "!"
+_WIDTH, _HEIGHT = 160, 22  # In pixels.
 
 
 def sparkline(series: Series, width: int, levels: str) -> str:
     """Each character is the median of its steps, or the one value that stands out from them."""
     if series.values.dtype == object or not len(series):
         return ""
-    stretches = columns(series, width)
+    stretches = _stretches(series, width)
     finites = [values[np.isfinite(values)] / 2 for values in stretches]  # No difference overflows.
     middles = [np.median(finite) if len(finite) else None for finite in finites]
     chosen: dict[int, float] = {}
@@ -35,6 +35,46 @@ def sparkline(series: Series, width: int, levels: str) -> str:
             line.append(levels[round(share * (len(levels) - 1))])
     # Few points are spread over the whole width, so that all lines end at the last step.
     return "".join(line[i * len(line) // width] for i in range(width)) if line[1:] else line[0]
+
+
+def svg_sparkline(series: Series) -> str:
+    if series.values.dtype == object:
+        return ""
+    stretches, points, marks = _stretches(series, _WIDTH // 2), [], []
+    every = np.concatenate(stretches)
+    usable = every[np.isfinite(every)] / 2  # Halved, no difference overflows.
+    low, high = (usable.min(), usable.max()) if len(usable) else (0.0, 0.0)
+    for x, values in zip(np.linspace(2, _WIDTH - 2, len(stretches)), stretches, strict=True):
+        if len(finite := values[np.isfinite(values)] / 2):
+            for value in finite[sorted([finite.argmin(), finite.argmax()])]:
+                share = (value - low) / (high - low) if high > low else 0.5
+                points.append(f"{x:.0f},{_HEIGHT - 2 - share * (_HEIGHT - 4):.1f}")
+        if len(finite) < len(values):
+            marks.append(f"M{x:.0f} 0V{_HEIGHT}")
+    return (
+        f'<svg width="{_WIDTH}" height="{_HEIGHT}" fill="none" stroke-linecap="round">'
+        f'<polyline points="{" ".join(points)}" stroke="#1f77b4" stroke-width="1.3"/>'
+        f'<path d="{"".join(marks)}" stroke="#d62728"/></svg>'
+    )
+
+
+def _stretches(series: Series, count: int) -> list[np.ndarray]:
+    """The values in at most `count` stretches of equally many steps. Some may be empty."""
+    values = _with_window_spikes(series)
+    if len(series) <= count:
+        return np.split(values, len(series))
+    edges = np.linspace(float(series.steps[0]), float(series.steps[-1]), count + 1)[1:-1]
+    return np.split(values, np.searchsorted(series.steps, edges))
+
+
+def _with_window_spikes(series: Series) -> np.ndarray:
+    """A mean over many steps or ranks dilutes a spike: take the extreme where it is unusual."""
+    values = series.values
+    for bound in (series.low, series.high):
+        if (usable := np.isfinite(bound) & np.isfinite(series.values)).any():
+            reach = np.abs(np.where(usable, bound, 0) / 2 - np.where(usable, series.values, 0) / 2)
+            values = np.where(reach / 8 > np.median(reach[usable]), bound, values)
+    return values
 
 
 def _typical_or_spike(values: np.ndarray, middle: float) -> float:

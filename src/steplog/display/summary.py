@@ -1,37 +1,44 @@
-"""A run as plain text for a terminal."""
+"""A run, its values and its settings as plain text."""
 
 from __future__ import annotations
 
-import unicodedata
-from collections.abc import Iterable
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from rich.cells import cell_len
 
 from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
+from steplog.analysis.labels import label
 from steplog.store.read.series import Series
+from steplog.store.read.snapshot import Snapshot
+from steplog.values import type_of
+
+Config = Mapping[str, Any]  # under dotted keys
 
 _HEADER = ("series", "points", "last", "min", "max")
 _NAME_WIDTH = 60  # A longer name is shown whole, but does not widen the other lines.
 _TEXT_WIDTH = 32
 
 
-def summarize(
-    name: str, path: str, status: str, error: str | None, attempts: int, series: Iterable[Series]
-) -> str:
-    rows, ends = [], []
-    for one in series:
+def summarize(run: Snapshot) -> str:
+    """For `Snapshot.read`."""
+    rows, ends, attempts = [], [], len(run.attempts)
+    for one in (points.as_series(name) for name, points in run.everything()):
         if len(one):
             rows.append((printable(one.name), f"{len(one):,}", *statistics(one.values)))
             ends += [one.steps[0], one.steps[-1]]
     facts = {
-        "Run": name,
-        "Where": path,
-        "Status": status + (f" ({attempts} attempts)" if attempts > 1 else ""),
-        "Error": (error or "").strip().rpartition("\n")[2],
+        "Run": label(run.given_name, run.path),
+        "Where": run.path,
+        "Status": run.status + (f" ({attempts} attempts)" if attempts > 1 else ""),
+        "Error": (run.error or "").strip().rpartition("\n")[2],
         "Steps": f"{min(ends):,} to {max(ends):,}" if ends else "none",
     }
-    lines = [f"{label:<8}{printable(text)}" for label, text in facts.items() if text]
+    lines = [f"{what:<8}{printable(text)}" for what, text in facts.items() if text]
     if rows:
         lines += ["", *_table([_HEADER, *rows])]
     return "\n".join(lines)
@@ -51,17 +58,30 @@ def cell(value: object) -> str:
     return printable(value, _TEXT_WIDTH) if isinstance(value, str) else type(value).__name__
 
 
+def best_cell(value: float, last: float) -> str:
+    """A run that diverged must not pass for its best value."""
+    diverged = math.isfinite(value) and not math.isfinite(last)
+    return cell(value) + (f" (now {cell(last)})" if diverged else "")
+
+
+def setting(config: Config, key: str) -> str:
+    """A config value on one line."""
+    if key not in config:
+        return "-"
+    value = config[key]
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
+
+def kinds(series: Series) -> str:
+    """What it holds besides numbers, such as "histograms"."""
+    return " and ".join({kind.plural: None for kind in map(type_of, series.values) if kind})
+
+
 def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [min(max(map(_width, column)), _NAME_WIDTH) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(cell_len, column)), _NAME_WIDTH) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]
         lines.append("  ".join(cells).rstrip())
     return lines
-
-
-def _width(text: str) -> int:
-    """In terminal cells."""
-    spacing = (c for c in text if not unicodedata.combining(c))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)

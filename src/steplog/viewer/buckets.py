@@ -12,54 +12,54 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from steplog.store.format.schema import PROVISIONAL
-from steplog.store.read.series import Points
+from steplog.store.read.series import StoredPoints
 
-Column = np.ndarray
+Vector = np.ndarray
 
 
-class Table(NamedTuple):
+class BucketColumns(NamedTuple):
     """One entry for each bucket. Columns that say the same are one array; none is changed."""
 
-    step: Column  # of the first point, as are `time` and `first`
-    time: Column
-    first: Column
-    last_step: Column
-    last: Column
-    n: Column
-    finite: Column  # how many values are, and their `total`
-    total: Column
-    least: Column  # of the finite values; inf if there is none
-    least_step: Column
-    most: Column
-    most_step: Column
-    low: Column  # as `least`, with the stored extremes
-    low_step: Column
-    low_time: Column
-    high: Column
-    high_step: Column
-    high_time: Column
-    rank: Column
+    step: Vector  # of the first point, as are `time` and `first`
+    time: Vector
+    first: Vector
+    last_step: Vector
+    last: Vector
+    n: Vector
+    finite: Vector  # how many values are, and their `total`
+    total: Vector
+    least: Vector  # of the finite values; inf if there is none
+    least_step: Vector
+    most: Vector
+    most_step: Vector
+    low: Vector  # as `least`, with the stored extremes
+    low_step: Vector
+    low_time: Vector
+    high: Vector
+    high_step: Vector
+    high_time: Vector
+    rank: Vector
 
 
 class Marks(NamedTuple):
     """The first point of some sort in each bucket."""
 
-    step: Column
-    time: Column
-    value: Column  # for a provisional point, the missing ranks
-    rank: Column
+    step: Vector
+    time: Vector
+    value: Vector  # for a provisional point, the missing ranks
+    rank: Vector
 
 
-T = TypeVar("T", Table, Marks)
+T = TypeVar("T", BucketColumns, Marks)
 
 
 class Buckets(NamedTuple):
-    table: Table
+    table: BucketColumns
     nonfinite: Marks
     provisional: Marks
 
     @classmethod
-    def of(cls, points: Points) -> Buckets:
+    def of(cls, points: StoredPoints) -> Buckets:
         """One for each number among `points`, which are in order of step."""
         if points.others.strides != (0,):
             points = points.take(~points.is_other())
@@ -86,7 +86,7 @@ class Buckets(NamedTuple):
         ends = steps, times, values, steps, values
         band = low, steps, times, high, steps, times, rank
         return cls(
-            Table(*ends, ones, finite, total, least, steps, most, steps, *band),
+            BucketColumns(*ends, ones, finite, total, least, steps, most, steps, *band),
             Marks(steps[bad], times[bad], worst[bad], rank[bad]),
             Marks(steps[early], times[early], points.missing[early], rank[early]),
         )
@@ -128,9 +128,9 @@ class Buckets(NamedTuple):
             *(column[high] for column in (t.high, t.high_step, t.high_time, t.rank)),
         )
         marks = _firsts(self.nonfinite, shift), _firsts(self.provisional, shift)
-        return Buckets(Table._make(columns), *marks)
+        return Buckets(BucketColumns._make(columns), *marks)
 
-    def means(self) -> Column:
+    def means(self) -> Vector:
         """Of the finite values, or else the last value."""
         t = self.table
         # Clipping keeps a constant exact, and a total that overflowed within the band.
@@ -150,8 +150,8 @@ def shift_for(first: int, last: int, limit: int) -> int:
     return shift
 
 
-def _each(make: Callable[[Sequence[Column]], Column], parts: Sequence[T]) -> T:
-    made: dict[tuple[int, ...], Column] = {}
+def _each(make: Callable[[Sequence[Vector]], Vector], parts: Sequence[T]) -> T:
+    made: dict[tuple[int, ...], Vector] = {}
     result = []
     for columns in zip(*parts, strict=True):
         if (key := tuple(map(id, columns))) not in made:
@@ -165,7 +165,7 @@ def _firsts(marks: Marks, shift: int) -> Marks:
     return Marks(*(column[starts] for column in marks))
 
 
-def _starts(steps: Column, shift: int) -> Column:
+def _starts(steps: Vector, shift: int) -> Vector:
     if not len(steps):
         return np.empty(0, np.intp)
     first, last = int(steps[0]) >> shift, int(steps[-1]) >> shift
@@ -176,14 +176,14 @@ def _starts(steps: Column, shift: int) -> Column:
     return np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
 
 
-def _best(score: Column, starts: Column, sign: int) -> Column:
+def _best(score: Vector, starts: Vector, sign: int) -> Vector:
     """Where `sign * score`, which has no NaN, is first at its highest in each bucket."""
     sizes = np.diff(starts, append=len(score))
     if len(starts) > 2 and (sizes[1:-1] == sizes[1]).all():  # Several times as fast.
         find = np.argmax if sign > 0 else np.argmin
         head, body, tail = np.split(score, [starts[1], starts[-1]])
         found = [find(head)], find(body.reshape(-1, sizes[1]), axis=1), [find(tail)]
-        places: Column = starts + np.concatenate(found)
+        places: Vector = starts + np.concatenate(found)
         return places
     best = (np.maximum if sign > 0 else np.minimum).reduceat(score, starts)
     hits = np.flatnonzero(score == np.repeat(best, sizes))

@@ -12,13 +12,14 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 from steplog._base.escaping import encodable
+from steplog._base.settings import DEFAULT, Settings
 from steplog.store.format.files import Folder, open_folder, without_password
 from steplog.store.format.schema import attempts_in
-from steplog.viewer.entries import Entry, Stored, explain
+from steplog.store.read.search import walk
+from steplog.viewer.entries import ListedRun, OwnRun, explain
 from steplog.viewer.fence import Fence, FencedFolder
 from steplog.viewer.foreign import Foreign, Scratch, sources_below
 
@@ -27,8 +28,11 @@ _REQUESTS = 16  # Runs behind URLs that are looked at side by side.
 _REST = 4  # Times as long as the last search took.
 
 
-class Catalog:
-    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+class RunIndex:
+    def __init__(
+        self, paths: Iterable[str | os.PathLike[str]], settings: Settings = DEFAULT
+    ) -> None:
+        self._settings = settings
         roots = {str(folder): folder for folder in map(open_folder, paths)}
         if not roots:
             raise ValueError("Nothing to view: pass a folder of runs, or an fsspec URL.")
@@ -40,7 +44,7 @@ class Catalog:
         self._labels = _labels([without_password(root) for root in roots])
         self._scratch = Scratch()
         self._lock = threading.Lock()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, ListedRun] = {}
         self._rows: dict[str, tuple[int, dict[str, Any]]] = {}  # With the tick of its last change.
         self._epoch, self._tick, self._next_search = os.urandom(4).hex(), 0, 0.0
         self._removed_at = 0
@@ -49,7 +53,7 @@ class Catalog:
     def close(self) -> None:
         self._scratch.close()
 
-    def find(self, id: str) -> Entry | None:
+    def find(self, id: str) -> ListedRun | None:
         if id not in self._entries:
             with self._lock:
                 self._search()
@@ -112,26 +116,16 @@ class Catalog:
         self._next_search = now + _REST * (now - start)
         return True
 
-    def _below(self, root: Folder, seen: set[str]) -> Iterator[Entry]:
-        waiting, plain = [root], False
-        while waiting:
-            folder = waiting.pop()
-            try:
-                if (identity := folder.identity()) in seen:  # Links may form a loop.
-                    continue
-                seen.add(identity)
-                names = folder.folders()
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except Exception as error:  # Each file system has errors of its own.
+    def _below(self, root: Folder, seen: set[str]) -> Iterator[ListedRun]:
+        def failed(folder: Folder, error: Exception) -> None:
+            if not isinstance(error, NotADirectoryError):  # A root may be another tool's log.
                 self._note(f"Cannot list {folder}: {explain(error)}")
-                continue
-            attempts = {name for _, name in attempts_in(names)}
-            others = (name for name in names if name not in attempts and name[0] != ".")
-            waiting += map(folder.child, sorted(others, reverse=True))
-            if attempts or _crashed(folder):
-                yield Stored(folder)
-            plain = plain or not attempts
+
+        plain = False
+        for folder, is_run in walk(root, seen, failed):
+            plain = plain or not is_run
+            if is_run:
+                yield OwnRun(folder, self._settings)
         if "://" not in str(root) and (plain or os.path.isfile(str(root))):
             for source in sources_below(str(root), self._note):
                 found = Foreign(source, self._fence, self._scratch)
@@ -144,11 +138,7 @@ class Catalog:
             self._problems[without_password(problem)] = None
 
 
-def _crashed(folder: Folder) -> bool:
-    """A run whose rank 0 never began has only the other ranks' crash files."""
-    with suppress(OSError):
-        return any(f.startswith("crash-") and f.endswith(".json") for f in folder.files())
-    return False
+Catalog = RunIndex  # Former name.
 
 
 def _check(root: Folder) -> None:

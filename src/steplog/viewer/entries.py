@@ -8,6 +8,7 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
+from steplog._base.settings import Settings
 from steplog.store.format.files import Folder, without_password
 from steplog.store.format.schema import MANIFEST, attempts_in, decode_manifest
 from steplog.viewer import lines
@@ -22,7 +23,7 @@ def explain(error: BaseException) -> str:
     return without_password(str(error) if known else f"{type(error).__name__}: {error}")
 
 
-class Entry:
+class ListedRun:
     kind = "steplog"
 
     def __init__(self, where: str) -> None:
@@ -46,7 +47,7 @@ class Entry:
     def reader(self) -> Reader:
         raise NotImplementedError
 
-    def found_again(self, twin: Entry) -> None:
+    def found_again(self, twin: ListedRun) -> None:
         self.look()
 
     def row(self, look: bool) -> dict[str, Any]:
@@ -85,10 +86,13 @@ class Entry:
         self._facts = {"status": "unreadable", "error": explain(error)}
 
 
-class Stored(Entry):
-    def __init__(self, folder: Folder) -> None:
+Entry = ListedRun  # Former name.
+
+
+class OwnRun(ListedRun):
+    def __init__(self, folder: Folder, settings: Settings) -> None:
         super().__init__(str(folder))
-        self._folder = folder
+        self._folder, self._settings = folder, settings
         self._seen: dict[str, tuple[bytes, dict[str, int]]] = {}  # Manifest and sizes by attempt.
 
     def reader(self) -> Reader:
@@ -115,7 +119,7 @@ class Stored(Entry):
         if self._reader is not None and seen == self._seen and not self.live:
             return
         if self._reader is None or any(_replaced(n, was, seen) for n, was in self._seen.items()):
-            self._reader = Reader(self._folder)
+            self._reader = Reader(self._folder, self._settings)
         elif self._reader.busy():  # The next poll will do.
             return
         self._seen, self._facts, self.absent = seen, self._reader.describe(), False

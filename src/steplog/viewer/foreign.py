@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from steplog.store.format.files import LocalFolder
-from steplog.viewer.entries import Entry, explain
+from steplog.viewer.entries import ListedRun, explain
 from steplog.viewer.fence import Fence
 from steplog.viewer.reading import Reader
 
@@ -54,7 +54,7 @@ def sources_below(root: str, note: Callable[[str], None]) -> list[Source]:
         return []
 
 
-class Foreign(Entry):
+class Foreign(ListedRun):
     def __init__(self, source: Source, fence: Fence, scratch: Scratch) -> None:
         super().__init__(os.path.abspath(source.path))
         self.kind, self.place = source.kind, f"{source.kind}:{self.where}"
@@ -63,7 +63,7 @@ class Foreign(Entry):
         self._folders: list[str] = []
         self._next_conversion = 0.0
 
-    def found_again(self, twin: Entry) -> None:
+    def found_again(self, twin: ListedRun) -> None:
         if isinstance(twin, Foreign):
             self._source = twin._source
         self.look()

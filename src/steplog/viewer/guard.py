@@ -33,7 +33,7 @@ _HEADERS = {
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::[0-9]*)?")
 
 
-class Guard:
+class AccessGuard:
     def __init__(self, app: ASGIApp, token: str | None, allow_hosts: Iterable[str]) -> None:
         self._app, self._token = app, token
         self._hosts = {"localhost", *map(_name, allow_hosts)} - {""}
@@ -75,6 +75,9 @@ class Guard:
 
     def _is_token(self, text: str) -> bool:
         return hmac.compare_digest(ascii(text), ascii(self._token))
+
+
+Guard = AccessGuard  # Former name.
 
 
 def _refusal(request: Request, status: int, message: str) -> Response:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from steplog._base.escaping import spell
-from steplog.store.read.reader import Views
-from steplog.viewer.buckets import Buckets, Column, shift_for
+from steplog.store.read.snapshot import Snapshot
+from steplog.viewer.buckets import Buckets, Vector, shift_for
 from steplog.viewer.track import LOWEST, Track
 
 _EXACT_X = 50_000  # Past this many points in range, an x series is read from its summary.
@@ -32,11 +32,11 @@ class Query:
 class Axis:
     """Steps, or times from `origin` on, or the values of `track`."""
 
-    views: Views
+    run: Snapshot
     origin: float | None = None
     track: Track | None = None
 
-    def at(self, steps: Column, times: Column) -> Column:
+    def at(self, steps: Vector, times: Vector) -> Vector:
         if self.track is None or not len(steps):
             return steps if self.origin is None else times - self.origin
         whole = self.track.buckets.table
@@ -44,14 +44,14 @@ class Axis:
         j = min(int(np.searchsorted(whole.step, steps.max())), len(whole.step) - 1)
         t = whole
         if self.track.shift and whole.n[i : j + 1].sum() <= _EXACT_X:
-            t = self.track.exact(self.views, int(t.step[i]), int(t.last_step[j])).table
+            t = self.track.exact(self.run, int(t.step[i]), int(t.last_step[j])).table
         if not np.isfinite(t.first).any():
             t = whole
         knots = np.column_stack([t.step, t.last_step]).ravel()
         values = np.column_stack([t.first, t.last]).ravel()
         if not (usable := np.isfinite(values)).any():
             knots, values, usable = t.most_step, t.most, np.isfinite(t.most)
-        xs: Column = np.interp(steps, knots[usable], values[usable])
+        xs: Vector = np.interp(steps, knots[usable], values[usable])
         return xs
 
     def changed_since(self, version: str) -> int | None:
@@ -63,7 +63,7 @@ class Axis:
         return int(table.last_step[earlier[-1]]) if len(earlier) else LOWEST
 
 
-def line(track: Track, views: Views, axis: Axis, query: Query, cursor: str) -> dict[str, Any]:
+def line(track: Track, run: Snapshot, axis: Axis, query: Query, cursor: str) -> dict[str, Any]:
     asked = f"{zlib.crc32(ascii((query, axis.origin)).encode()):x}"
     changed, old_shift, old_count = _news(track, axis, asked, cursor)
     buckets = _in_range(track.buckets, axis, query)
@@ -80,7 +80,7 @@ def line(track: Track, views: Views, axis: Axis, query: Query, cursor: str) -> d
     else:
         shift, count = _shift(buckets, query)
         if shift < track.shift and count:
-            buckets = _in_range(track.exact(views, int(steps[0]), int(lasts[-1])), axis, query)
+            buckets = _in_range(track.exact(run, int(steps[0]), int(lasts[-1])), axis, query)
             shift, count = _shift(buckets, query)
         if changed > LOWEST and shift == old_shift:
             start = changed >> shift << shift

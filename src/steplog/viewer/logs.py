@@ -17,10 +17,10 @@ import msgspec
 
 from steplog.store.format.schema import LOGS, LogRecord, stream_in
 from steplog.store.read.attempt import Attempt
-from steplog.store.read.reader import _level_number
+from steplog.store.read.messages import level_number, ranks_of
+from steplog.store.read.snapshot import Snapshot
 from steplog.viewer.reading import Reader
 
-BLOCK_BYTES = 2**16
 SCAN_BYTES = 2**24  # For one request.
 _PAGE_BYTES = 2**22
 _CRASH_FILE = 10**9  # The number under which an attempt's crash files follow its log.
@@ -29,7 +29,7 @@ _decode = msgspec.json.Decoder(LogRecord).decode
 Position = tuple[int, int]  # An index into the files, and an offset.
 
 
-class _File(NamedTuple):
+class _LogFile(NamedTuple):
     attempt: Attempt
     number: int
     name: str
@@ -43,7 +43,7 @@ class _File(NamedTuple):
 
     def lines_from(self, start: int) -> tuple[int, bytes]:
         """A block of whole lines, and where it starts. Empty at the end, or at a torn tail."""
-        length = BLOCK_BYTES
+        length = self.attempt.place.settings.log_block
         while not (end := (data := self.read(start, start + length)).rfind(b"\n") + 1):
             if start + length >= self.size:
                 break
@@ -51,7 +51,7 @@ class _File(NamedTuple):
         return start, data[:end]
 
     def lines_before(self, stop: int) -> tuple[int, bytes]:
-        length = BLOCK_BYTES
+        length = self.attempt.place.settings.log_block
         while True:
             data = self.read(start := max(0, stop - length), stop)
             first, end = data.find(b"\n") + 1 if start else 0, data.rfind(b"\n") + 1
@@ -72,8 +72,8 @@ class Filter:
 
     def matches(self, record: LogRecord, levels: dict[str, int]) -> bool:
         return (
-            (not self.level or _level_number(record.level, levels) >= self.level)
-            and (self.rank is None or self.rank in (record.ranks or (record.rank,)))
+            (not self.level or level_number(record.level, levels) >= self.level)
+            and (self.rank is None or self.rank in ranks_of(record))
             and (self.search in record.message.lower() or self.search in record.logger.lower())
         )
 
@@ -81,8 +81,7 @@ class Filter:
 class Pages:
     def __init__(self, reader: Reader, wanted: Filter) -> None:
         self._wanted, self._levels = wanted, logging.getLevelNamesMapping()
-        with reader._pinned() as attempts:
-            self._files = _files(reader, attempts)
+        self._files = reader.look(_files)
 
     def page(self, limit: int, before: str, after: str, step: int | None) -> dict[str, Any]:
         if not self._files:
@@ -167,7 +166,7 @@ class Pages:
 
         i = next((i for i in reversed(own) if not reached(i, 0)), own[0])
         low, high = 0, self._files[i].size
-        while high - low > BLOCK_BYTES:
+        while high - low > owner.place.settings.log_block:
             middle = (low + high) // 2
             low, high = (low, middle) if reached(i, middle) else (middle, high)
         at = i, low
@@ -209,27 +208,30 @@ def _lines(start: int, block: bytes) -> Iterator[tuple[int, int, LogRecord]]:
             continue
 
 
-def _files(reader: Reader, attempts: list[Attempt]) -> list[_File]:
+def _files(run: Snapshot) -> list[_LogFile]:
     def end(attempt: Attempt) -> tuple[bool, float]:
         running = attempt.status == "running"
         return running, bool(attempt.manifest.start) if running else attempt.manifest.heartbeat
 
-    files: list[_File] = []
+    files: list[_LogFile] = []
+    attempts, crash_files = run.attempts, run.run.crashes
     for attempt in sorted(attempts, key=end):
-        sizes = attempt.place.folder.files()
-        own = [_File(attempt, number, name, sizes[name]) for number, name in stream_in(LOGS, sizes)]
+        sizes = attempt.files()
+        own = [
+            _LogFile(attempt, number, name, sizes[name]) for number, name in stream_in(LOGS, sizes)
+        ]
         files += own
         later = [a.manifest.created for a in attempts if a.number > attempt.number]
         span = (
             attempt.manifest.created if attempt is not attempts[0] else 0,
             min(later, default=1e99),
         )
-        crashes = [c for c in reader.crashes.all() if span[0] <= c.time < span[1]]
+        crashes = [c for c in crash_files.all() if span[0] <= c.time < span[1]]
         if crashes and attempt.status != "running":
             tails = ((0, f.read(max(0, f.size - _PAGE_BYTES), f.size)) for f in own[-1:])
             stored = [record for tail in tails for _, _, record in _lines(*tail)]
             wanted = {id(line) for crash in crashes for line in crash.logs}
-            lacking = [r for r in reader.crashes.merged_into(stored) if id(r) in wanted]
+            lacking = [r for r in crash_files.merged_into(stored) if id(r) in wanted]
             data = msgspec.json.Encoder().encode_lines(lacking)
-            files.append(_File(attempt, _CRASH_FILE, "", len(data), data))
+            files.append(_LogFile(attempt, _CRASH_FILE, "", len(data), data))
     return files

@@ -15,7 +15,7 @@ from urllib.parse import urlencode
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from steplog.viewer.catalog import Catalog
+    from steplog.viewer.catalog import RunIndex
 
 DEFAULT_PORT = 7837
 _PRIVATE_HOSTS = "127.0.0.1", "localhost", "::1"
@@ -82,10 +82,10 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def _catalog(paths: Paths) -> Catalog:
-    from steplog.viewer.catalog import Catalog
+def _catalog(paths: Paths) -> RunIndex:
+    from steplog.viewer.catalog import RunIndex
 
-    return Catalog([paths] if isinstance(paths, str | os.PathLike) else paths)
+    return RunIndex([paths] if isinstance(paths, str | os.PathLike) else paths)
 
 
 def _warm_up() -> None:

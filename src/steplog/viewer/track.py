@@ -13,23 +13,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from steplog._base.settings import Settings
 from steplog.store.format.hiding import Horizon
 from steplog.store.format.schema import PROVISIONAL
 from steplog.store.read.attempt import Attempt
-from steplog.store.read.reader import Views, _points
-from steplog.store.read.series import Points
+from steplog.store.read.series import StoredPoints
+from steplog.store.read.snapshot import Snapshot, View
 from steplog.viewer.buckets import Buckets, shift_for
 
 LOWEST = -(2**63)
-FEWEST_BUCKETS, MOST_BUCKETS = 4096, 32768  # Between these, one for 256 points.
+_MOST_BUCKETS = 32768  # From `Settings.fewest_buckets` up to this, one for 256 points.
 _REREADS = 4  # In one update. Any more are put off and done as one.
 _REVISIONS = 256
 
 
 class Track:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.buckets = Buckets.of(Points.empty())
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self._fewest = name, settings.fewest_buckets
+        self.buckets = Buckets.of(StoredPoints.empty())
         self.shift = 0
         self._id, self._revision = os.urandom(4).hex(), 0
         self._changes: deque[int] = deque(maxlen=_REVISIONS)  # The first step that each changed.
@@ -49,17 +50,17 @@ class Track:
             return LOWEST
         return min(list(self._changes)[-behind:]) if behind else None
 
-    def exact(self, views: Views, first: int, last: int) -> Buckets:
+    def exact(self, run: Snapshot, first: int, last: int) -> Buckets:
         """The stored points from `first` to `last`, one in each bucket."""
         if not self.shift:
             return self.buckets.between(first, last)
-        return Buckets.of(_points(views, self.name, first, last + 1))
+        return Buckets.of(run.points(self.name, first, last + 1))
 
-    def update(self, views: Views) -> None:
+    def update(self, run: Snapshot) -> None:
         """If this raises, the track is of no more use."""
         pieces, changed, rereads = [self.buckets], [], 0
         last = int(self.buckets.table.last_step[-1]) if len(self.buckets.table.step) else LOWEST
-        put_off = self._newly_hidden(views, last)
+        put_off = self._newly_hidden(views := run.views(), last)
         for attempt, horizon in views:
             for points in self._added(attempt, horizon):
                 first = self._replaced(attempt.number, points)
@@ -76,25 +77,25 @@ class Track:
                     put_off = first if put_off is None else min(put_off, first)
                 elif first <= before:
                     rereads += 1
-                    pieces = self._reread(views, pieces, first, last + 1)
+                    pieces = self._reread(run, pieces, first, last + 1)
                 else:
                     pieces.append(Buckets.of(points).merged(self.shift))
         if put_off is not None:
             changed.append(put_off)
-            pieces = self._reread(views, pieces, put_off, None)
+            pieces = self._reread(run, pieces, put_off, None)
         if changed:
             self._settle(pieces)
             self._revision += 1
             self._changes.append(min(changed))
 
-    def _newly_hidden(self, views: Views, last: int) -> int | None:
+    def _newly_hidden(self, views: list[View], last: int) -> int | None:
         """The first step that a new attempt may have hidden."""
         moved = [h for a, h in views if self._horizons.get(a.number, h) != h]
         self._horizons = {attempt.number: horizon for attempt, horizon in views}
         first = min((horizon.closing_step for horizon in moved), default=last)
         return None if first >= last else first + (first > LOWEST)
 
-    def _added(self, attempt: Attempt, horizon: Horizon) -> Iterator[Points]:
+    def _added(self, attempt: Attempt, horizon: Horizon) -> Iterator[StoredPoints]:
         if horizon.hides_all_from(None):
             return
         at, count = self._read.get(attempt.number, (0, 0))
@@ -110,7 +111,7 @@ class Track:
         if parts and parts[-1].sealed:
             self._read[attempt.number] = len(parts), 0
 
-    def _replaced(self, attempt: int, points: Points) -> int | None:
+    def _replaced(self, attempt: int, points: StoredPoints) -> int | None:
         """The first provisional step that `points` replace."""
         waiting, flagged = self._provisional.pop(attempt, None), points.flagged(PROVISIONAL)
         if waiting is None and flagged is None:
@@ -123,19 +124,19 @@ class Track:
             self._provisional[attempt] = np.unique(left)
         return int(waiting[gone].min()) if gone.any() else None
 
-    def _widen(self, points: Points, attempt: Attempt) -> None:
+    def _widen(self, points: StoredPoints, attempt: Attempt) -> None:
         """Guess the final width from the first points, to spare merging them again and again."""
-        if len(points.steps) > FEWEST_BUCKETS:
+        if len(points.steps) > self._fewest:
             total = sum(part.most(self.name, None, None) for part in attempt.parts)
             spacing = int(np.diff(points.steps[:65]).min())
-            self.shift = shift_for(0, min(total * spacing, 2**62), 2 * _limit(total))
+            self.shift = shift_for(0, min(total * spacing, 2**62), 2 * self._limit(total))
 
     def _reread(
-        self, views: Views, pieces: list[Buckets], first: int, stop: int | None
+        self, run: Snapshot, pieces: list[Buckets], first: int, stop: int | None
     ) -> list[Buckets]:
         first = first >> self.shift << self.shift
         kept = [piece.between(None, first - 1) for piece in pieces] if first > LOWEST else []
-        return [*kept, Buckets.of(_points(views, self.name, first, stop)).merged(self.shift)]
+        return [*kept, Buckets.of(run.points(self.name, first, stop)).merged(self.shift)]
 
     def _settle(self, pieces: list[Buckets]) -> None:
         old = pieces[0]
@@ -145,11 +146,10 @@ class Track:
             buckets = Buckets.joined([old.between(None, seam - 1), rest])
         else:
             buckets = Buckets.joined(pieces).merged(self.shift)
-        while len(buckets.table.step) > _limit(int(buckets.table.n.sum())):
+        while len(buckets.table.step) > self._limit(int(buckets.table.n.sum())):
             self.shift += 1
             buckets = buckets.merged(self.shift)
         self.buckets = buckets
 
-
-def _limit(points: int) -> int:
-    return min(max(points // 256, FEWEST_BUCKETS), MOST_BUCKETS)
+    def _limit(self, points: int) -> int:
+        return min(max(points // 256, self._fewest), _MOST_BUCKETS)

@@ -1,11 +1,17 @@
-"""One attempt as a reader sees it: its manifest, and its parts as they were last listed."""
+"""One attempt as a reader sees it: its manifest, and its parts as they were listed.
+
+Each snapshot has its own `Attempt` objects, which share what they have parsed.
+"""
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
+from steplog._base.settings import DEFAULT, Settings
 from steplog.store.format import roles
 from steplog.store.format.files import Folder
 from steplog.store.format.schema import (
@@ -28,57 +34,94 @@ from steplog.store.format.schema import (
     stream_in,
     stream_name,
 )
-from steplog.store.read.journal import EventLog, Journal, Log
-from steplog.store.read.parts import Part, Place
-from steplog.store.read.series import Points
+from steplog.store.read.journal import Journal, N, NoteFile
+from steplog.store.read.parts import AttemptFolder, Part
+from steplog.store.read.series import StoredPoints
 
 _LISTINGS = 8
 _TAIL_BYTES = (2**12, 2**16, 2**21)
 _ROW_START = re.compile(rb'\n\{"step": ?(-?[0-9]{1,19})[,}]')
+# A write may name any step, but the `system/` series are written at one that has ended.
+_TRAINED_ROW = re.compile(
+    _ROW_START.pattern + rb'(?:(?=.*"values":\{"system/)|(?!.*"source":"write"))'
+)
 
 Firsts = dict[str, tuple[int, int]]  # By name, in the order first written: see `first_point`.
 
 
 class Attempt:
-    def __init__(self, number: int, folder: Folder, report: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        number: int,
+        folder: Folder,
+        report: Callable[[str, str], None],
+        settings: Settings = DEFAULT,
+        defers: bool = False,
+    ) -> None:
         self.number = number
         # Until it is read, and if it is damaged: an attempt that hides nothing and is lost.
         self.manifest = Manifest(format_version=FORMAT_VERSION)
         self.exists = False  # False between the writer's mkdir and its first file.
+        self.is_listed = False  # Whether `parts` are those of this snapshot.
         self._folder, self._report = folder, report
-        self.place = Place(folder, report)
+        self.place = AttemptFolder(folder, report, settings, defers)
+        self._sizes: dict[str, int] | None = None  # Never older than the manifest.
         self._parts: dict[tuple[str, int], Part] = {}  # by file, and for a segment its size
-        self._logs: dict[str, Log] = {}
-        self._events: dict[str, EventLog] = {}
+        self._notes: dict[str, NoteFile[Any]] = {}
         self._settled: list[Part] = []  # The leading segments, whose names are in `_firsts`.
         self._firsts: Firsts = {}
         self._checked = self._checked_images = False
+
+    def successor(self) -> Attempt:
+        """For the next snapshot. This one stays as it is."""
+        later = copy.copy(self)
+        later._notes = dict(self._notes)
+        later.forget_listing()
+        return later
+
+    def forget_listing(self) -> None:
+        self.is_listed, self._sizes = False, None
 
     @property
     def status(self) -> Status:
         return roles.status(self.manifest)
 
+    def files(self) -> dict[str, int]:
+        if (sizes := self._sizes) is None:
+            sizes = self._sizes = self._folder.files()
+        return sizes
+
     def last_step(self) -> int | None:
-        """The highest. A manifest is up to 10 s behind until its attempt ends."""
-        manifest, folder = self.manifest, self._folder
-        steps = [manifest.last_step, manifest.start.step if manifest.start else None]
-        if not manifest.ended:
-            sizes = folder.files()
-            for _, file in stream_in(ROWS, sizes)[-1:]:
-                for length in _TAIL_BYTES:
-                    start, data = max(0, sizes[file] - length), b""
-                    with suppress(FileNotFoundError):
-                        data = b"\n" * (not start) + folder.read(file, start, sizes[file])
-                    found = _ROW_START.findall(data, 0, max(data.rfind(b"\n"), 0))
-                    steps += map(int, found)
-                    if found or not start:
-                        break
+        """The highest of any row."""
+        return self._highest(self.manifest.last_step, _ROW_START)
+
+    def reached(self) -> int | None:
+        """As `last_step`, but of an attempt that stepped, not what it wrote at later steps."""
+        trained: int | None = getattr(self.manifest, "trained_to", None)
+        if trained is None or not roles.stepped(self.manifest):
+            return self.last_step()
+        return self._highest(trained, _TRAINED_ROW)
+
+    def _highest(self, noted: int | None, rows: re.Pattern[bytes]) -> int | None:
+        """A manifest is up to 10 s behind until its attempt ends, so the last rows count too."""
+        manifest = self.manifest
+        steps = [noted, manifest.start.step if manifest.start else None]
+        sizes = {} if manifest.ended else self.files()
+        for _, file in stream_in(ROWS, sizes)[-1:]:
+            for length in _TAIL_BYTES:
+                start, data = max(0, sizes[file] - length), b""
+                with suppress(FileNotFoundError):
+                    data = b"\n" * (not start) + self._folder.read(file, start, sizes[file])
+                found = rows.findall(data, 0, max(data.rfind(b"\n"), 0))
+                steps += map(int, found)
+                if found or not start:
+                    break
         return max((step for step in steps if step is not None), default=None)
 
     def read_manifest(self) -> None:
         if self.manifest.ended:
             return
-        where = f"{self._folder}/{MANIFEST}"
+        where, self._sizes = f"{self._folder}/{MANIFEST}", None
         try:
             self.manifest = decode_manifest(self._manifest_bytes(), where)
         except NewerFormatError:
@@ -97,21 +140,21 @@ class Attempt:
             key = file, -1 if file.startswith(ROWS) else sizes[file]
             part = parts[key] = self._parts.get(key) or self._new_part(*key)
             if isinstance(part, Journal):
-                part.size = sizes[file]
-        self._parts = parts
+                parts[key] = part.grown(sizes[file])
+        self._parts, self._sizes = parts, sizes
         if self.manifest.ended or self.manifest.contents is not None:
             self._check_rows(sizes, files)
+        self.is_listed = True
 
     def check(self) -> None:
         """Report all that an attempt held at its end, and that its folder lacks."""
         contents = self.manifest.contents
-        if self.manifest.ended or contents is not None:
+        if not self.is_listed and (self.manifest.ended or contents is not None):
             self.list_parts()
         if contents is None:
             return
-        sizes = self._folder.files()
-        self._check_stream(LOGS, sizes)
-        self._check_stream(EVENTS, sizes)
+        self._check_stream(LOGS)
+        self._check_stream(EVENTS)
         if contents.images and not self._checked_images:
             found = 0
             with suppress(FileNotFoundError):
@@ -127,20 +170,17 @@ class Attempt:
         return list(self._parts.values())
 
     def logs(self) -> Iterator[LogRecord]:
-        sizes = self._folder.files()
-        self._check_stream(LOGS, sizes)
-        for _, file in stream_in(LOGS, sizes):
-            log = self._logs.get(file) or self._logs.setdefault(file, Log(self.place, file))
-            log.size = sizes[file]
-            yield from log.records()
+        return self._records(LOGS, LogRecord)
 
     def events(self) -> Iterator[Event]:
-        sizes = self._folder.files()
-        self._check_stream(EVENTS, sizes)
-        for _, file in stream_in(EVENTS, sizes):
-            log = self._events.setdefault(file, EventLog(self.place, file))
-            log.size = sizes[file]
-            yield from log.records()
+        return self._records(EVENTS, Event)
+
+    def _records(self, stream: str, record: type[N]) -> Iterator[N]:
+        self._check_stream(stream)
+        for _, file in stream_in(stream, sizes := self.files()):
+            known = self._notes.get(file) or NoteFile(self.place, file, record)
+            self._notes[file] = known.grown(sizes[file])
+            yield from self._notes[file].records()
 
     def firsts(self) -> Firsts:
         parts = list(self._parts.values())
@@ -156,22 +196,26 @@ class Attempt:
             _note(firsts, part.names())
         return firsts
 
-    def points(self, name: str, start: int | None = None, stop: int | None = None) -> Points:
+    def points(self, name: str, start: int | None = None, stop: int | None = None) -> StoredPoints:
         """At least the points with `start <= step < stop`, in the order written."""
         parts = self._parts.values()
         most = sum(part.most(name, start, stop) for part in parts)
-        points = Points.gathered(filter(None, (p.points(name, start, stop) for p in parts)), most)
+        points = StoredPoints.gathered(
+            filter(None, (p.points(name, start, stop) for p in parts)), most
+        )
         if stop is not None and points.flagged(PROVISIONAL) is not None:
             return self.points(name, start)  # What replaces them may lie past `stop`.
         return points.without_replaced()
 
-    def everything(self) -> dict[str, Points]:
+    def everything(self) -> dict[str, StoredPoints]:
         """The points of all names, from one pass over the files."""
-        found: dict[str, list[Points]] = {}
+        found: dict[str, list[StoredPoints]] = {}
         for part in self._parts.values():
             for name, points in part.everything():
                 found.setdefault(name, []).append(points)
-        return {name: Points.joined(found.pop(name)).without_replaced() for name in list(found)}
+        return {
+            name: StoredPoints.joined(found.pop(name)).without_replaced() for name in list(found)
+        }
 
     def _check_rows(self, sizes: dict[str, int], files: dict[int, str]) -> None:
         manifest = self.manifest
@@ -192,10 +236,10 @@ class Attempt:
                 MANIFEST, f"the rows up to its last step, {last:,}, are not all there"
             )
 
-    def _check_stream(self, stream: str, sizes: dict[str, int]) -> None:
+    def _check_stream(self, stream: str) -> None:
         written = self.manifest.contents.sizes.get(stream, []) if self.manifest.contents else []
         for number, size in enumerate(written, 1):
-            self._check_size(stream_name(stream, number), sizes, size)
+            self._check_size(stream_name(stream, number), self.files(), size)
 
     def _check_size(self, file: str, sizes: dict[str, int], written: int) -> None:
         if file not in sizes:

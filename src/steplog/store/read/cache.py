@@ -8,8 +8,7 @@ from collections import OrderedDict
 from typing import Any, Generic, TypeVar
 
 from steplog._base.process import at_fork
-
-CACHE_BYTES = 256 * 2**20
+from steplog._base.settings import Settings
 
 T = TypeVar("T")
 
@@ -45,8 +44,8 @@ at_fork(after_in_child=_cache.reset)
 class Slot(Generic[T]):
     """A place for one value, which may be gone at the next look."""
 
-    def __init__(self) -> None:
-        self._key = object()
+    def __init__(self, settings: Settings) -> None:
+        self._key, self._limit = object(), settings.cache_bytes
         weakref.finalize(self, _cache.forget, self._key).atexit = False
 
     def get(self) -> T | None:
@@ -57,13 +56,17 @@ class Slot(Generic[T]):
             value: T = _cache.entries[self._key][0]
             return value
 
+    def clear(self) -> None:
+        with _cache.lock:
+            _cache.remove(self._key)
+
     def put(self, value: T, size: int) -> None:
         """`size` estimates its bytes in memory."""
         with _cache.lock:
             _cache.remove(self._key)
-            if size > CACHE_BYTES:
+            if size > self._limit:
                 return
             _cache.entries[self._key] = value, size
             _cache.size += size
-            while _cache.size > CACHE_BYTES:
+            while _cache.size > self._limit:
                 _cache.remove(next(iter(_cache.entries)))

@@ -6,11 +6,13 @@ the listed size is read, so a manifest that was read after the listing covers al
 
 from __future__ import annotations
 
+import copy
 import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator
-from typing import Any, Generic, Protocol, TypeVar, get_args
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,13 +22,13 @@ from steplog.store.format.schema import (
     LogRecord,
     RowRecord,
     SegmentNames,
-    StoredObject,
     StoredValue,
     row_flags,
 )
 from steplog.store.read.cache import Slot
-from steplog.store.read.parts import Moved, Place, type_name
-from steplog.store.read.series import Points
+from steplog.store.read.parts import AttemptFolder, Moved, type_name
+from steplog.store.read.series import StoredPoints
+from steplog.values import TYPES
 
 _decode_value = msgspec.json.Decoder(StoredValue).decode
 
@@ -39,38 +41,57 @@ class _Content(Protocol):
 
 
 C = TypeVar("C", bound=_Content)
+N = TypeVar("N", LogRecord, Event)
 
 
-class _Lines(Generic[C]):
-    def __init__(self, place: Place, file: str, record: type, new: Callable[[], C]) -> None:
-        self.size = 0  # as last listed
+@dataclass
+class _Progress(Generic[C]):
+    """A file's content as far as it was read."""
+
+    content: C
+    looked: int = 0  # bytes
+    offset: int = 0  # of the first line that is not whole
+    lines: int = 0
+
+
+class _GrowingFile(Generic[C]):
+    """A file up to one listed size."""
+
+    def __init__(self, place: AttemptFolder, file: str, record: type, new: Callable[[], C]) -> None:
         self._place, self._file, self._record, self._new = place, file, record, new
-        self._slot: Slot[C] = Slot()
-        self._looked = self._offset = self._lines = 0
+        self._size = 0
+        self._slot: Slot[_Progress[C]] = Slot(place.settings)
+
+    def grown(self, size: int) -> Self:
+        """The file at a later listing. It goes on from what this one has parsed."""
+        later = copy.copy(self)
+        later._size = max(size, self._size)
+        return later
 
     def _content(self) -> C:
-        content = self._slot.get()
-        if content is None:
-            content, self._looked, self._offset, self._lines = self._new(), 0, 0, 0
-        if self.size <= self._looked:
+        done = self._slot.get()
+        if done is None or done.looked > self._size:  # A later snapshot has read further.
+            done = _Progress(self._new())
+        content = done.content
+        if done.looked == self._size:
             return content
         try:
-            data = self._place.folder.read(self._file, self._offset, self.size)
+            data = self._place.folder.read(self._file, done.offset, self._size)
         except FileNotFoundError as error:
             raise Moved(str(error)) from None
-        self._slot = Slot()  # After Ctrl-C in a notebook, start again: no line may count twice.
+        self._slot.clear()  # After Ctrl-C in a notebook, start again: no line may count twice.
         decode: Callable[[bytes], Any] = msgspec.json.Decoder(self._record).decode
         *lines, torn = data.split(b"\n")
-        for number, line in enumerate(lines, self._lines + 1):
+        for number, line in enumerate(lines, done.lines + 1):
             try:
                 if line:
                     content.add(decode(line))
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 if not self._salvage(content, line):
                     self._place.damaged(self._file, f"line {number} is damaged ({error})")
-        self._looked = self._offset + len(data)
-        self._offset, self._lines = self._looked - len(torn), self._lines + len(lines)
-        self._slot.put(content, content.size())
+        looked = done.offset + len(data)
+        done = _Progress(content, looked, looked - len(torn), done.lines + len(lines))
+        self._slot.put(done, content.size())
         return content
 
     def _salvage(self, content: C, line: bytes) -> bool:
@@ -78,33 +99,23 @@ class _Lines(Generic[C]):
         return False
 
 
-class _Messages(list[LogRecord]):
+class _Notes(list[N]):
     add = list.append
 
     def size(self) -> int:
-        return sum(300 + len(record.message) for record in self)
+        stacks = (
+            stack for note in self if isinstance(note, Event) for stack in note.stacks.values()
+        )
+        return sum(300 + len(note.message) for note in self) + sum(map(len, stacks))
 
 
-class Log(_Lines[_Messages]):
-    def __init__(self, place: Place, file: str) -> None:
-        super().__init__(place, file, LogRecord, _Messages)
+class NoteFile(_GrowingFile[_Notes[N]]):
+    """A file of messages, or of events."""
 
-    def records(self) -> list[LogRecord]:
-        return self._content()
+    def __init__(self, place: AttemptFolder, file: str, record: type[N]) -> None:
+        super().__init__(place, file, record, _Notes)
 
-
-class _Events(list[Event]):
-    add = list.append
-
-    def size(self) -> int:
-        return sum(500 + sum(map(len, event.stacks.values())) for event in self)
-
-
-class EventLog(_Lines[_Events]):
-    def __init__(self, place: Place, file: str) -> None:
-        super().__init__(place, file, Event, _Events)
-
-    def records(self) -> list[Event]:
+    def records(self) -> list[N]:
         return self._content()
 
 
@@ -112,7 +123,7 @@ class _RawRow(RowRecord):
     values: dict[str, msgspec.Raw]  # type: ignore[assignment]
 
 
-class _Column:
+class _NameColumns:
     """The points of one name. `rows` and `extreme_rows` hold ascending row numbers."""
 
     __slots__ = ("extreme_rows", "extremes", "first", "numbers", "others", "rows")
@@ -126,10 +137,10 @@ class _Column:
         self.extremes = array("d")  # low, high and rank in turn
 
 
-class _Rows:
-    def __init__(self, place: Place) -> None:
+class _ParsedRows:
+    def __init__(self, place: AttemptFolder) -> None:
         self._place = place
-        self._columns: dict[str, _Column] = {}
+        self._columns: dict[str, _NameColumns] = {}
         self._steps, self._times, self._flags = array("q"), array("d"), array("B")
         self._missing: dict[int, tuple[int, ...]] = {}  # by row number
         self._size = 0
@@ -174,7 +185,7 @@ class _Rows:
                     column.extreme_rows.append(row)
                     column.extremes.fromlist([float(low), float(high), rank])
 
-    def columns(self) -> dict[str, _Column]:
+    def columns(self) -> dict[str, _NameColumns]:
         for names, (rows, matrix) in self._alike.items():
             first = min((self._steps[row], self._flags[row]) for row in rows)
             for i, name in enumerate(names):
@@ -192,14 +203,14 @@ class _Rows:
         self._claimed.update(names)
         for name in names:
             if name not in self._columns:
-                self._columns[name] = _Column()
+                self._columns[name] = _NameColumns()
         return self._alike.setdefault(names, (array("q"), array("d")))
 
-    def points(self, column: _Column, skip: int = 0) -> Points:
+    def points(self, column: _NameColumns, skip: int = 0) -> StoredPoints:
         numbered = column.rows[skip:]
         rows, numbers = np.array(numbered), np.array(column.numbers[skip:])
         steps, times = _pick(self._steps, rows), _pick(self._times, rows)
-        points = Points.plain(steps, times, numbers, self._place.usual_rank)
+        points = StoredPoints.plain(steps, times, numbers, self._place.usual_rank)
         if (flags := _pick(self._flags, rows)).any():
             points = points._replace(flags=flags)
         first = bisect_left(column.extreme_rows, numbered[0])
@@ -216,16 +227,16 @@ class _Rows:
         return points
 
 
-class Journal(_Lines[_Rows]):
+class Journal(_GrowingFile[_ParsedRows]):
     sealed = False
 
-    def __init__(self, place: Place, file: str) -> None:
-        super().__init__(place, file, RowRecord, lambda: _Rows(place))
+    def __init__(self, place: AttemptFolder, file: str) -> None:
+        super().__init__(place, file, RowRecord, lambda: _ParsedRows(place))
 
     def names(self) -> SegmentNames:
         return [(name, *column.first) for name, column in self._content().columns().items()]
 
-    def _salvage(self, content: _Rows, line: bytes) -> bool:
+    def _salvage(self, content: _ParsedRows, line: bytes) -> bool:
         """A later release may add types of values. A damaged value still discredits its line."""
         try:
             row = msgspec.json.decode(line, type=_RawRow)
@@ -247,10 +258,10 @@ class Journal(_Lines[_Rows]):
         column = self._content().columns().get(name)
         return 0 if column is None else len(column.rows)
 
-    def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
+    def points(self, name: str, start: int | None, stop: int | None) -> StoredPoints | None:
         return self.after(name, 0)
 
-    def after(self, name: str, count: int) -> Points | None:
+    def after(self, name: str, count: int) -> StoredPoints | None:
         rows = self._content()
         column = rows.columns().get(name)
         return None if column is None or len(column.rows) <= count else rows.points(column, count)
@@ -261,7 +272,7 @@ class Journal(_Lines[_Rows]):
             name: type_name(c.others.get(c.rows[0])) for name, c in columns if name not in known
         }
 
-    def everything(self) -> Iterator[tuple[str, Points]]:
+    def everything(self) -> Iterator[tuple[str, StoredPoints]]:
         rows = self._content()
         return ((name, rows.points(column)) for name, column in rows.columns().items())
 
@@ -269,8 +280,7 @@ class Journal(_Lines[_Rows]):
 def _unknown_type(raw: msgspec.Raw) -> str | None:
     value = msgspec.json.decode(raw)
     if isinstance(value, dict):
-        known = (record.__struct_config__.tag for record in get_args(StoredObject))
-        return None if value.get("type") in known else str(value.get("type"))
+        return None if (name := str(value.get("type"))) in TYPES else name
     return "list" if isinstance(value, list) else None
 
 

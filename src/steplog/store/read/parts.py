@@ -6,9 +6,10 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from steplog._base.settings import DEFAULT, Settings
 from steplog.store.format.files import Folder
 from steplog.store.format.schema import SegmentNames, StoredValue
-from steplog.store.read.series import Points
+from steplog.store.read.series import StoredPoints
 from steplog.values import TYPES, Record, Value, type_of
 
 
@@ -30,13 +31,14 @@ def type_name(value: object) -> str:
 
 
 @dataclass(slots=True)
-class Place:
+class AttemptFolder:
     """The attempt that a part is in."""
 
     folder: Folder
     report: Callable[[str, str], None]
+    settings: Settings = DEFAULT
+    defers: bool = False  # Whether values other than text are restored as `Deferred`.
     usual_rank: int = -1  # The `high_rank` of a point without extremes.
-    defers: bool = False  # Whether histograms and images are restored as `Deferred`.
     is_damaged: bool = False
 
     def damaged(self, file: str, problem: str) -> None:
@@ -53,6 +55,9 @@ class Place:
         return kind.from_record(value, self.folder.read)
 
 
+Place = AttemptFolder  # Former name.
+
+
 class Part(Protocol):
     """Points come in the order written, and may be read-only views."""
 
@@ -66,13 +71,13 @@ class Part(Protocol):
     def most(self, name: str, start: int | None, stop: int | None) -> int:
         """An upper bound on how many `points` gives."""
 
-    def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
+    def points(self, name: str, start: int | None, stop: int | None) -> StoredPoints | None:
         """At least those with `start <= step < stop`."""
 
-    def after(self, name: str, count: int) -> Points | None:
+    def after(self, name: str, count: int) -> StoredPoints | None:
         """The points of `name` but for the first `count`, which are the same once sealed."""
 
     def types(self, known: Container[str]) -> dict[str, str]:
-        """The `type_name` the first point of each name that is not `known`."""
+        """The `type_name` of the first point of each name that is not `known`."""
 
-    def everything(self) -> Iterator[tuple[str, Points]]: ...
+    def everything(self) -> Iterator[tuple[str, StoredPoints]]: ...

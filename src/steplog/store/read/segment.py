@@ -22,8 +22,8 @@ import pyarrow.parquet as pq
 from steplog.store.format.arrow import to_numbers
 from steplog.store.format.schema import GROUPS_KEY, NAMES_KEY, Detail, RowGroup, SegmentNames
 from steplog.store.read.cache import Slot
-from steplog.store.read.parts import Moved, Place, type_name
-from steplog.store.read.series import Points
+from steplog.store.read.parts import AttemptFolder, Moved, type_name
+from steplog.store.read.series import StoredPoints
 
 _TAIL_BYTES = 2**15  # Most footers fit, and then take one request.
 _FOOTER_GROWTH = 12  # A parsed footer's memory over its size in the file, roughly.
@@ -51,9 +51,9 @@ class _Footer(NamedTuple):
 class Segment:
     sealed = True
 
-    def __init__(self, place: Place, file: str, size: int) -> None:
+    def __init__(self, place: AttemptFolder, file: str, size: int) -> None:
         self._place, self._file, self.size = place, file, size
-        self._slot: Slot[_Footer] = Slot()
+        self._slot: Slot[_Footer] = Slot(place.settings)
 
     def names(self) -> SegmentNames:
         footer = self._footer()
@@ -74,14 +74,14 @@ class Segment:
         i = _find(footer.groups, name, start, stop)
         return 0 if i is None else footer.sizes[i]
 
-    def points(self, name: str, start: int | None, stop: int | None) -> Points | None:
+    def points(self, name: str, start: int | None, stop: int | None) -> StoredPoints | None:
         footer = self._footer()
         if (i := _find(footer.groups, name, start, stop)) is None:
             return None
         points, spans = self._group(footer, i, name)
         return points if name in spans else None
 
-    def after(self, name: str, count: int) -> Points | None:
+    def after(self, name: str, count: int) -> StoredPoints | None:
         points = self.points(name, None, None)
         return points.take(slice(count, None)) if points and count else points
 
@@ -95,14 +95,14 @@ class Segment:
                     types[name] = type_name(points.others[spans[name].start or 0])
         return types
 
-    def everything(self) -> Iterator[tuple[str, Points]]:
+    def everything(self) -> Iterator[tuple[str, StoredPoints]]:
         footer = self._footer()
         for i in range(len(footer.groups)):
             points, spans = self._group(footer, i)
             for name, span in spans.items():
                 yield name, points.take(span)
 
-    def reaching(self, first: int, last: int) -> Iterator[Points]:
+    def reaching(self, first: int, last: int) -> Iterator[StoredPoints]:
         """The row groups that may have a step from `first` to `last`."""
         footer = self._footer()
         for i, group in enumerate(footer.groups):
@@ -137,7 +137,7 @@ class Segment:
 
     def _group(
         self, footer: _Footer, i: int, only: str | None = None
-    ) -> tuple[Points, dict[str, slice]]:
+    ) -> tuple[StoredPoints, dict[str, slice]]:
         """A row group's points, or those of `only` one name, and where each name's are."""
         group = footer.groups[i]
         what = f"the row group from {group.first_name!r} to {group.last_name!r}"
@@ -147,7 +147,7 @@ class Segment:
                 raise ValueError("it lies outside the file")
         except _DAMAGE as error:
             self._damaged(what, error)
-            return Points.empty(), {}
+            return StoredPoints.empty(), {}
         source = _Excerpt(self._read(start, stop), start, self.size)
         shared = group.first_name != group.last_name
         wanted = ["step", "time", "value", *group.used, *["name"] * shared]
@@ -159,16 +159,16 @@ class Segment:
             spans = _spans(columns["name"]) if shared else {group.first_name: slice(None)}
             if shared and only is not None:  # Its neighbours may be thousands of histograms.
                 if only not in spans:
-                    return Points.empty(), {}
+                    return StoredPoints.empty(), {}
                 columns = {name: column[spans[only]] for name, column in columns.items()}
                 spans = {only: slice(None)}
             points, unread = self._points(columns)
             return _without(points, spans, unread) if unread else (points, spans)
         except _DAMAGE as error:
             self._damaged(what, error)
-            return Points.empty(), {}
+            return StoredPoints.empty(), {}
 
-    def _points(self, columns: dict[str, Any]) -> tuple[Points, list[int]]:
+    def _points(self, columns: dict[str, Any]) -> tuple[StoredPoints, list[int]]:
         """And the places of those whose values cannot be read."""
         unread = []
         numbers = to_numbers(columns["value"], np.float64, math.nan)
@@ -176,7 +176,7 @@ class Segment:
             to_numbers(columns["step"], np.int64),
             to_numbers(columns["time"], np.float64),
         )
-        points = Points.plain(steps, times, numbers, self._place.usual_rank)
+        points = StoredPoints.plain(steps, times, numbers, self._place.usual_rank)
         if "flags" in columns:
             points = points._replace(flags=to_numbers(columns["flags"], np.int32).astype(np.uint8))
         if "low" in columns:
@@ -231,8 +231,8 @@ class _Excerpt(io.RawIOBase):
 
 
 def _without(
-    points: Points, spans: dict[str, slice], places: list[int]
-) -> tuple[Points, dict[str, slice]]:
+    points: StoredPoints, spans: dict[str, slice], places: list[int]
+) -> tuple[StoredPoints, dict[str, slice]]:
     kept = np.ones(len(points.steps), bool)
     kept[places] = False
     moved = {}

@@ -14,6 +14,7 @@ import numpy as np
 from steplog.store.format.schema import CLOSING, PROVISIONAL, first_point
 
 if TYPE_CHECKING:
+    import pyarrow
     from numpy.typing import NDArray
 
     from steplog.store.format.hiding import Horizon
@@ -31,7 +32,7 @@ class Series:
 
     name: str
     steps: NDArray[np.int64]
-    values: NDArray[Any]  # float64; objects if any value is text, a Histogram or an Image
+    values: NDArray[Any]  # float64; objects if any value is no number
     times: NDArray[np.float64]  # Unix seconds
     low: NDArray[np.float64]  # an average's extremes over its steps and ranks; else the value
     high: NDArray[np.float64]
@@ -47,7 +48,7 @@ class Series:
         return f"Series({self.name!r}, {len(self)} point{'s' * (len(self) != 1)}{span})"
 
 
-class Points(NamedTuple):
+class StoredPoints(NamedTuple):
     """Points as parallel columns, in any order. Nobody changes a column in place.
 
     Most columns of most series say nothing, and take neither memory nor time: such a column is one
@@ -65,17 +66,19 @@ class Points(NamedTuple):
     missing: np.ndarray  # objects; None where no rank is missing
 
     @classmethod
-    def plain(cls, steps: np.ndarray, times: np.ndarray, numbers: np.ndarray, rank: int) -> Points:
+    def plain(
+        cls, steps: np.ndarray, times: np.ndarray, numbers: np.ndarray, rank: int
+    ) -> StoredPoints:
         size = len(steps)
         ranks, flags, nothing = (column[:size] for column in (_RANKS[rank], _NO_FLAGS, _NOTHING))
         return cls(steps, times, numbers, numbers, numbers, ranks, flags, nothing, nothing)
 
     @classmethod
-    def empty(cls) -> Points:
+    def empty(cls) -> StoredPoints:
         return cls.plain(np.empty(0, np.int64), np.empty(0), np.empty(0), -1)
 
     @classmethod
-    def joined(cls, parts: Sequence[Points]) -> Points:
+    def joined(cls, parts: Sequence[StoredPoints]) -> StoredPoints:
         parts = [part for part in parts if len(part.steps)]
         if len(parts) <= 1:
             return parts[0] if parts else cls.empty()
@@ -85,7 +88,7 @@ class Points(NamedTuple):
         return cls(np.concatenate(steps), np.concatenate(times), values, *bounds, *map(_join, rest))
 
     @classmethod
-    def gathered(cls, parts: Iterable[Points], most: int) -> Points:
+    def gathered(cls, parts: Iterable[StoredPoints], most: int) -> StoredPoints:
         """As `joined`, for at most `most` points that are read as they are asked for.
 
         Each part is copied and let go at once. Fresh memory costs more than decoding does.
@@ -106,11 +109,11 @@ class Points(NamedTuple):
         low, high = (_laid_over(numbers, spans, bounds) for bounds in (lows, highs))
         return cls(steps, times, numbers, low, high, *map(_join, others))
 
-    def take(self, which: np.ndarray | slice) -> Points:
+    def take(self, which: np.ndarray | slice) -> StoredPoints:
         """`which` names no point twice."""
         if isinstance(which, slice):
             numbers = self.numbers[which]
-            return Points(*[numbers if c is self.numbers else c[which] for c in self])
+            return StoredPoints(*[numbers if c is self.numbers else c[which] for c in self])
         if which.dtype == bool and which.all():
             return self
         numbers = self.numbers[which]
@@ -118,7 +121,7 @@ class Points(NamedTuple):
             numbers if c is self.numbers else c[: len(numbers)] if _is_constant(c) else c[which]
             for c in self
         )
-        return Points(*columns)
+        return StoredPoints(*columns)
 
     def flagged(self, flag: int) -> np.ndarray | None:
         """Which points have the flag; None if none has."""
@@ -128,7 +131,7 @@ class Points(NamedTuple):
     def first(self) -> tuple[int, int]:
         return first_point(self.steps, self.flags, np.zeros(1, np.intp))[0]
 
-    def without_replaced(self) -> Points:
+    def without_replaced(self) -> StoredPoints:
         """Drop provisional points that a later committed one, at that step or beyond, replaces.
 
         For the points of one attempt, in the order written.
@@ -139,17 +142,17 @@ class Points(NamedTuple):
         furthest_later = np.maximum.accumulate(committed[::-1])[::-1]
         return self.take(~provisional | (self.steps > furthest_later))
 
-    def within(self, horizon: Horizon) -> Points:
+    def within(self, horizon: Horizon) -> StoredPoints:
         if not len(self.steps) or self.steps.max() <= horizon.closing_step:
             return self
         return self.take(~horizon.hides(self.steps, self.flags & CLOSING > 0))
 
-    def between(self, start: int | None, stop: int | None) -> Points:
+    def between(self, start: int | None, stop: int | None) -> StoredPoints:
         """For points in order of step."""
         ends = (None if s is None else bisect_left(self.steps, s) for s in (start, stop))
         return self.take(slice(*ends))
 
-    def last_by_step(self) -> Points:
+    def last_by_step(self) -> StoredPoints:
         """Sort by step, and keep the last point of each."""
         if (self.steps[1:] > self.steps[:-1]).all():
             return self
@@ -164,7 +167,7 @@ class Points(NamedTuple):
         other[other] = [value is not None for value in self.others[other]]
         return other
 
-    def thinned(self, limit: int) -> Points:
+    def thinned(self, limit: int) -> StoredPoints:
         """At most `limit` real points: the ends, and each bucket's extremes and non-finites."""
         size = len(self.steps)
         if size <= limit:
@@ -214,6 +217,34 @@ class Points(NamedTuple):
             provisional=self.flags & PROVISIONAL > 0,
             missing=missing,
         )
+
+
+Points = StoredPoints  # Former name.
+
+
+def long_table(named: Iterable[tuple[str, StoredPoints]]) -> pyarrow.Table:
+    """The numeric points as step, time, name and value, in order of step."""
+    import pyarrow as pa
+
+    from steplog.store.format.arrow import from_numbers, from_texts
+
+    names: list[bytes] = []
+    columns = zip(("step", "time", "value"), StoredPoints.empty(), strict=False)
+    parts: dict[str, list[np.ndarray]] = {name: [empty] for name, empty in columns}
+    for name, points in named:
+        if (other := points.is_other()).any():
+            points = points.take(~other)
+        names.append(name.encode())
+        for column, values in zip(parts.values(), points, strict=False):
+            column.append(values)
+    sizes = list(map(len, parts["step"][1:]))
+    order = np.argsort(np.concatenate(parts["step"]), kind="stable")
+    # One column at a time, so that each can use the memory of the one before.
+    step, time, value = (from_numbers(np.concatenate(parts.pop(c))[order]) for c in [*parts])
+    ids = np.repeat(np.arange(len(names), dtype=np.int32), sizes)[order]
+    del order
+    words = from_texts(names).take(from_numbers(ids))
+    return pa.table({"step": step, "time": time, "name": words, "value": value})
 
 
 def _best(score: np.ndarray, sign: int, starts: np.ndarray) -> np.ndarray:

@@ -1,0 +1,73 @@
+"""The facts of a run that every list, summary and page shows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steplog.analysis.health import Health, verdict
+from steplog.analysis.labels import label
+from steplog.store.format import roles
+from steplog.store.format.files import without_password
+from steplog.store.format.hiding import Horizon
+from steplog.store.format.schema import Status
+from steplog.store.read.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Overview:
+    """The fields are those of `ls --json` and `show --json`."""
+
+    name: str
+    path: str
+    status: Status
+    step: int | None
+    created: float
+    updated: float
+    world_size: int
+    host: str | None
+    git_commit: str | None
+    health: Health | None
+    dropped: dict[str, int]  # What the writers of all attempts could not store, by kind.
+
+    @property
+    def condition(self) -> str:
+        """The status with the health beside it."""
+        return f"{self.status} ({self.health})" if self.health else self.status
+
+
+def overview(run: Snapshot) -> Overview:
+    """It reads no rows of a run that has ended and has no events."""
+    trained, found = roles.owners(run.manifests)[-1], verdict(run)
+    return Overview(
+        name=label(run.given_name, run.path),
+        path=without_password(run.path),
+        status=run.status,
+        step=run.step,
+        created=run.created,
+        updated=run.updated,
+        world_size=trained.world_size,
+        host=trained.host,
+        git_commit=trained.git_commit,
+        health=found.health if found else None,
+        dropped=dict(sum((Counter(m.dropped) for m in run.manifests), Counter())),
+    )
+
+
+class HiddenSteps(NamedTuple):
+    attempt: int
+    after: int | None  # None: all of its steps.
+    last_step: int
+    by: int  # The attempt that started afresh, or resumed from `after`.
+
+
+def hidden_steps(run: Snapshot) -> Iterator[HiddenSteps]:
+    views = run.horizons()
+    for i, (attempt, horizon) in enumerate(views):
+        if horizon == Horizon() or (last := attempt.last_step()) is None or last <= horizon.step:
+            continue
+        later = (a for a, _ in views[i + 1 :] if Horizon().behind(a.manifest).step == horizon.step)
+        after = None if horizon.hides_all_from(None) else horizon.step
+        yield HiddenSteps(attempt.number, after, last, next(later).number)

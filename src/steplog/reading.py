@@ -1,0 +1,145 @@
+"""`open_run`, `list_runs`, and the reader that they give.
+
+Every call takes a new snapshot of the run, and what it returns is the caller's own copy.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from steplog.analysis.labels import label
+from steplog.display import notebook
+from steplog.display.summary import summarize
+from steplog.store.format.files import open_folder
+from steplog.store.format.schema import Event, LogRecord, Status
+from steplog.store.read.messages import level_number, ranks_of
+from steplog.store.read.search import runs_below
+from steplog.store.read.series import Series, long_table
+from steplog.store.read.snapshot import StoredRun
+
+if TYPE_CHECKING:
+    import pyarrow
+    from bokeh.plotting import figure
+
+
+class RunReader:
+    """A stored run. `open_run` and `list_runs` make these."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self._run = run
+
+    @property
+    def path(self) -> str:
+        """The folder or URL."""
+        return str(self._run.folder)
+
+    @property
+    def name(self) -> str:
+        """The name last given to the trainer, or else its folder's."""
+        return label(self._run.snapshot().given_name, self.path)
+
+    @property
+    def attempts(self) -> list[int]:
+        """The numbers that `series(attempt=...)` takes."""
+        return [attempt.number for attempt in self._run.snapshot().attempts]
+
+    @property
+    def status(self) -> Status:
+        """One of "running", "finished", "failed", "interrupted" and "lost"."""
+        return self._run.snapshot().status
+
+    @property
+    def error(self) -> str | None:
+        """The traceback that goes with `status`, if there is one."""
+        return self._run.snapshot().error
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The trainer's config, with the keys that `update_config` has set."""
+        return self._run.snapshot().config
+
+    @property
+    def damage(self) -> list[str]:
+        """What ended attempts lack, and what calls have skipped so far, each with its file."""
+        with suppress(OSError):
+            return self._run.snapshot().damage()
+        return list(self._run.damage)
+
+    def names(self) -> list[str]:
+        """The names that have a visible point, in order of their first step."""
+        return self._run.snapshot().names()
+
+    def series(
+        self,
+        name: str,
+        *,
+        start: int | None = None,
+        stop: int | None = None,
+        max_points: int | None = None,
+        attempt: int | None = None,
+    ) -> Series:
+        """The points of `name` with `start <= step < stop`.
+
+        `max_points` thins them, keeping each bucket's extremes and NaNs. `attempt` gives that
+        attempt's own points, hidden ones included.
+        """
+        run = self._run.snapshot()
+        return run.series(name, start=start, stop=stop, max_points=max_points, attempt=attempt)
+
+    def logs(self, level: str | int | None = None, rank: int | None = None) -> list[LogRecord]:
+        """The messages of all attempts, as written, at `level` or above."""
+        levels = logging.getLevelNamesMapping()
+        least = levels.get(level, levels.get(level.upper())) if isinstance(level, str) else level
+        if level is not None and not isinstance(least, int):
+            raise ValueError(f"logs: unknown level {level!r}. Pass a number or one of {[*levels]}.")
+        return [
+            record
+            for record in self._run.snapshot().logs()
+            if (rank is None or rank in ranks_of(record))
+            and (least is None or level_number(record.level, levels) >= least)
+        ]
+
+    def events(self) -> list[Event]:
+        """The findings of the health checks in all attempts, abandoned ones too."""
+        return self._run.snapshot().events()
+
+    def table(self) -> pyarrow.Table:
+        """All visible numeric points as step, time, name and value, in order of step."""
+        return self._run.snapshot().read(lambda run: long_table(run.everything()))
+
+    def plot(self, names: str | Iterable[str] | None = None) -> figure:
+        """A Bokeh figure of these series, or of the first ten numeric ones outside system/."""
+        from steplog.display.charts import plot
+
+        return plot(self._run.snapshot(), names)
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(self._run.snapshot())
+
+    def __repr__(self) -> str:
+        return f"RunReader({self.path!r})"
+
+    def __str__(self) -> str:
+        return self._run.snapshot().read(summarize)
+
+
+def open_run(path_or_url: str | os.PathLike[str]) -> RunReader:
+    """Open the run in a folder, or at an fsspec URL, for reading."""
+    run = StoredRun(open_folder(path_or_url))
+    try:
+        run.snapshot()
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(
+            f"There is no run in {run.folder}. Pass the folder that holds attempt-0001, or find "
+            "the runs below a folder with list_runs."
+        ) from None
+    return RunReader(run)
+
+
+def list_runs(root: str | os.PathLike[str]) -> list[RunReader]:
+    """Open the runs at or below `root`, sorted by path. One that cannot be opened warns."""
+    return [RunReader(found.run) for found in runs_below(root)]

@@ -1,0 +1,294 @@
+"""The store's read interface. A `StoredRun` gives a `Snapshot` of its folder whenever asked.
+
+Nothing is ever written, only what a question needs is read, and what one snapshot has parsed
+serves the next.
+"""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import msgspec
+
+from steplog._base.settings import DEFAULT, Settings
+from steplog.store.format import roles
+from steplog.store.format.crashes import Crashes
+from steplog.store.format.files import Folder
+from steplog.store.format.hiding import Horizon
+from steplog.store.format.schema import (
+    GROUP,
+    PROVISIONAL,
+    WRITE,
+    Event,
+    LogRecord,
+    Manifest,
+    Status,
+    attempt_name,
+    attempts_in,
+)
+from steplog.store.read.attempt import Attempt
+from steplog.store.read.parts import Moved
+from steplog.store.read.series import Series, StoredPoints
+
+_DAMAGE_REPORTS = 1000
+_LOOKS = 100
+
+T = TypeVar("T")
+View = tuple[Attempt, Horizon]  # An attempt, and how much of it is visible.
+
+
+class StoredRun:
+    """A run's folder, and what is remembered of it. It takes ended attempts as final."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        settings: Settings = DEFAULT,
+        *,
+        defers: bool = False,
+        warns: bool = True,
+    ) -> None:
+        """`defers` gives values as `Deferred`, and `warns` gives a warning for a damaged file."""
+        self.folder, self.settings = folder, settings
+        self.lock = threading.RLock()  # Around all reading, since snapshots share parsed files.
+        self.crashes = Crashes(folder, self._report)
+        self.damage: dict[str, None] = {}  # What has been found so far.
+        self._defers, self._warns = defers, warns
+        self._known: dict[str, Attempt] = {}
+        self._damaged_files: set[str] = set()
+
+    def snapshot(self) -> Snapshot:
+        """Raises FileNotFoundError if the folder holds no run."""
+        with self.lock:
+            numbered = attempts_in(self.folder.folders())
+            attempts = [a for a in (self._attempt(*each) for each in numbered) if a.exists]
+            if not attempts and self.crashes.all():  # Rank 0 never got as far as an attempt.
+                attempts = [Attempt(0, self.folder, self._report)]
+                attempts[0].manifest.status = "failed"
+        if not attempts:
+            raise FileNotFoundError(f"There is no run in {self.folder}.")
+        gaps = tuple(self._gaps([number for number, _ in numbered]))
+        return Snapshot(self, tuple(attempts), tuple(a.manifest for a in attempts), gaps)
+
+    def _attempt(self, number: int, name: str) -> Attempt:
+        if name in self._known:
+            attempt = self._known[name].successor()
+        else:
+            folder = self.folder.child(name)
+            attempt = Attempt(number, folder, self._report, self.settings, self._defers)
+        self._known[name] = attempt
+        attempt.read_manifest()
+        return attempt
+
+    def _gaps(self, numbers: list[int]) -> Iterator[str]:
+        """Not remembered, since a mirror fetches earlier attempts in the background."""
+        for before, after in pairwise([0, *numbers]):
+            if after > before + 1:
+                more = f", as are those up to {attempt_name(after - 1)}" * (after > before + 2)
+                yield f"{self.folder}/{attempt_name(before + 1)}: the folder is missing{more}"
+
+    def _report(self, file: str, problem: str) -> None:
+        if len(self.damage) < _DAMAGE_REPORTS:
+            self.damage[f"{file}: {problem}"] = None
+        if self._warns and file not in self._damaged_files:
+            self._damaged_files.add(file)
+            warnings.warn(f"{file}: {problem}. The rest is read.", RuntimeWarning, stacklevel=2)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A run at one look. What is written later shows only in a later snapshot.
+
+    The manifests are read at once. An attempt's files are listed when they are first needed, and
+    again only if one of them has gone. So the status is never newer than the points, and a run
+    never looks finished without its end.
+    """
+
+    run: StoredRun
+    attempts: tuple[Attempt, ...]  # Oldest first.
+    manifests: tuple[Manifest, ...]
+    gaps: tuple[str, ...]  # Attempts whose folders are missing.
+    chosen: int | None = None  # See `only`.
+
+    @property
+    def path(self) -> str:
+        return str(self.run.folder)
+
+    @property
+    def given_name(self) -> str | None:
+        return roles.name(self.manifests)
+
+    @functools.cached_property
+    def speaker(self) -> Attempt:
+        """The attempt whose status is the run's."""
+        return self.attempt_of(roles.speaker(self.manifests))
+
+    @functools.cached_property
+    def status(self) -> Status:
+        return roles.status(self.manifests[self.attempts.index(self.speaker)])
+
+    @functools.cached_property
+    def error(self) -> str | None:
+        with self.run.lock:
+            return roles.error(self.manifests, self.run.crashes.all)
+
+    @functools.cached_property
+    def step(self) -> int | None:
+        """The trainer's last one that is visible."""
+        return roles.step(self.manifests, lambda manifest: self.attempt_of(manifest).reached())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The caller's own copy."""
+        return roles.config(self.manifests)
+
+    @property
+    def created(self) -> float:
+        return min((m.created for m in self.manifests if m.created), default=0.0)
+
+    @property
+    def updated(self) -> float:
+        return max(max(m.heartbeat, m.created) for m in self.manifests)
+
+    def attempt_of(self, manifest: Manifest) -> Attempt:
+        """For one of `manifests`."""
+        return self._by_manifest[id(manifest)]
+
+    def only(self, attempt: int | None) -> Snapshot:
+        """With the points of just that attempt, hidden ones too. None changes nothing."""
+        return self if attempt is None else replace(self, chosen=attempt)
+
+    def horizons(self) -> list[View]:
+        """Each attempt and how much of it is visible, without a look at its files."""
+        views, horizon = [], Horizon()
+        for attempt in reversed(self.attempts):
+            views.append((attempt, horizon))
+            horizon = horizon.behind(attempt.manifest)
+        return views[::-1]
+
+    def views(self) -> list[View]:
+        """As `horizons`, with the attempts' parts listed. Use those inside `read`."""
+        for attempt in self.attempts:
+            if not attempt.is_listed:
+                attempt.list_parts()
+                attempt.read_manifest()  # Again: the rows may belong to a start just recorded.
+        if self.chosen is None:
+            return self.horizons()
+        return [(attempt, Horizon()) for attempt in self.attempts if attempt.number == self.chosen]
+
+    def read(self, work: Callable[[Snapshot], T]) -> T:
+        """Call `work` under the lock, and again if a journal was sealed since it was listed."""
+        with self.run.lock:
+            for _ in range(_LOOKS):
+                with suppress(Moved):
+                    return work(self)
+                for attempt in self.attempts:
+                    attempt.forget_listing()
+            return work(self)
+
+    def names(self) -> list[str]:
+        """Those with a visible point, in order of their first step."""
+        return self.read(lambda _: _visible_names(self.views()))
+
+    def has(self, name: str) -> bool:
+        """Whether any attempt has a point of that name, visible or not."""
+        whole = replace(self, chosen=None)
+        return self.read(lambda _: any(name in a.firsts() for a, _ in whole.views()))
+
+    def points(self, name: str, start: int | None = None, stop: int | None = None) -> StoredPoints:
+        """The visible ones with `start <= step < stop`, in order of step. Perhaps none."""
+        return self.read(lambda _: _points(self.views(), name, start, stop))
+
+    def series(
+        self,
+        name: str,
+        *,
+        start: int | None = None,
+        stop: int | None = None,
+        max_points: int | None = None,
+        attempt: int | None = None,
+    ) -> Series:
+        """As `RunReader.series`, which documents it."""
+        if max_points is not None and operator.index(max_points) < 1:
+            raise ValueError(f"series({name!r}): max_points must be 1 or more, got {max_points}.")
+        points = StoredPoints.empty()
+        if isinstance(name, str):
+            points = self.only(attempt).points(name, start, stop)
+        if not len(points.steps) and not self.has(name):
+            raise KeyError(f"No series {name!r} in {self.path}. {_hint(str(name), self.names())}")
+        if attempt is not None and attempt not in (numbers := [a.number for a in self.attempts]):
+            raise ValueError(f"series({name!r}): no attempt {attempt!r}; there are {numbers}.")
+        return (points if max_points is None else points.thinned(max_points)).as_series(name)
+
+    def everything(self) -> Iterator[tuple[str, StoredPoints]]:
+        """The visible points of all names, from one pass over the files. Use it inside `read`."""
+        views = self.views()
+        found = [(a.everything(), h) for a, h in views if not h.hides_all_from(None)]
+        for name in _visible_names(views):
+            parts = [points.pop(name).within(h) for points, h in found if name in points]
+            yield name, StoredPoints.joined(parts).last_by_step()
+
+    def logs(self) -> list[LogRecord]:
+        """The messages of all attempts as written, with those that only a crash file has."""
+        records = self.read(lambda _: [record for a in self.attempts for record in a.logs()])
+        with self.run.lock:
+            return self.run.crashes.merged_into(records)
+
+    def events(self) -> list[Event]:
+        """All of them, as the caller's own copies. One is abandoned if its step is hidden."""
+        found = self.read(lambda _: [(e, h) for a, h in self.horizons() for e in a.events()])
+        return [
+            msgspec.structs.replace(e, stacks=dict(e.stacks), abandoned=h.hides(e.step, False))
+            for e, h in found
+        ]
+
+    def damage(self) -> list[str]:
+        """What ended attempts lack, and what reading has skipped so far, each with its file."""
+        with self.run.lock:
+            with suppress(OSError):
+                for attempt in self.attempts:
+                    attempt.check()
+            return [*self.gaps, *self.run.damage]
+
+    @functools.cached_property
+    def _by_manifest(self) -> dict[int, Attempt]:
+        return dict(zip(map(id, self.manifests), self.attempts, strict=True))
+
+
+def _visible_names(views: list[View]) -> list[str]:
+    """By first step; at one step windows, then groups, then writes, each in the order written."""
+    places: dict[str, tuple[int, int]] = {}
+    for attempt, horizon in views:
+        if horizon.hides_all_from(None):
+            continue
+        whole = horizon == Horizon()
+        for name, (step, flags) in attempt.firsts().items():
+            if step > horizon.step:
+                continue
+            # Only its points can tell if a first point that may be hidden or replaced was the last.
+            doubtful = not whole and (step > horizon.closing_step or flags & PROVISIONAL)
+            if doubtful and not len(_points([(attempt, horizon)], name, None, None).steps):
+                continue
+            place = step, flags & (GROUP | WRITE)
+            places[name] = min(place, places.get(name, place))
+    return sorted(places, key=places.__getitem__)
+
+
+def _points(views: list[View], name: str, start: int | None, stop: int | None) -> StoredPoints:
+    parts = [a.points(name, start, stop).within(h) for a, h in views if not h.hides_all_from(start)]
+    return StoredPoints.joined(parts).last_by_step().between(start, stop)
+
+
+def _hint(wanted: str, names: list[str]) -> str:
+    near = [name for name in names if wanted.lower() in name.lower()][:5]
+    near = near or difflib.get_close_matches(wanted, names, n=5)
+    return f"Did you mean {' or '.join(map(repr, near))}?" if near else "See names()."
