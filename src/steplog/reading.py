@@ -5,10 +5,13 @@ Every call takes a new snapshot of the run, and what it returns is the caller's 
 
 from __future__ import annotations
 
+import difflib
 import logging
+import operator
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from steplog.analysis.labels import label
@@ -18,7 +21,7 @@ from steplog.store.format.files import open_folder
 from steplog.store.format.schema import Event, LogRecord, Status
 from steplog.store.read.messages import level_number, ranks_of
 from steplog.store.read.search import runs_below
-from steplog.store.read.series import Series, long_table
+from steplog.store.read.series import Series, StoredPoints, long_table
 from steplog.store.read.snapshot import StoredRun
 
 if TYPE_CHECKING:
@@ -87,8 +90,16 @@ class RunReader:
         `max_points` thins them, keeping each bucket's extremes and NaNs. `attempt` gives that
         attempt's own points, hidden ones included.
         """
-        run = self._run.snapshot()
-        return run.series(name, start=start, stop=stop, max_points=max_points, attempt=attempt)
+        if max_points is not None and operator.index(max_points) < 1:
+            raise ValueError(f"series({name!r}): max_points must be 1 or more, got {max_points}.")
+        run, points = self._run.snapshot(), StoredPoints.empty()
+        if isinstance(name, str):
+            points = run.only(attempt).points(name, start, stop)
+        if not len(points.steps) and not run.has(name):
+            raise KeyError(f"No series {name!r} in {self.path}. {hint(str(name), run.names())}")
+        if attempt is not None and attempt not in (numbers := [a.number for a in run.attempts]):
+            raise ValueError(f"series({name!r}): no attempt {attempt!r}; there are {numbers}.")
+        return (points if max_points is None else points.thinned(max_points)).as_series(name)
 
     def logs(self, level: str | int | None = None, rank: int | None = None) -> list[LogRecord]:
         """The messages of all attempts, as written, at `level` or above."""
@@ -113,9 +124,15 @@ class RunReader:
 
     def plot(self, names: str | Iterable[str] | None = None) -> figure:
         """A Bokeh figure of these series, or of the first ten numeric ones outside system/."""
-        from steplog.display.charts import plot
+        from steplog.display.charts import MAX_POINTS, plot
 
-        return plot(self._run.snapshot(), names)
+        wanted = [names] if isinstance(names, str) else names
+        if wanted is None:
+            wanted = (name for name in self.names() if not name.startswith("system/"))
+        found = (self.series(name, max_points=MAX_POINTS) for name in wanted)
+        return plot(
+            islice((s for s in found if s.values.dtype != object), 10) if names is None else found
+        )
 
     def _repr_html_(self) -> str:
         return notebook.as_html(self._run.snapshot())
@@ -125,6 +142,12 @@ class RunReader:
 
     def __str__(self) -> str:
         return self._run.snapshot().read(summarize)
+
+
+def hint(wanted: str, names: list[str]) -> str:
+    near = [name for name in names if wanted.lower() in name.lower()][:5]
+    near = near or difflib.get_close_matches(wanted, names, n=5)
+    return f"Did you mean {' or '.join(map(repr, near))}?" if near else "See names()."
 
 
 def open_run(path_or_url: str | os.PathLike[str]) -> RunReader:

@@ -29,6 +29,8 @@ def verdict(run: Snapshot) -> Verdict | None:
 
 
 def _verdict(run: Snapshot) -> Verdict | None:
+    if not any(any(attempt.events()) for attempt in run.attempts):
+        return None
     owners = set(map(run.attempt_of, roles.owners(run.manifests)))
     found = {
         a: list(a.events()) for a, h in run.horizons() if a in owners and not h.hides_all_from(None)

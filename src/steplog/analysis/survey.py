@@ -55,6 +55,6 @@ def measure(runs: Sequence[Compared], wanted: Sequence[Goal]) -> None:
             try:
                 if goal.name in one.names and (best := best_of(one.run, goal)):
                     one.best[goal] = best
-            except (OSError, KeyError) as error:  # Removed since the survey.
+            except OSError as error:  # Removed since the survey.
                 problem = f"cannot read {goal.name} of {one.run.path}: {error}"
                 warnings.warn(problem, RuntimeWarning, stacklevel=1)

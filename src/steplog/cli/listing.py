@@ -104,7 +104,7 @@ def _print(entries: list[Compared], wanted: list[Goal], sort: str) -> None:
     varied = sorted(differing(entry.config for entry in entries), key=lambda key: key != sort)
     keys, notes = abridged(varied)
     header, fixed = ["run", "status", "step", "updated", *map(str, wanted), *keys], 4 + len(wanted)
-    header = screen.fit(header, _SETTING_WIDTH) if screen.terminal else header
+    header = screen.fit_all(header, _SETTING_WIDTH) if screen.terminal else header
     rows: list[list[Cell]] = [[(text, "bold") for text in header]]
     for entry in entries:
         step = "-" if entry.facts.step is None else f"{entry.facts.step:,}"

@@ -52,7 +52,10 @@ class Printer:
     def measure(self, text: str) -> int:
         return cell_len(self.clean(text))
 
-    def fit(self, texts: Sequence[str], width: int) -> list[str]:
+    def fit(self, text: str, width: int) -> str:
+        return self.fit_all([text], width)[0]
+
+    def fit_all(self, texts: Sequence[str], width: int) -> list[str]:
         """Each in `width` cells, without what they share, so that different ones stay so."""
         fitted = texts = list(map(self.clean, texts))
         letters = width  # Fewer, if some take two cells.
@@ -68,7 +71,9 @@ class Printer:
         self, rows: Sequence[Sequence[Cell]], widths: Sequence[int], right: Container[int] = ()
     ) -> None:
         """Cells beyond the last width are left out."""
-        columns = [self.fit([row[i][0] for row in rows], width) for i, width in enumerate(widths)]
+        columns = [
+            self.fit_all([row[i][0] for row in rows], width) for i, width in enumerate(widths)
+        ]
         for row, texts in zip(rows, zip(*columns, strict=True), strict=True):
             cells = []
             for i, ((_, style), text, width) in enumerate(zip(row, texts, widths, strict=False)):
@@ -84,7 +89,7 @@ class Printer:
         keys = [key for key, _ in pairs]
         width = min(max(map(self.measure, keys)), self.width // 2)
         for key, (_, text) in zip(
-            self.fit(keys, width) if self.terminal else keys, pairs, strict=True
+            self.fit_all(keys, width) if self.terminal else keys, pairs, strict=True
         ):
             lead = self.paint(key, style) + " " * (width - self.measure(key))
             for line in self.wrapped(text, self.width - width - 2 * GAP):
@@ -115,15 +120,11 @@ def status_style(status: str) -> str:
     return STATUS_STYLES.get(status, "yellow")
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{max(seconds, 0):.0f}s"
-
-
 def ago(moment: float) -> str:
-    return f"{duration(time.time() - moment)} ago" if moment else "-"
+    seconds = max(time.time() - moment, 0)
+    units = ("d", 86400), ("h", 3600), ("m", 60)
+    unit, size = next((each for each in units if seconds >= 2 * each[1]), ("s", 1))
+    return f"{seconds // size:.0f}{unit} ago" if moment else "-"
 
 
 def as_json(data: Any, indent: int | None = None) -> str:

@@ -86,7 +86,7 @@ def _headline(screen: Printer, run: Snapshot, facts: Overview) -> None:
     status, attempts, name = facts.condition, len(run.attempts), facts.name
     step = "before its first step" if facts.step is None else f"at step {facts.step:,}"
     if screen.terminal:
-        (name,) = screen.fit([name], max(screen.width - len(status + step) - 3, 12))
+        name = screen.fit(name, max(screen.width - len(status + step) - 3, 12))
     print(f"{screen.paint(name, 'bold')}  {screen.paint(status, status_style(status))} {step}")
     print(screen.paint(shlex.quote(place(run.path)), "dim"))
     details = [

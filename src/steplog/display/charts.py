@@ -21,28 +21,17 @@ from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
 from steplog.display.summary import kinds
 from steplog.store.read.series import Series
-from steplog.store.read.snapshot import Snapshot
 
 MAX_POINTS = 2000
 COLORS = (*Category10_10, *Category20_20[1::2])
 _DOTS_UP_TO = 60
-_MOST_LINES = 10
 
 
-def plot(run: Snapshot, names: str | Iterable[str] | None) -> figure:
-    if names is None:
-        own = (name for name in run.names() if not name.startswith("system/"))
-        numeric = (
-            s for n in own if (s := run.series(n, max_points=MAX_POINTS)).values.dtype != object
-        )
-        chosen = list(itertools.islice(numeric, _MOST_LINES))
-    else:
-        wanted = [names] if isinstance(names, str) else names
-        chosen = [run.series(name, max_points=MAX_POINTS) for name in wanted]
-    for series in chosen:
-        if series.values.dtype == object:
-            raise ValueError(f"plot: {series.name!r} holds {kinds(series)}. Read it with series().")
+def plot(chosen: Iterable[Series]) -> figure:
     lines = [(s.name, color, s) for s, color in zip(chosen, itertools.cycle(COLORS))]
+    for name, _, series in lines:
+        if series.values.dtype == object:
+            raise ValueError(f"plot: {name!r} holds {kinds(series)}. Read it with series().")
     return chart(lines, legend=True, height=360)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from steplog.store.format.schema import PROVISIONAL
-from steplog.store.read.series import StoredPoints
+from steplog.store.read.series import StoredPoints, first_highest
 
 Vector = np.ndarray
 
@@ -112,9 +112,9 @@ class Buckets(NamedTuple):
         if len(starts) == len(t.step):
             return self
         ends = np.append(starts[1:], len(t.step))
-        least, most = _best(t.least, starts, -1), _best(t.most, starts, 1)
-        low = least if t.low is t.least else _best(t.low, starts, -1)
-        high = most if t.high is t.most else _best(t.high, starts, 1)
+        least, most = first_highest(t.least, -1, starts), first_highest(t.most, 1, starts)
+        low = least if t.low is t.least else first_highest(t.low, -1, starts)
+        high = most if t.high is t.most else first_highest(t.high, 1, starts)
         n = ends - starts if t.n.strides == (0,) else np.add.reduceat(t.n, starts)
         with np.errstate(over="ignore", invalid="ignore"):
             total = np.add.reduceat(t.total, starts)
@@ -174,17 +174,3 @@ def _starts(steps: Vector, shift: int) -> Vector:
         return starts[np.diff(starts, prepend=-1) > 0]
     keys = steps >> shift
     return np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-
-
-def _best(score: Vector, starts: Vector, sign: int) -> Vector:
-    """Where `sign * score`, which has no NaN, is first at its highest in each bucket."""
-    sizes = np.diff(starts, append=len(score))
-    if len(starts) > 2 and (sizes[1:-1] == sizes[1]).all():  # Several times as fast.
-        find = np.argmax if sign > 0 else np.argmin
-        head, body, tail = np.split(score, [starts[1], starts[-1]])
-        found = [find(head)], find(body.reshape(-1, sizes[1]), axis=1), [find(tail)]
-        places: Vector = starts + np.concatenate(found)
-        return places
-    best = (np.maximum if sign > 0 else np.minimum).reduceat(score, starts)
-    hits = np.flatnonzero(score == np.repeat(best, sizes))
-    return hits[np.searchsorted(hits, starts)]

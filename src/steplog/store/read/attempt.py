@@ -17,7 +17,6 @@ from steplog.store.format.files import Folder
 from steplog.store.format.schema import (
     EVENTS,
     FORMAT_VERSION,
-    IMAGES,
     LOGS,
     MANIFEST,
     PROVISIONAL,
@@ -37,6 +36,7 @@ from steplog.store.format.schema import (
 from steplog.store.read.journal import Journal, N, NoteFile
 from steplog.store.read.parts import AttemptFolder, Part
 from steplog.store.read.series import StoredPoints
+from steplog.values import TYPES
 
 _LISTINGS = 8
 _TAIL_BYTES = (2**12, 2**16, 2**21)
@@ -70,7 +70,7 @@ class Attempt:
         self._notes: dict[str, NoteFile[Any]] = {}
         self._settled: list[Part] = []  # The leading segments, whose names are in `_firsts`.
         self._firsts: Firsts = {}
-        self._checked = self._checked_images = False
+        self._checked = self._checked_files = False
 
     def successor(self) -> Attempt:
         """For the next snapshot. This one stays as it is."""
@@ -155,14 +155,16 @@ class Attempt:
             return
         self._check_stream(LOGS)
         self._check_stream(EVENTS)
-        if contents.images and not self._checked_images:
-            found = 0
-            with suppress(FileNotFoundError):
-                found = sum(name.endswith(".png") for name in self._folder.child(IMAGES).files())
-            self._checked_images = True
-            if found < contents.images:
-                lacking = f"{contents.images - found:,} of {contents.images:,} pictures"
-                self.place.damaged(IMAGES, f"the folder lacks {lacking}")
+        for kind in () if self._checked_files else TYPES.values():
+            if written := getattr(contents, kind.plural, 0):
+                found = 0
+                with suppress(FileNotFoundError):
+                    names = self._folder.child(kind.plural).files()
+                    found = sum(name.endswith(kind.suffix) for name in names)
+                if found < written:
+                    lacking = f"{written - found:,} of {written:,} {kind.plural}"
+                    self.place.damaged(kind.plural, f"the folder lacks {lacking}")
+        self._checked_files = True
 
     @property
     def parts(self) -> list[Part]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -178,11 +177,13 @@ class StoredPoints(NamedTuple):
         chosen = [np.array([size - 1, 0][: limit - len(scores)], dtype=np.intp)]
         buckets = (limit - len(chosen[0])) // len(scores)
         starts = np.arange(buckets) * size // buckets
-        chosen += [_best(score, sign, starts) for score, sign in scores]
+        for score, sign in scores:
+            hits = first_highest(score, sign, starts)
+            chosen.append(hits[np.isfinite(score[hits])])
         return self.take(np.array(sorted(set(np.concatenate(chosen).tolist())), np.intp))
 
     def _scores(self) -> list[tuple[np.ndarray, int]]:
-        """For each reason to keep a point, an array and a sign: see `_best`."""
+        """For each reason to keep a point, an array and a sign: see `first_highest`."""
         numbers, finite = self.numbers, np.isfinite(self.numbers)
         marks = [] if finite.all() else [np.isnan(numbers), numbers == np.inf, numbers == -np.inf]
         extremes = [(numbers, finite, 1), (numbers, finite, -1)]
@@ -247,17 +248,20 @@ def long_table(named: Iterable[tuple[str, StoredPoints]]) -> pyarrow.Table:
     return pa.table({"step": step, "time": time, "name": words, "value": value})
 
 
-def _best(score: np.ndarray, sign: int, starts: np.ndarray) -> np.ndarray:
-    """Where `sign * score` is first at its highest in each bucket, unless that is -inf."""
-    if len(score) >= _WIDE_BUCKET * len(starts):
-        find = np.ndarray.argmax if sign > 0 else np.ndarray.argmin
-        hits = starts + [find(score[a:b]) for a, b in pairwise([*starts.tolist(), len(score)])]
+def first_highest(score: np.ndarray, sign: int, starts: np.ndarray) -> np.ndarray:
+    """Where `sign * score`, which has no NaN, is first at its highest in each bucket."""
+    sizes = np.diff(starts, append=len(score))
+    find = np.ndarray.argmax if sign > 0 else np.ndarray.argmin
+    if len(starts) > 2 and (sizes[1:-1] == sizes[1]).all():  # Several times as fast.
+        head, body, tail = np.split(score, [starts[1], starts[-1]])
+        found = np.r_[find(head), find(body.reshape(-1, sizes[1]), axis=1), find(tail)]
+    elif len(score) >= _WIDE_BUCKET * len(starts):
+        found = [find(bucket) for bucket in np.split(score, starts[1:])]
     else:
         best = (np.maximum if sign > 0 else np.minimum).reduceat(score, starts)
-        hits = np.flatnonzero(score == np.repeat(best, np.diff(starts, append=len(score))))
-        hits = hits[np.searchsorted(hits, starts)]
-    found: np.ndarray = hits[np.isfinite(score[hits])]
-    return found
+        hits = np.flatnonzero(score == np.repeat(best, sizes))
+        return hits[np.searchsorted(hits, starts)]
+    return np.asarray(starts + found)
 
 
 def _is_constant(column: np.ndarray) -> bool:

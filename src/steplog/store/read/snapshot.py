@@ -6,9 +6,7 @@ serves the next.
 
 from __future__ import annotations
 
-import difflib
 import functools
-import operator
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -127,14 +125,14 @@ class Snapshot:
     def given_name(self) -> str | None:
         return roles.name(self.manifests)
 
-    @functools.cached_property
+    @property
     def speaker(self) -> Attempt:
         """The attempt whose status is the run's."""
         return self.attempt_of(roles.speaker(self.manifests))
 
     @functools.cached_property
     def status(self) -> Status:
-        return roles.status(self.manifests[self.attempts.index(self.speaker)])
+        return roles.status(roles.speaker(self.manifests))
 
     @functools.cached_property
     def error(self) -> str | None:
@@ -161,7 +159,7 @@ class Snapshot:
 
     def attempt_of(self, manifest: Manifest) -> Attempt:
         """For one of `manifests`."""
-        return self._by_manifest[id(manifest)]
+        return next(a for a, m in zip(self.attempts, self.manifests, strict=True) if m is manifest)
 
     def only(self, attempt: int | None) -> Snapshot:
         """With the points of just that attempt, hidden ones too. None changes nothing."""
@@ -208,25 +206,8 @@ class Snapshot:
         """The visible ones with `start <= step < stop`, in order of step. Perhaps none."""
         return self.read(lambda _: _points(self.views(), name, start, stop))
 
-    def series(
-        self,
-        name: str,
-        *,
-        start: int | None = None,
-        stop: int | None = None,
-        max_points: int | None = None,
-        attempt: int | None = None,
-    ) -> Series:
-        """As `RunReader.series`, which documents it."""
-        if max_points is not None and operator.index(max_points) < 1:
-            raise ValueError(f"series({name!r}): max_points must be 1 or more, got {max_points}.")
-        points = StoredPoints.empty()
-        if isinstance(name, str):
-            points = self.only(attempt).points(name, start, stop)
-        if not len(points.steps) and not self.has(name):
-            raise KeyError(f"No series {name!r} in {self.path}. {_hint(str(name), self.names())}")
-        if attempt is not None and attempt not in (numbers := [a.number for a in self.attempts]):
-            raise ValueError(f"series({name!r}): no attempt {attempt!r}; there are {numbers}.")
+    def series(self, name: str, max_points: int | None = None) -> Series:
+        points = self.points(name)
         return (points if max_points is None else points.thinned(max_points)).as_series(name)
 
     def everything(self) -> Iterator[tuple[str, StoredPoints]]:
@@ -259,9 +240,8 @@ class Snapshot:
                     attempt.check()
             return [*self.gaps, *self.run.damage]
 
-    @functools.cached_property
-    def _by_manifest(self) -> dict[int, Attempt]:
-        return dict(zip(map(id, self.manifests), self.attempts, strict=True))
+    def __iter__(self) -> Iterator[View]:  # Former name.
+        return iter(self.views())
 
 
 def _visible_names(views: list[View]) -> list[str]:
@@ -286,9 +266,3 @@ def _visible_names(views: list[View]) -> list[str]:
 def _points(views: list[View], name: str, start: int | None, stop: int | None) -> StoredPoints:
     parts = [a.points(name, start, stop).within(h) for a, h in views if not h.hides_all_from(start)]
     return StoredPoints.joined(parts).last_by_step().between(start, stop)
-
-
-def _hint(wanted: str, names: list[str]) -> str:
-    near = [name for name in names if wanted.lower() in name.lower()][:5]
-    near = near or difflib.get_close_matches(wanted, names, n=5)
-    return f"Did you mean {' or '.join(map(repr, near))}?" if near else "See names()."
