@@ -15,8 +15,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from steplog.analysis.labels import label
-from steplog.display import notebook
-from steplog.display.summary import summarize
 from steplog.store.format.files import open_folder
 from steplog.store.format.schema import Event, LogRecord, Status
 from steplog.store.read.messages import level_number, ranks_of
@@ -135,12 +133,16 @@ class RunReader:
         )
 
     def _repr_html_(self) -> str:
-        return notebook.as_html(self._run.snapshot())
+        from steplog.display.notebook import as_html
+
+        return as_html(self._run.snapshot())
 
     def __repr__(self) -> str:
         return f"RunReader({self.path!r})"
 
     def __str__(self) -> str:
+        from steplog.display.summary import summarize
+
         return self._run.snapshot().read(summarize)
 
 

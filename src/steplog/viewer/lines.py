@@ -10,8 +10,8 @@ import numpy as np
 
 from steplog._base.escaping import spell
 from steplog.store.read.snapshot import Snapshot
-from steplog.viewer.buckets import Buckets, Vector, shift_for
-from steplog.viewer.track import LOWEST, Track
+from steplog.viewer.tracks.buckets import Buckets, Vector, shift_for
+from steplog.viewer.tracks.track import LOWEST, Track
 
 _EXACT_X = 50_000  # Past this many points in range, an x series is read from its summary.
 

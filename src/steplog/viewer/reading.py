@@ -15,7 +15,7 @@ from steplog.store.format.schema import leaves, spelled
 from steplog.store.read.cache import Slot
 from steplog.store.read.snapshot import Snapshot, StoredRun
 from steplog.viewer import lines
-from steplog.viewer.track import Track
+from steplog.viewer.tracks.track import Track
 
 _EVENTS = 500
 _SLOTS = 2048  # For each run. An empty slot costs memory that the cache does not count.

@@ -19,7 +19,7 @@ from steplog.store.format.schema import PROVISIONAL
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.series import StoredPoints
 from steplog.store.read.snapshot import Snapshot, View
-from steplog.viewer.buckets import Buckets, shift_for
+from steplog.viewer.tracks.buckets import Buckets, shift_for
 
 LOWEST = -(2**63)
 _MOST_BUCKETS = 32768  # From `Settings.fewest_buckets` up to this, one for 256 points.

@@ -1,0 +1,1 @@
+"""Bounded summaries of series, which follow their runs."""
