@@ -45,7 +45,7 @@ N = TypeVar("N", LogRecord, Event)
 
 
 @dataclass
-class _Progress(Generic[C]):
+class _ReadSoFar(Generic[C]):
     """A file's content as far as it was read."""
 
     content: C
@@ -60,7 +60,7 @@ class _GrowingFile(Generic[C]):
     def __init__(self, place: AttemptFolder, file: str, record: type, new: Callable[[], C]) -> None:
         self._place, self._file, self._record, self._new = place, file, record, new
         self._size = 0
-        self._slot: Slot[_Progress[C]] = Slot(place.settings)
+        self._slot: Slot[_ReadSoFar[C]] = Slot(place.settings)
 
     def grown(self, size: int) -> Self:
         """The file at a later listing. It goes on from what this one has parsed."""
@@ -71,7 +71,7 @@ class _GrowingFile(Generic[C]):
     def _content(self) -> C:
         done = self._slot.get()
         if done is None or done.looked > self._size:  # A later snapshot has read further.
-            done = _Progress(self._new())
+            done = _ReadSoFar(self._new())
         content = done.content
         if done.looked == self._size:
             return content
@@ -90,7 +90,7 @@ class _GrowingFile(Generic[C]):
                 if not self._salvage(content, line):
                     self._place.damaged(self._file, f"line {number} is damaged ({error})")
         looked = done.offset + len(data)
-        done = _Progress(content, looked, looked - len(torn), done.lines + len(lines))
+        done = _ReadSoFar(content, looked, looked - len(torn), done.lines + len(lines))
         self._slot.put(done, content.size())
         return content
 
