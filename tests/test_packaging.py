@@ -62,9 +62,13 @@ def test_the_wheel_ships_the_type_marker_and_the_licence(wheel):
 
 def test_the_wheel_ships_the_files_of_the_viewer_and_the_report(wheel):
     source = ROOT / "src"
-    static = list((source / "steplog/viewer/static").iterdir())
+    static = [p for p in (source / "steplog/viewer/static").rglob("*") if p.is_file()]
     assert {path.suffix for path in static} == {".html", ".js", ".css", ".svg"}
-    for path in [*static, source / "steplog/cli/report.css", source / "steplog/cli/report.js"]:
+    for path in [
+        *static,
+        source / "steplog/display/report.css",
+        source / "steplog/display/report.js",
+    ]:
         shipped = zipfile.Path(wheel, path.relative_to(source).as_posix())
         assert shipped.read_bytes() == path.read_bytes()
 

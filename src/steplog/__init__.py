@@ -66,15 +66,15 @@ from steplog.recording.timers import (
 from steplog.values import Histogram, Image
 
 if _typing.TYPE_CHECKING:
-    from steplog.store.read.reader import list_runs, open_run
+    from steplog.reading import list_runs, open_run
 else:
 
     def __getattr__(name: str) -> object:
         if name not in ("list_runs", "open_run"):  # The reader loads on first use.
             raise AttributeError(f"module 'steplog' has no attribute {name!r}")
-        from steplog.store.read import reader
+        from steplog import reading
 
-        return getattr(reader, name)
+        return getattr(reading, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -5,7 +5,6 @@ Every call takes a new snapshot of the run, and what it returns is the caller's 
 
 from __future__ import annotations
 
-import difflib
 import logging
 import operator
 import os
@@ -14,6 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from steplog.analysis.filter import hint
 from steplog.analysis.labels import label
 from steplog.store.format.files import open_folder
 from steplog.store.format.schema import Event, LogRecord, Status
@@ -144,12 +144,6 @@ class RunReader:
         from steplog.display.summary import summarize
 
         return self._run.snapshot().read(summarize)
-
-
-def hint(wanted: str, names: list[str]) -> str:
-    near = [name for name in names if wanted.lower() in name.lower()][:5]
-    near = near or difflib.get_close_matches(wanted, names, n=5)
-    return f"Did you mean {' or '.join(map(repr, near))}?" if near else "See names()."
 
 
 def open_run(path_or_url: str | os.PathLike[str]) -> RunReader:

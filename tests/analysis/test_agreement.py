@@ -23,6 +23,7 @@ SCORE = "val/acc_norm"
 # By folder: label, status, health, step, best score, and whether something is missing.
 EXPECTED = {
     ".cache/kept": ("kept", "finished", None, 1, 3, False),
+    "ahead": ("ahead", "finished", None, 3, 2, False),
     "appended": ("appended", "finished", None, 100, 100, False),
     "crash-only": ("crash-only", "failed", None, None, None, False),
     "diverged": ("diverged", "finished", "nonfinite", 3, 7, False),
@@ -58,6 +59,11 @@ def root(tmp_path_factory):
         run.rewind(2)
         train(run, [4])
     shutil.rmtree(root / "pruned/attempt-0001")
+    with start(root / "ahead") as run:
+        train(run, [1, 2])
+        run.step()
+        for batch in range(10):
+            run.write({"test/batch": batch}, step=batch + 50)
     with start(root / "rolled-back") as run:
         train(run, [1, 2, 50, 60, nan])
         run.rewind(2)
@@ -104,7 +110,7 @@ def test_the_viewer(root):
     web, found = TestClient(make_app(root), base_url="http://localhost"), {}
     summaries = web.get("api/summary", params={"name": SCORE}).json()["runs"]
     for run in web.get("api/runs").json()["runs"]:
-        best = summaries[run["id"]].get(SCORE, {}).get("max")
+        best = summaries[run["id"]].get(SCORE, {}).get("best")
         found[run["id"]] = *facts(run), best, bool(run["damage"])
     assert found == EXPECTED
 
@@ -137,3 +143,16 @@ def test_runs_that_share_a_name_go_by_their_folders(tmp_path):
         start(tmp_path / folder, name=name).close()
     lines = command("ls", tmp_path, "--sort", "run").splitlines()[1:]
     assert [line.split()[0] for line in lines] == ["own", "x/a", "y/a"]
+
+
+def test_a_live_run_that_wrote_ahead_is_at_its_trainers_step(tmp_path):
+    with start(tmp_path, {"heartbeat_every": 3600}) as run:
+        train(run, [1, 2])
+        run.write({"test/batch": 1}, step=50)
+        run.flush()
+        run.update_config({"lr": 1})  # This writes the manifest, as a heartbeat does.
+        run.flush()
+        train(run, [3])
+        run.write({"test/batch": 1}, step=51)
+        run.flush()
+        assert json.loads(command("ls", tmp_path, "--json"))[0]["step"] == 3

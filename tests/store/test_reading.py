@@ -13,7 +13,6 @@ from steplog.store.format.rows import Rows
 from steplog.store.format.schema import Event
 from steplog.store.read import cache
 from steplog.store.read.snapshot import StoredRun
-from steplog.store.write import disk
 
 JOURNAL = "attempt-0001/journal-000001.jsonl"
 
@@ -101,9 +100,8 @@ def test_thinning_keeps_spikes_and_nans_within_the_limit(job, tmp_path, limit):
     assert set(wanted[:limit]) <= set(series.steps - 1)
 
 
-def test_a_reader_follows_the_writer_across_files(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "FILE_BYTES", 100)
-    one = job().flush()
+def test_a_reader_follows_the_writer_across_files(job, tmp_path):
+    one = job(journal_bytes=100).flush()
     run = open_run(tmp_path)
     assert (run.status, run.names()) == ("running", [])
     for step in range(1, 10):

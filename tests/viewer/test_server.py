@@ -13,10 +13,11 @@ import fsspec
 import httpx
 import numpy as np
 import pytest
+from single import tuned
 from starlette.testclient import TestClient
 
 import steplog as sl
-from steplog._base.settings import Settings
+from steplog._base.settings import DEFAULT, Settings
 from steplog.store.format import crashes
 from steplog.store.format.rows import Rows
 from steplog.store.format.schema import Event, LogRecord
@@ -26,8 +27,10 @@ from steplog.viewer.app import build
 from steplog.viewer.catalog import RunIndex
 
 
-def begin(path, step=None, **config):
-    writer = Writer(path, name=None, config=config, rank_count=2, append=False, warn=print)
+def begin(path, step=None, settings=DEFAULT, **config):
+    writer = Writer(
+        path, name=None, config=config, rank_count=2, append=False, warn=print, settings=settings
+    )
     writer.begin(step, step)
     return writer
 
@@ -105,17 +108,17 @@ def test_stored_extremes_and_the_worst_rank_are_in_the_band(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_live_updates_add_up_to_what_the_store_holds(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("steplog.store.write.sealing.WORTH_BYTES", 1)
+def test_live_updates_add_up_to_what_the_store_holds(tmp_path, seed):
+    eager = Settings(worth_sealing=1)
     rng, step = random.Random(seed), 1
-    writer = add(begin(tmp_path / "a"), [(1, {"y": 0.0})])
+    writer = add(begin(tmp_path / "a", None, eager), [(1, {"y": 0.0})])
     web, shown, cursor, partial = tuned_client(tmp_path, fewest_buckets=64), [], "", 0
     for _ in range(40):
         action = rng.choice(["more"] * 4 + ["provisional", "again", "resume", "nothing"])
         steps = range(step + 1, step + rng.randint(2, 30))
         if action == "resume":
             end(writer, rng.choice(["finished", "failed"]))
-            writer = begin(tmp_path / "a", step := rng.randint(step // 2 + 1, step))
+            writer = begin(tmp_path / "a", step := rng.randint(step // 2 + 1, step), eager)
         steps = {"again": [rng.randint(1, step)], "resume": [], "nothing": []}.get(action, steps)
         pairs = [(s, {"y": float(rng.randrange(100))}) for s in steps]
         add(writer, pairs, provisional=action == "provisional")
@@ -215,13 +218,13 @@ def test_restarts_and_health_events_are_placed_on_the_axis(resumed, x, stall, re
     assert "no run 'gone'" in marks["gone"]["error"]
 
 
-def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, monkeypatch, request):
-    monkeypatch.setattr("steplog.store.mirror.keeper.ROUND_SECONDS", 0.02)
+def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, request):
+    Run = tuned(mirror_every=0.02)
     url, image = f"memory://{tmp_path.name}", sl.Image(np.eye(2))
     fsspec.filesystem("memory").mkdir(url)
     request.addfinalizer(lambda: fsspec.filesystem("memory").rm(url, recursive=True))
     web = client(url)
-    with sl.Run(tmp_path / "local", mirror=f"{url}/a", loggers=[], health=False) as run:
+    with Run(tmp_path / "local", mirror=f"{url}/a", loggers=[], health=False) as run:
         for values in [1], [1, 2]:
             sl.log_averaged("y", values[-1])
             run.step()
@@ -234,7 +237,7 @@ def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, monk
     assert (
         web.get(get(web, "media", run="a", name="i")["items"][0]["url"]).content == image.to_png()
     )
-    with sl.Run(tmp_path / "local", mirror=f"{url}/a", loggers=[], health=False) as run:
+    with Run(tmp_path / "local", mirror=f"{url}/a", loggers=[], health=False) as run:
         run.rewind(1)
         sl.log_averaged("y", 7)
         run.step()
@@ -291,11 +294,11 @@ def test_a_job_that_left_only_a_crash_file_is_a_failed_run_with_its_lines(tmp_pa
 
 
 @pytest.mark.parametrize("sealed", [False, True])
-def test_histograms_images_and_text_are_typed_and_served(tmp_path, monkeypatch, sealed):
-    monkeypatch.setattr("steplog.store.write.sealing.WORTH_BYTES", 1 if sealed else 2**30)
+def test_histograms_images_and_text_are_typed_and_served(tmp_path, sealed):
+    settings = Settings(worth_sealing=1 if sealed else 2**30)
     image = sl.Image(np.eye(4))
     values = {"h": sl.Histogram([0, 1, 4], [2, 6]), "i": image, "t": "<b>", "y": 1.0}
-    end(add(begin(tmp_path / "a"), [(1, values), (2, values)]))
+    end(add(begin(tmp_path / "a", None, settings), [(1, values), (2, values)]))
     assert bool(list(tmp_path.rglob("*.parquet"))) == sealed
     web = client(tmp_path)
     types = {one["name"]: one["type"] for one in get(web, "names", run="a")["names"]}
@@ -393,5 +396,5 @@ def test_a_taken_port_or_a_missing_path_says_so(tmp_path):
     with pytest.raises(FileNotFoundError, match="There is nothing at"):
         serve(tmp_path / "absent")
     (tmp_path / "train.py").write_text("import torch\n")
-    with pytest.raises(ValueError, match="no TensorBoard event file"):
+    with pytest.raises(ValueError, match="none of: TensorBoard events"):
         make_app(tmp_path / "train.py")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steplog.analysis.filter import choose
-from steplog.store.read.reader import RunReader
+from steplog.store.read.snapshot import Snapshot
 
 _WORDS = {  # The first direction with a word in the name counts: "reward_loss" is a loss.
     "min": "loss losses error errors err perplexity ppl nll cross_entropy crossentropy xent ce kl "
@@ -65,7 +65,7 @@ def direction_of(name: str) -> str:
     return "last"
 
 
-def best_of(run: RunReader, goal: Goal) -> Best | None:
+def best_of(run: Snapshot, goal: Goal) -> Best | None:
     """NaN and infinity are never best, unless there is nothing else."""
     series = run.series(goal.name)
     values = series.values

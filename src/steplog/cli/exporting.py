@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from steplog._base.escaping import printable
 from steplog._base.settings import DEFAULT, Settings
+from steplog.analysis.filter import choose
 from steplog.cli.arguments import find_run
 from steplog.cli.errors import say
-from steplog.cli.finding import choose
 from steplog.cli.output import STDOUT, check_output, opened
 from steplog.cli.screen import as_json
 from steplog.store.format.arrow import from_numbers, from_texts

@@ -29,7 +29,7 @@ def import_(
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-    from steplog.cli.screen import Screen, as_json
+    from steplog.cli.screen import Printer, as_json
     from steplog.importers import SourceError, convert, find_sources
     from steplog.importers.formats import TITLES
 
@@ -43,7 +43,7 @@ def import_(
             f"Found no {TITLES} in {source}. "
             "Name a file to be told what it lacks. steplog runs need no import."
         )
-    screen, console = Screen(), Console(stderr=True)
+    screen, console = Printer(), Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     results: list[dict[str, Any]] = []
     for one in sources:

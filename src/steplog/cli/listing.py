@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,10 +11,11 @@ from typing import Any
 from steplog._base.escaping import printable
 from steplog.analysis.best import Goal, goals
 from steplog.analysis.configs import abridged, differing
+from steplog.analysis.filter import hint
+from steplog.analysis.labels import natural
 from steplog.analysis.survey import Compared, count_names, measure, survey
 from steplog.cli.arguments import find_runs, no_runs
 from steplog.cli.errors import say
-from steplog.cli.finding import hint
 from steplog.cli.screen import GAP, Cell, Printer, ago, as_json, status_style
 from steplog.display.summary import Config, best_cell, setting
 
@@ -85,10 +85,6 @@ def _by_setting(config: Config, key: str) -> tuple[int, Any] | None:
     if isinstance(value := config.get(key), int | float) and value == value:
         return 0, value
     return (1, natural(setting(config, key))) if key in config else None
-
-
-def natural(text: str) -> str:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)
 
 
 def _plain(entry: Compared) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 
+from steplog.analysis.filter import choose
 from steplog.analysis.survey import count_names, survey
 from steplog.cli.arguments import find_runs, no_runs
 from steplog.cli.errors import say
-from steplog.cli.finding import choose
 from steplog.cli.output import STDOUT, check_output, opened
 from steplog.display.charts import COLORS
 from steplog.display.report import render

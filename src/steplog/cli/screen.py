@@ -113,9 +113,6 @@ class Printer:
         yield line or ""
 
 
-Screen = Printer  # Former name.
-
-
 def status_style(status: str) -> str:
     return STATUS_STYLES.get(status, "yellow")
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from steplog._base.escaping import printable
 from steplog.analysis.configs import abridged
+from steplog.analysis.filter import choose
 from steplog.analysis.foremost import foremost
 from steplog.analysis.health import verdict
 from steplog.analysis.overview import HiddenSteps, Overview, hidden_steps, overview
 from steplog.cli.arguments import find_run, place
-from steplog.cli.finding import choose
 from steplog.cli.screen import GAP, Cell, Printer, ago, as_json, status_style
 from steplog.display.sparkline import ASCII, BLOCKS, NONFINITE, sparkline
 from steplog.display.summary import cell, setting, statistics

@@ -36,24 +36,26 @@ def sync(
 ) -> None:
     """Send TensorBoard, W&B or MLflow what it lacks of a run."""
     from steplog._base.secrets import describe_masking, mask_config
+    from steplog.cli.arguments import find_run, place
     from steplog.cli.errors import say
-    from steplog.cli.finding import find_run, place
-    from steplog.cli.screen import Screen
+    from steplog.cli.screen import Printer
     from steplog.loggers import Logger, MLflowLogger, WandbLogger
+    from steplog.reading import RunReader
     from steplog.sync.replay import replay
     from steplog.sync.tensorboard import TensorBoardTarget
 
     if to is Service.tensorboard and (project or id):
         raise typer.BadParameter("TensorBoard has no --project or --id. Pass --dir.")
-    reader = find_run(run, or_newest=False)
+    reader = RunReader(find_run(run, or_newest=False).run)
+    shown = place(reader.path)
     if dir is None and "://" in reader.path:
         raise ValueError(
-            f"{place(reader)} is a URL. Pass --dir FOLDER for the files that a sync keeps, and the "
+            f"{shown} is a URL. Pass --dir FOLDER for the files that a sync keeps, and the "
             "same folder each time."
         )
     if reader.status == "running" and not running:
         raise ValueError(
-            f"{place(reader)} is still running, so a logger of its own may be sending the same "
+            f"{shown} is still running, so a logger of its own may be sending the same "
             f"rows to {to}. If it has none, pass --running."
         )
     folder = Path(dir or reader.path).expanduser().absolute()
@@ -77,4 +79,4 @@ def sync(
     with contextlib.redirect_stdout(sys.stderr):
         where = logger.begin_sync(folder, reader.name, config)
         sent = replay(reader, logger, status, by_point=to is Service.mlflow)
-    print(Screen().clean(f"{place(reader)}: sent {sent:,} point{'s' * (sent != 1)} to {where}"))
+    print(Printer().clean(f"{shown}: sent {sent:,} point{'s' * (sent != 1)} to {where}"))

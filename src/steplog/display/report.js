@@ -8,7 +8,8 @@ async function draw(chart) {
 }
 
 const observer = new IntersectionObserver(
-  (entries) => entries.filter((entry) => entry.isIntersecting).forEach(({ target }) => draw(target)),
+  (entries) =>
+    entries.filter((entry) => entry.isIntersecting).forEach(({ target }) => draw(target)),
   { rootMargin: "300px" },
 );
 waiting.forEach((chart) => observer.observe(chart));

@@ -14,7 +14,7 @@ import numpy as np
 
 from steplog._base.notices import warn
 from steplog.loggers.base import Logger, declarer, refused_types
-from steplog.store.read.reader import RunReader
+from steplog.reading import RunReader
 
 
 def replay(reader: RunReader, logger: Logger, status: str, *, by_point: bool = False) -> int:

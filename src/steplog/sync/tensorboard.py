@@ -9,7 +9,7 @@ from steplog.importers import Source, SourceError, convert
 from steplog.loggers import TensorBoardLogger
 from steplog.loggers.base import Columns
 from steplog.loggers.holdings import absent, marks_of
-from steplog.store.read.reader import open_run
+from steplog.reading import open_run
 
 
 class TensorBoardTarget(TensorBoardLogger, protocol=2):

@@ -106,13 +106,13 @@ from typing import Any
 
 from steplog.analysis.best import direction_of, split_goal
 from steplog.store.format.schema import spelled
-from steplog.store.read.reader import Views, _points
-from steplog.store.read.series import Points
+from steplog.store.read.series import StoredPoints
+from steplog.store.read.snapshot import Snapshot
 from steplog.viewer import lines, logs, media
-from steplog.viewer.catalog import Catalog
-from steplog.viewer.entries import Entry, explain
+from steplog.viewer.catalog import RunIndex
+from steplog.viewer.entries import ListedRun, explain
 from steplog.viewer.params import Params, Refusal
-from steplog.viewer.reading import Reader, chosen
+from steplog.viewer.reading import Reader
 from steplog.viewer.roster import Roster, shortened
 
 MOST_BUCKETS = 1_000_000  # In one answer: lines times points.
@@ -128,7 +128,7 @@ class Api:
         *("logs", "histograms", "media", "config"),
     )
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: RunIndex) -> None:
         self._catalog, self._roster = catalog, Roster(catalog.table)
 
     def runs(self, params: Params) -> Json:
@@ -180,15 +180,16 @@ class Api:
         for id in ids:
             own = {i: next(cursors) for i in range(len(names))}
 
-            def work(reader: Reader, views: Views, own: dict[int, str] = own) -> Json:
-                axis, views = reader.axis(views, query.x, attempt), chosen(views, attempt)
+            def work(reader: Reader, run: Snapshot, own: dict[int, str] = own) -> Json:
+                run = run.only(attempt)
+                axis = reader.axis(run, query.x)
                 found = []
                 for i, name in enumerate(names):
-                    track = reader.track(views, name, attempt)
+                    track = reader.track(run, name)
                     if axis is None or not len(track.buckets.table.step):
                         found.append({"absent": True})
                     else:
-                        found.append(lines.line(track, views, axis, query, own[i]))
+                        found.append(lines.line(track, run, axis, query, own[i]))
                 return {"lines": found}
 
             result = self._looked(id, work)
@@ -223,25 +224,25 @@ class Api:
 
     def image(self, params: Params) -> bytes:
         params.required("file")
-        file = params.text("file", r"attempt-[0-9]{4,}/images/[0-9]+\.png", "a stored image")
+        file = params.text("file", media.FILE, "a stored image")
         try:
             return self._reader(params).read(*file.split("/", 1))
         except (FileNotFoundError, NotADirectoryError):
             raise Refusal(404, f"There is no image {file!r} in this run.") from None
 
-    def _objects(self, params: Params) -> Points:
+    def _objects(self, params: Params) -> StoredPoints:
         name, attempt = params.required("name"), params.whole("attempt")
         start, stop = params.whole("start"), params.whole("stop")
 
-        def work(views: Views) -> Points:
-            points = _points(chosen(views, attempt), name, start, stop)
-            if not len(points.steps) and not any(name in a.firsts() for a, _ in views):
+        def work(run: Snapshot) -> StoredPoints:
+            points = run.only(attempt).points(name, start, stop)
+            if not len(points.steps) and not run.has(name):
                 raise Refusal(404, f"There is no series {name!r} in this run.")
             return points
 
         return self._reader(params).look(work)
 
-    def _entry(self, id: str) -> Entry:
+    def _entry(self, id: str) -> ListedRun:
         if (entry := self._catalog.find(id)) is None:
             raise Refusal(404, f"There is no run {id!r}.")
         return entry
@@ -249,7 +250,7 @@ class Api:
     def _reader(self, params: Params) -> Reader:
         return self._entry(params.required("run")).reader()
 
-    def _tried(self, id: str, work: Callable[[Entry], Json]) -> Json | str:
+    def _tried(self, id: str, work: Callable[[ListedRun], Json]) -> Json | str:
         try:
             return work(self._entry(id))
         except Refusal as refusal:
@@ -257,10 +258,10 @@ class Api:
         except Exception as error:
             return explain(error)
 
-    def _looked(self, id: str, work: Callable[[Reader, Views], Json]) -> Json | str:
-        def look(entry: Entry) -> Json:
+    def _looked(self, id: str, work: Callable[[Reader, Snapshot], Json]) -> Json | str:
+        def look(entry: ListedRun) -> Json:
             reader = entry.reader()
-            return reader.look(lambda views: work(reader, views))
+            return reader.look(lambda run: work(reader, run))
 
         return self._tried(id, look)
 

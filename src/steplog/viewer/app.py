@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import mimetypes
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -18,9 +19,9 @@ from starlette.routing import Route
 
 from steplog._base.escaping import encodable
 from steplog.viewer.api import Api
-from steplog.viewer.catalog import Catalog
+from steplog.viewer.catalog import RunIndex
 from steplog.viewer.entries import explain
-from steplog.viewer.guard import Guard
+from steplog.viewer.guard import AccessGuard
 from steplog.viewer.params import Params, Refusal
 
 _STATIC = Path(__file__).with_name("static")
@@ -35,7 +36,7 @@ _TYPES = {
 }
 
 
-def build(catalog: Catalog, token: str | None, allow_hosts: Iterable[str]) -> Starlette:
+def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> Starlette:
     if token == "":
         raise ValueError("The token is empty. Pass a secret, or None for no token.")
     api, scripts = Api(catalog), _bokeh_scripts()
@@ -66,7 +67,7 @@ def build(catalog: Catalog, token: str | None, allow_hosts: Iterable[str]) -> St
     ]
     return Starlette(
         routes=[*routes, Route("/{path:path}", file)],
-        middleware=[Middleware(Guard, token, list(allow_hosts))],
+        middleware=[Middleware(AccessGuard, token, list(allow_hosts))],
         lifespan=lifespan,
     )
 
@@ -80,7 +81,8 @@ def _endpoint(method: Callable[[Params], Any]) -> Callable[[Request], Response]:
         except Exception as error:
             return _json({"error": explain(error)}, 422)
         if isinstance(answer, bytes):
-            return Response(answer, 200, {"cache-control": "private, max-age=86400"}, "image/png")
+            kind = mimetypes.guess_type(request.query_params["file"])[0]
+            return Response(answer, 200, {"cache-control": "private, max-age=86400"}, kind)
         return _json(answer)
 
     return endpoint

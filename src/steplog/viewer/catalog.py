@@ -138,9 +138,6 @@ class RunIndex:
             self._problems[without_password(problem)] = None
 
 
-Catalog = RunIndex  # Former name.
-
-
 def _check(root: Folder) -> None:
     where = without_password(str(root))
     above, _, name = where.replace(os.sep, "/").rpartition("/")

@@ -86,9 +86,6 @@ class ListedRun:
         self._facts = {"status": "unreadable", "error": explain(error)}
 
 
-Entry = ListedRun  # Former name.
-
-
 class OwnRun(ListedRun):
     def __init__(self, folder: Folder, settings: Settings) -> None:
         super().__init__(str(folder))

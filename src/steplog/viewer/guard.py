@@ -77,9 +77,6 @@ class AccessGuard:
         return hmac.compare_digest(ascii(text), ascii(self._token))
 
 
-Guard = AccessGuard  # Former name.
-
-
 def _refusal(request: Request, status: int, message: str) -> Response:
     """Plain words for a person who opened the page, and JSON for the page itself."""
     if "text/html" in request.headers.get("accept", ""):

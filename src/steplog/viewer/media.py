@@ -13,7 +13,7 @@ import numpy as np
 
 from steplog._base.escaping import spell
 from steplog.store.read.parts import Deferred, type_name
-from steplog.store.read.series import Points
+from steplog.store.read.series import StoredPoints
 from steplog.values import FOLDERS, TYPES, Histogram
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -23,7 +23,7 @@ FILE = rf"attempt-[0-9]{{4,}}/(?:{_FILES})"
 _TEXT_CHARACTERS = 2**23  # In one answer.
 
 
-def histograms(points: Points, limit: int, bins: int) -> dict[str, Any]:
+def histograms(points: StoredPoints, limit: int, bins: int) -> dict[str, Any]:
     count, picked = _spread(points, ("histogram",), limit)
     steps, times, found = [], [], []
     for step, time, value in picked:
@@ -54,7 +54,7 @@ def histograms(points: Points, limit: int, bins: int) -> dict[str, Any]:
     }
 
 
-def items(points: Points, limit: int, run: str) -> dict[str, Any]:
+def items(points: StoredPoints, limit: int, run: str) -> dict[str, Any]:
     """Each item has the fields of its record, with a `url` in place of a `path`."""
     count, picked = _spread(points, TYPES.keys() - {"histogram"}, limit)
     listed, room = [], _TEXT_CHARACTERS // max(1, min(count, limit))
@@ -74,7 +74,7 @@ def items(points: Points, limit: int, run: str) -> dict[str, Any]:
 
 
 def _spread(
-    points: Points, types: Collection[str], limit: int
+    points: StoredPoints, types: Collection[str], limit: int
 ) -> tuple[int, Iterator[tuple[int, float, Any]]]:
     others = np.flatnonzero(points.is_other())
     at = others[np.array([type_name(value) in types for value in points.others[others]], bool)]

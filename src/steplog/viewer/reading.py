@@ -48,7 +48,7 @@ class Reader:
                 self._kept = snapshot
             return result
 
-    def track(self, run: Snapshot, name: str, attempt: int | None = None) -> Track:
+    def track(self, run: Snapshot, name: str) -> Track:
         """Up to date with `run`."""
         slot = self._tracks.pop((name, run.chosen), None) or Slot(self.run.settings)
         track = slot.get() or Track(name, self.run.settings)
@@ -59,9 +59,8 @@ class Reader:
             del self._tracks[next(iter(self._tracks))]
         return track
 
-    def axis(self, run: Snapshot, x: str, attempt: int | None = None) -> lines.Axis | None:
+    def axis(self, run: Snapshot, x: str) -> lines.Axis | None:
         """None if the run lacks that series."""
-        run = run.only(attempt)
         if not x.startswith("series:"):
             return lines.Axis(run, {"step": None, "time": 0.0, "elapsed": run.created}[x])
         track = self.track(run, x.removeprefix("series:"))
@@ -141,7 +140,3 @@ class Reader:
     def first_damage(self, count: int) -> list[str]:
         """Without waiting for the lock."""
         return [*self._gaps, *self.run.damage][:count]
-
-
-def chosen(run: Snapshot, attempt: int | None) -> Snapshot:  # Former name.
-    return run.only(attempt)

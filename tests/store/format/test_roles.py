@@ -11,7 +11,8 @@ from launch import until
 from single import start
 
 import steplog as sl
-from steplog.store.read.overview import overview
+from steplog.store.format.files import open_folder
+from steplog.store.read.snapshot import StoredRun
 
 SERVER = """
 import platform, sys
@@ -81,7 +82,13 @@ def fail(run, text):
 
 def facts(folder):
     run = sl.open_run(folder)
-    return run.status, run.error and run.error.split()[-1], overview(run).step, run.name, run.config
+    return (
+        run.status,
+        run.error and run.error.split()[-1],
+        StoredRun(open_folder(run.path)).snapshot().step,
+        run.name,
+        run.config,
+    )
 
 
 def without_new_fields(folder):
@@ -227,7 +234,7 @@ def test_a_script_that_only_writes_starts_afresh_when_run_again(tmp_path, caplog
         write(tmp_path, lr, range(steps))
         run = sl.open_run(tmp_path)
         assert (run.series("loss").values.tolist(), run.config) == ([lr] * steps, {"lr": lr})
-        assert overview(run).step == steps - 1
+        assert StoredRun(open_folder(run.path)).snapshot().step == steps - 1
     assert caplog.text.count("starts afresh") == len(caplog.records) == 2
 
 

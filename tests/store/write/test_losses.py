@@ -96,7 +96,7 @@ def test_a_finished_run_reports_a_missing_picture(tmp_path):
         for step in range(3):
             run.write({"sample": sl.Image(np.zeros((2, 2)))}, step=step)
     (tmp_path / "attempt-0001/images/000003.png").unlink()
-    with pytest.warns(RuntimeWarning, match="1 of 3 pictures"):
+    with pytest.warns(RuntimeWarning, match="1 of 3 images"):
         assert sl.open_run(tmp_path).damage
 
 

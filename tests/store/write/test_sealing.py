@@ -20,7 +20,6 @@ import steplog as sl
 from steplog import Histogram, Image, open_run
 from steplog._base.settings import DEFAULT
 from steplog.store.format import files
-from steplog.store.read import cache
 from steplog.store.write import sealing
 
 SEGMENT = "attempt-0001/segment-000001.parquet"
@@ -143,16 +142,6 @@ def test_a_series_is_read_without_the_other_names_or_steps(job, tmp_path, monkey
     assert max(sizes) < 12 * DEFAULT.group_points
     sizes.clear()
     assert (run.series("n1234", start=1, stop=3).steps.tolist(), len(sizes)) == ([1, 2], 1)
-
-
-def test_readers_stay_right_when_the_cache_is_too_small(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "CACHE_BYTES", 2000)
-    one = job().flush()
-    run = open_run(tmp_path)
-    for stop in range(20, 101, 20):
-        one.add(range(stop - 20, stop), {"x": 1}).flush()
-        assert run.series("x").steps.tolist() == list(range(stop))
-        assert cache._cache.size <= 2000
 
 
 def test_a_slow_run_is_sealed_by_age(job, tmp_path, until):

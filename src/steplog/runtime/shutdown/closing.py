@@ -79,7 +79,7 @@ class Closer:
             self._await_engine(engine)
         if isinstance(engine, Leader) and engine.done.is_set():
             return engine.ledger.timeline.answer(topic)
-        if (final := self._final and self._final.answer) is None or final.error:
+        if (final := self._final.answer if self._final else None) is None or final.error:
             raise RuntimeError(f"{call}: the run did not close cleanly. Read it with open_run().")
         return final
 

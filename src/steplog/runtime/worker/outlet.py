@@ -133,7 +133,7 @@ class Outlet:
             self._committed.append((steps, steps, rows.values, rows.times.tolist()))
 
     def _add(self, rows: Rows, after: int | None = None) -> Rows:
-        self.writer.add_rows(rows)
+        self.writer.add_rows(rows, after)
         steps = rows.steps.tolist()
         if steps[-1] >= self._latest_step:
             held = self.latest if steps[-1] == self._latest_step else {}

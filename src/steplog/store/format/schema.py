@@ -200,6 +200,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     outlived: float | None = None  # The newest later attempt that was seen.
     start: Start | None = None
     last_step: int | None = None
+    trained_to: int | None = None  # The trainer's own step, if a write names a later one.
     dropped: dict[str, int] = {}
     contents: Contents | None = None
     error: str | None = None

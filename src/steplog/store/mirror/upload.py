@@ -157,4 +157,4 @@ class _Sealed(Exception):
 
 
 def _essence(manifest: Manifest) -> Manifest:
-    return msgspec.structs.replace(manifest, heartbeat=0.0, last_step=None)
+    return msgspec.structs.replace(manifest, heartbeat=0.0, last_step=None, trained_to=None)

@@ -97,7 +97,7 @@ class Attempt:
 
     def reached(self) -> int | None:
         """As `last_step`, but of an attempt that stepped, not what it wrote at later steps."""
-        trained: int | None = getattr(self.manifest, "trained_to", None)
+        trained = self.manifest.trained_to
         if trained is None or not roles.stepped(self.manifest):
             return self.last_step()
         return self._highest(trained, _TRAINED_ROW)

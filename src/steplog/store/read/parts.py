@@ -55,9 +55,6 @@ class AttemptFolder:
         return kind.from_record(value, self.folder.read)
 
 
-Place = AttemptFolder  # Former name.
-
-
 class Part(Protocol):
     """Points come in the order written, and may be read-only views."""
 

@@ -220,9 +220,6 @@ class StoredPoints(NamedTuple):
         )
 
 
-Points = StoredPoints  # Former name.
-
-
 def long_table(named: Iterable[tuple[str, StoredPoints]]) -> pyarrow.Table:
     """The numeric points as step, time, name and value, in order of step."""
     import pyarrow as pa

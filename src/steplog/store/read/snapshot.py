@@ -240,9 +240,6 @@ class Snapshot:
                     attempt.check()
             return [*self.gaps, *self.run.damage]
 
-    def __iter__(self) -> Iterator[View]:  # Former name.
-        return iter(self.views())
-
 
 def _visible_names(views: list[View]) -> list[str]:
     """By first step; at one step windows, then groups, then writes, each in the order written."""

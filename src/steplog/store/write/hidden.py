@@ -14,7 +14,7 @@ from steplog.store.format import roles, schema
 from steplog.store.format.files import Folder, LocalFolder
 from steplog.store.format.hiding import Horizon
 from steplog.store.format.schema import MANIFEST, ROWS, Manifest, attempts_in, stream_in
-from steplog.store.read.parts import Place
+from steplog.store.read.parts import AttemptFolder
 from steplog.store.write.sealing import import_pyarrow
 
 
@@ -86,7 +86,7 @@ def _newly_hidden(folder: Folder, file: str, size: int, before: Horizon, own: Ho
     import_pyarrow()
     from steplog.store.read.segment import Segment
 
-    segment = Segment(Place(folder, lambda file, problem: None), file, size)
+    segment = Segment(AttemptFolder(folder, lambda file, problem: None), file, size)
     for points in segment.reaching(own.closing_step + 1, before.step):
         if len(points.within(before).within(own).steps) < len(points.within(before).steps):
             return True

@@ -52,11 +52,14 @@ class LiveManifest:
             self._changes += 1
             self._queue.lock.notify()
 
-    def reach(self, step: int) -> None:
+    def reach(self, step: int, after: int | None) -> None:
         """Note a row's step, which can wait for the next heartbeat."""
         with self._queue.lock:
-            known = self.now.last_step
-            self.now.last_step = step if known is None else max(known, step)
+            now, trained = self.now, step if after is None else min(step, after)
+            if now.last_step is not None:
+                step = max(step, now.last_step)
+                trained = max(trained, now.last_step if now.trained_to is None else now.trained_to)
+            now.last_step, now.trained_to = step, trained if trained < step else None
 
     def begin(self, start: Start) -> None:
         with self._queue.lock:

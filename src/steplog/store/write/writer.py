@@ -106,14 +106,15 @@ class Writer:
         """Whether it is known to be one, whatever it goes on to do."""
         return self._manifest.now.role == schema.SIDE
 
-    def add_rows(self, rows: Rows) -> None:
+    def add_rows(self, rows: Rows, after: int | None = None) -> None:
+        """`after` is the step that the trainer had finished when it made a write."""
         if not rows.values or self._forked():
             return
         sizes: Counter[str] = Counter()
         world_size, keep = self._manifest.now.world_size, partial(self._keep, sizes)
         lines, columns = encode_rows(rows, world_size, keep, self._packer)
         sizes["rows"] = max(0, len(lines) - sizes.total())
-        self._manifest.reach(int(rows.steps.max()))
+        self._manifest.reach(int(rows.steps.max()), after)
         self._queue.add(Item("rows", lines, len(rows), sizes, columns))
 
     def add_log(
