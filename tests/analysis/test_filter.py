@@ -13,7 +13,7 @@ B = {"optim.lr": 0.01, "amp": False, "clip": 5, "model": "gpt10", "id": 2**63 - 
 C = {"optim.lr": "1e-4", "amp": 1, "clip": "auto", "model": "my net", "id": 2**63 - 2}
 RUNS = {
     "a": Candidate("adamw", "sweep/0", "finished", A, tags=["best", "long"]),
-    "b": Candidate("adamw-v2", "sweep/1", "failed", B),
+    "b": Candidate("adamw-v2", "sweep/1", "failed", B, health="nonfinite"),
     "c": Candidate("SGD (old", "old/2", "running", C, damaged=True),
     "d": Candidate("wd=0.1", "wd=0.1", "finished", {}),
 }
@@ -37,6 +37,11 @@ def kept(text, runs=RUNS):
         "nothing": "",
         "failed": "b",
         "damaged": "c",
+        "nonfinite": "b",
+        "status=nonfinite": "b",
+        "status=stalled": "",
+        r"(\w+-)+v2": "b",
+        "(?<first>a)damw$": "a",
         "status=failed": "b",
         "status=damaged": "c",
         "run.status != finished": "bc",
@@ -108,7 +113,8 @@ def test_a_bare_key_is_the_configs_if_it_has_one():
         "lr>1e-4,amp=True": "with spaces between them",
         "0<lr<1": "No run has the key '0'",
         "[adam": "not a regular expression",
-        r"(\w+_?)+x": "A repeat inside a repeat",
+        "(?V0)(?V1)x": "not a regular expression",
+        "((a|b){1000}){1000}": "repeats too much",
     }.items(),
 )
 def test_a_term_that_is_not_understood_says_why_and_keeps_no_run(term, says):
@@ -118,7 +124,20 @@ def test_a_term_that_is_not_understood_says_why_and_keeps_no_run(term, says):
     assert not any(passed)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")  # `re` warns of such sets as `[[`.
+def test_a_pattern_that_would_take_hours_is_given_up():
+    passed, (problem,) = matching("(a|aa)+$", [Candidate("a" * 200 + "!", "0", "lost", {})])
+    assert (passed, "too long to match" in problem) == ([False], True)
+
+
+def test_a_run_without_tags_lacks_the_key_tag():
+    runs = {
+        "a": Candidate("a", "0", "lost", {"tag": 1}),
+        "b": Candidate("b", "1", "lost", {"tag": 2}),
+        "c": Candidate("c", "2", "lost", {}),
+    }
+    assert kept("tag!=1", runs) == "b"
+
+
 @given(st.lists(st.sampled_from([*"<>=!\"'[]{}(\\*, 1", "lr", "betas", "nan", "run.tag", "None"])))
 def test_no_text_makes_the_filter_raise(parts):
     assert len(matching("".join(parts), list(RUNS.values())).passed) == len(RUNS)

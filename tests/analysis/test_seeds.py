@@ -28,6 +28,14 @@ def test_a_setting_splits_a_group(key):
     assert seed_groups([{key: "a", "seed": 0}, {key: "b", "seed": 1}]) == [f"{key}=a", f"{key}=b"]
 
 
+@pytest.mark.parametrize("key", ["name", "exp_name", "wandb.name"])
+def test_a_name_that_seeds_share_splits_a_group(key):
+    configs = [{key: name, "seed": seed} for name in ("resnet", "vit") for seed in (0, 1)]
+    assert seed_groups(configs) == [f"{key}=resnet"] * 2 + [f"{key}=vit"] * 2
+    one_run_repeated = [{key: f"run-{seed}", "seed": seed} for seed in (0, 1, 1)]
+    assert seed_groups(one_run_repeated) == ["all seeds"] * 3
+
+
 def test_a_run_without_a_config_is_in_no_group():
     configs = [{"seed": 0, "top": math.nan}, {}, {"seed": 1, "top": float("nan")}]
     assert seed_groups(configs) == ["all seeds", None, "all seeds"]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import json
+import math
 import operator
 import re
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -21,11 +23,10 @@ _TERM = re.compile(
 )
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONSTANTS = {"none": None, "null": None, "true": True, "false": False}
-_STATUSES = "running", "finished", "failed", "interrupted", "lost", "unreadable", "damaged"
+_MARKS = "damaged", "stalled", "nonfinite"  # which stand beside a status
+_STATUSES = "running", "finished", "failed", "interrupted", "lost", "unreadable", *_MARKS
 _OWN_KEYS = "run.name", "run.status", "run.tag"
 _HOW = "Write terms such as lr>1e-4, with spaces between them. All must hold."
-# As in `(\w+_)+x`, on which `re` can take hours, during which no other thread runs.
-_REPEATED_REPEAT = re.compile(r"[*+}]\??\)+[*+{]|\([^()]*[*+}][^()]*\)[*+{]")
 
 
 class Candidate(NamedTuple):
@@ -36,11 +37,12 @@ class Candidate(NamedTuple):
     status: str
     config: Mapping[str, Any]  # Under dotted keys.
     damaged: bool = False
+    health: str | None = None
     tags: Sequence[str] = ()
 
     @property
     def statuses(self) -> list[str]:
-        return [self.status, "damaged"] if self.damaged else [self.status]
+        return list(filter(None, [self.status, "damaged" * self.damaged, self.health]))
 
 
 class Matches(NamedTuple):
@@ -82,19 +84,29 @@ def hint(wanted: str, names: Sequence[str]) -> str:
 
 def _naming(term: str, runs: Sequence[Candidate]) -> list[bool]:
     """A status, or a pattern for the name. What is no valid pattern may still be part of one."""
-    if _REPEATED_REPEAT.search(term):
-        raise ValueError("A repeat inside a repeat can take hours to match. Leave out one of them.")
+    # Not `re`, which can take hours over `(\w+_?)+x`, during which no other thread runs.
+    import regex
+
+    # It compiles a repeat by spelling it out, which its timeout does not cover.
+    counts = [int(count) + 1 for count in re.findall(r"\{(\d+)", term)]
+    if math.prod(counts) * 2 ** term.count(")+") > 10**5:
+        raise ValueError("This repeats too much. Write + in place of a large count.")
     try:
-        pattern, doubt = re.compile(term, re.IGNORECASE), ""
-    except (re.error, OverflowError) as error:
-        pattern = re.compile(re.escape(term), re.IGNORECASE)
+        pattern, doubt = regex.compile(term, regex.IGNORECASE), ""
+    except Exception as error:  # Flags that clash raise KeyError or ValueError.
+        pattern = regex.compile(regex.escape(term), regex.IGNORECASE)
         doubt = f"This is not a regular expression: {error}."
     if re.search("[<>=]", term) or term.lower() in ("and", "or", "not", "&&"):
         doubt = _HOW
-    verdicts = [
-        term in run.statuses or bool(pattern.search(run.name) or pattern.search(run.folder))
-        for run in runs
-    ]
+    deadline = time.monotonic() + 1
+
+    def found(text: str) -> bool:
+        return bool(pattern.search(text, timeout=max(deadline - time.monotonic(), 0.01)))
+
+    try:
+        verdicts = [term in run.statuses or found(run.name) or found(run.folder) for run in runs]
+    except TimeoutError:
+        raise ValueError("This takes too long to match. Avoid a repeat inside a repeat.") from None
     if doubt and not any(verdicts):
         raise ValueError(doubt)
     return verdicts
@@ -139,7 +151,7 @@ def _values(run: Candidate, key: str) -> Collection[Any] | None:
         ending = f".{name}"
         if full := next((full for full in run.config if full.endswith(ending)), None):
             return [run.config[full]]
-    return own.get(f"run.{key}")
+    return own.get(f"run.{key}") or None
 
 
 def _literal(text: str) -> Any:

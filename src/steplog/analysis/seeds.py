@@ -29,8 +29,9 @@ def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
     The configs have dotted keys. A run without one is in no group.
     """
     given = [config for config in configs if config]
-    keys = [key for key in {key: None for c in given for key in c} if not _names_a_run(key)]
-    keys = [key for key in keys if _differs(given, key)]
+    keys = [key for key in {key: None for c in given for key in c} if _differs(given, key)]
+    seeds = [key for key in keys if "seed" in key.lower()]
+    keys = [key for key in keys if not _names_a_run(key) or _names_seeds(given, key, seeds)]
     return [
         ", ".join(_pair(config, key) for key in keys if key in config) or "all seeds"
         if config
@@ -52,6 +53,14 @@ def _differs(configs: Sequence[Mapping[str, Any]], key: str) -> bool:
 
 def _names_a_run(key: str) -> bool:
     return bool(_NAMES_A_RUN.search(re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()))
+
+
+def _names_seeds(configs: Sequence[Mapping[str, Any]], key: str, seeds: list[str]) -> bool:
+    """A name that runs of different seeds share, such as "resnet", is that of their experiment."""
+    if not key.lower().endswith("name"):
+        return False
+    runs = {(_pair(c, key), *(_pair(c, seed) for seed in seeds)) for c in configs if key in c}
+    return len({run[0] for run in runs}) < len(runs)
 
 
 def _pair(config: Mapping[str, Any], key: str) -> str:

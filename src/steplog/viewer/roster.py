@@ -32,7 +32,9 @@ class Roster:
             rows = {} if table["whole"] else dict(self._rows)
             for row in table["runs"]:
                 name, damaged = label(row["name"], row["path"]), bool(row["damage"])
-                run = Candidate(name, row["id"], row["status"], row["config"], damaged)
+                run = Candidate(
+                    name, row["id"], row["status"], row["config"], damaged, row["health"]
+                )
                 rows[run.folder] = -(row["created"] or 0), run
             if rows != self._rows or not self._listed[0]:
                 ids = sorted(rows, key=lambda id: (rows[id][0], id))
