@@ -319,10 +319,12 @@ def test_links_do_not_lead_out_of_the_roots(tmp_path):
     (root / "metrics.csv").symlink_to(outside / "metrics.csv")
     shutil.rmtree(root / "a/attempt-0001/images")
     (root / "a/attempt-0001/images").symlink_to(outside / "attempt-0001/images")
+    (root / "a/debug.log").symlink_to(outside / "metrics.csv")  # As W&B leaves one.
     web = client(root)
     table = get(web, "runs")
     assert [run["id"] for run in table["runs"]] == ["a"]
-    assert any("linked" in problem for problem in table["problems"])
+    named = {problem.partition(" is a link")[0] for problem in table["problems"]}
+    assert named == {str(root / "linked"), str(root / "metrics.csv")}
     assert web.get(get(web, "media", run="a", name="i")["items"][0]["url"]).status_code == 404
     assert web.get("api/config?run=../outside").status_code == 404
     assert web.get("api/image?run=a&file=../outside/metrics.csv").status_code == 400
@@ -396,5 +398,5 @@ def test_a_taken_port_or_a_missing_path_says_so(tmp_path):
     with pytest.raises(FileNotFoundError, match="There is nothing at"):
         serve(tmp_path / "absent")
     (tmp_path / "train.py").write_text("import torch\n")
-    with pytest.raises(ValueError, match="none of: TensorBoard events"):
+    with pytest.raises(ValueError, match="no TensorBoard event file"):
         make_app(tmp_path / "train.py")

@@ -26,14 +26,14 @@ from steplog.viewer.params import Params, Refusal
 
 _STATIC = Path(__file__).with_name("static")
 _BUNDLES = "bokeh.min.js", "bokeh-api.min.js", "bokeh-gl.min.js"
-# Not `mimetypes`, which reads the system's tables, and on some calls a script plain text.
+# Some systems' tables call a script plain text.
 _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
     ".css": "text/css",
     ".svg": "image/svg+xml",
-    ".png": "image/png",
 }
+_MEDIA_TYPES = mimetypes.MimeTypes()  # Python's own table alone.
 
 
 def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> Starlette:
@@ -81,7 +81,7 @@ def _endpoint(method: Callable[[Params], Any]) -> Callable[[Request], Response]:
         except Exception as error:
             return _json({"error": explain(error)}, 422)
         if isinstance(answer, bytes):
-            kind = mimetypes.guess_type(request.query_params["file"])[0]
+            kind = _MEDIA_TYPES.guess_type(request.query_params["file"])[0]
             return Response(answer, 200, {"cache-control": "private, max-age=86400"}, kind)
         return _json(answer)
 

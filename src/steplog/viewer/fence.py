@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable, Iterable
 
 from steplog.store.format.files import Folder, LocalFolder, is_folder
+from steplog.values import FOLDERS
 
 
 class Fence:
@@ -72,4 +73,16 @@ class FencedFolder(LocalFolder):
         return self._fence.resolved(self._path)
 
     def _admits(self, entry: os.DirEntry[str]) -> bool:
-        return not entry.is_symlink() or self._fence.admits(entry)
+        if not entry.is_symlink():
+            return True
+        hides_data = entry.is_dir() or _is_read(entry.name)
+        return (self._fence.admits if hides_data else self._fence.holds)(entry.path)
+
+
+def _is_read(name: str) -> bool:
+    """A link to a checkpoint, or to W&B's own log, hides nothing that the viewer would show."""
+    from steplog.importers.formats import FORMATS
+
+    suffixes = {".json", ".parquet", *(kind.suffix for kind in FOLDERS.values())}
+    suffixes.update(*(each.suffixes for each in FORMATS.values()))
+    return os.path.splitext(name)[1].lower() in suffixes or "tfevents" in name
