@@ -56,6 +56,7 @@ def test_a_run_is_nonfinite_only_while_its_newest_value_is(cli):
         assert "nonfinite" not in cli("show", "run").stdout
         train(run, [nan])
     assert shown(cli) == ("finished", "nonfinite")
+    assert "Health  nonfinite: 'loss' is nan" in str(sl.open_run("run"))
 
 
 def test_a_side_jobs_nan_is_not_the_runs(cli):

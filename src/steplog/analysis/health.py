@@ -38,8 +38,9 @@ def _verdict(run: Snapshot) -> Verdict | None:
     stalls = [event.step for event in found.get(run.speaker, ()) if event.kind == "stall"]
     if stalls and run.status != "finished" and not _has_passed(run, stalls[-1]):
         return Verdict("stalled", f"No step after {stalls[-1]:,} has ended on all ranks.")
-    # Abandoned events too: a name that was reported once may diverge again after a rollback.
-    names = {e.name: None for its in found.values() for e in its if e.kind == "nonfinite"}
+    # Of any attempt: a name that was reported once may diverge again after a rollback, and older
+    # releases put the event into the attempt that a rollback opened.
+    names = {e.name: None for a in run.attempts for e in a.events() if e.kind == "nonfinite"}
     for name in filter(None, names):
         newest = _newest([view for view in run.views() if view[0] in found], name)
         if newest and not math.isfinite(newest[1]):

@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
+from steplog.analysis.health import verdict
 from steplog.analysis.labels import label
 from steplog.store.read.series import Series
 from steplog.store.read.snapshot import Snapshot
@@ -35,6 +36,7 @@ def summarize(run: Snapshot) -> str:
         "Run": label(run.given_name, run.path),
         "Where": run.path,
         "Status": run.status + (f" ({attempts} attempts)" if attempts > 1 else ""),
+        "Health": f"{found.health}: {found.reason}" if (found := verdict(run)) else "",
         "Error": (run.error or "").strip().rpartition("\n")[2],
         "Steps": f"{min(ends):,} to {max(ends):,}" if ends else "none",
     }
