@@ -97,6 +97,8 @@ class _Slab:
             unshipped.discard(self)
 
     def __del__(self) -> None:
+        if not hasattr(self, "values"):  # Ctrl-C in `__init__`
+            return
         self.lane.spare.append(self.memory)
         if self.landing is not None:
             self.landing.block.give_back(self.landing.is_complete)

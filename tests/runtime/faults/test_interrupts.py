@@ -40,14 +40,19 @@ def strike(number, action, function):
             action()
         return trace
 
-    sys.settrace(trace)
-    try:
-        function()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.settrace(None)
-    return struck
+    def call():
+        # A strike inside an `except` block can leave its exception as the one being handled. A
+        # generator has its own, so that later tests do not find it in `sys.exc_info()`.
+        sys.settrace(trace)
+        try:
+            function()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        yield struck
+
+    return next(call())
 
 
 def ctrl_c():

@@ -17,11 +17,12 @@ def shield() -> None:
     global _shielded
     if _shielded == len(functions) or (torch := loaded("torch")) is None:
         return
-    _shielded = len(functions)
+    known = list(functions.values())
     try:
         frames = torch._C._dynamo.eval_frame
         skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for function in functions.values():
+        for function in known:
             frames.set_code_exec_strategy(function.__code__, skip_all)
     except AttributeError:  # An older torch, which then compiles them for nothing.
-        pass
+        return
+    _shielded = len(known)
