@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from steplog._base.escaping import encodable
 from steplog._base.notices import Notices
-from steplog.loggers.base import Logger
-from steplog.values import Histogram, Image, Value
+from steplog.loggers.base import Logger, declarer
+from steplog.values import Histogram, Image, Value, type_of
 
 _OF_THREADS = (type(threading.RLock()), threading.Event, threading.local)
 
@@ -37,7 +37,8 @@ class BuiltinLogger(Logger, protocol=2):
         self._said = Notices()
 
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
-        row = {encodable(name): _plain(self._who, name, x) for name, x in metrics.items()}
+        who, taken = self._who, declarer(self).value_types
+        row = {encodable(name): _plain(who, name, x, taken) for name, x in metrics.items()}
         made = self._delivery.time
         self._take(row, operator.index(step), time.time() if made is None else made)
 
@@ -65,11 +66,13 @@ class BuiltinLogger(Logger, protocol=2):
         vars(self).update({n: x.kind() if isinstance(x, _New) else x for n, x in state.items()})
 
 
-def _plain(who: str, name: str, value: Any) -> Value:
+def _plain(who: str, name: str, value: Any, taken: tuple[type, ...]) -> Value:
     if type(value) in (float, int) or isinstance(value, Histogram | Image):
         return value
     if isinstance(value, str):
         return encodable(value)
+    if isinstance(value, taken) and type_of(value):
+        return value
     shape = getattr(value, "shape", None)
     number = value.item() if shape is not None and math.prod(shape) == 1 else value
     if isinstance(number, Integral):
