@@ -6,14 +6,7 @@
 4. Finalize a trainer's callbacks. On rank 0, close the store, the mirror and the loggers.
 5. Put the signal handlers back.
 
-| Ended by                    | Calls                   | Status             | Waits               |
-|-----------------------------|-------------------------|--------------------|---------------------|
-| `close()`, `with`, exit     | `close(None)`           | finished           | up to `timeout`     |
-| an exception, Ctrl-C        | `close(error)`          | failed/interrupted | 5 s in all          |
-| SIGTERM without a handler   | `terminate` (`sigterm`) | interrupted        | 4 s, then it dies   |
-| a signal with a handler     | `note_signal`, no close | interrupted        | 2 s, then it runs   |
-| Ctrl-C or a timeout in here | the steps once more     | interrupted/as was | not for other ranks |
-
+docs/architecture.md has the waits for each way of ending.
 Each step may be repeated, so it does not matter where Ctrl-C stops one.
 """
 
