@@ -16,9 +16,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -50,24 +50,21 @@ SLOTS = 2**24
 _MAX_TOLD = 100
 
 
-@dataclass(slots=True)
-class Open:
+class Open(msgspec.Struct):
     """A group was entered, and takes the values of `book`."""
 
     book: int
     group: GroupId
 
 
-@dataclass(slots=True)
-class Declare:
+class Declare(msgspec.Struct):
     """The next slot of a book."""
 
     book: int
     spec: Spec
 
 
-@dataclass(slots=True)
-class Use:
+class Use(msgspec.Struct):
     """A call on the meter object that a slot has in this step."""
 
     code: int
@@ -94,20 +91,19 @@ class Finished(NamedTuple):
     era: int = 0
 
 
-@dataclass
-class _FoldedBook:
+class _FoldedBook(msgspec.Struct):
     group: GroupId | None
     #: By slot. Slot 0 stays unused, since code 0 is an event.
-    keys: list[int] = field(default_factory=lambda: [0])
-    kinds: list[int] = field(default_factory=lambda: [0])
-    table: Floats = field(default_factory=lambda: np.zeros((2, 1)))
-    specs: dict[int, Spec] = field(default_factory=dict)
-    unsent: list[Spec] = field(default_factory=list)
+    keys: list[int] = msgspec.field(default_factory=lambda: [0])
+    kinds: list[int] = msgspec.field(default_factory=lambda: [0])
+    table: Floats = msgspec.field(default_factory=lambda: np.zeros((2, 1)))
+    specs: dict[int, Spec] = {}
+    unsent: list[Spec] = []
     #: The unfinished step: cells with the slot in ID, and meter objects by slot.
-    carry: Cells = field(default_factory=cells.NO_CELLS.copy)
-    live: dict[int, meters.BaseMeter] = field(default_factory=dict)
-    finished: Backlog = field(default_factory=Backlog)
-    nonfinite: dict[float, None] = field(default_factory=dict)
+    carry: Cells = msgspec.field(default_factory=cells.NO_CELLS.copy)
+    live: dict[int, meters.BaseMeter] = {}
+    finished: Backlog = msgspec.field(default_factory=Backlog)
+    nonfinite: dict[float, None] = {}
 
 
 class Reducer:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from steplog.merging.protocol.specs import Spec
@@ -15,8 +15,7 @@ from steplog.runtime.names import Claims, check_name
 from steplog.runtime.stream import END, Stream
 
 
-@dataclass(slots=True)
-class Live:
+class Live(msgspec.Struct):
     """The meter object that `log_meter` feeds during one step."""
 
     meter: BaseMeter

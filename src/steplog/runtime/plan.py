@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from steplog._base.settings import DEFAULT, Settings
 from steplog.loggers import Callback
@@ -17,8 +18,7 @@ class Config(NamedTuple):
     updated: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(msgspec.Struct, frozen=True):
     """Where a run's rows go."""
 
     dir: Path
@@ -29,11 +29,10 @@ class Target:
     append: bool
     callbacks: list[Callback]
     #: What the callbacks' hooks are given.
-    run: Any = field(repr=False)
+    run: Any
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(msgspec.Struct, frozen=True):
     #: None for the groups that are entered without a run.
     target: Target | None
     local: bool

@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
 from steplog.merging.kernels import cells, marks, objects
@@ -19,13 +19,12 @@ from steplog.merging.protocol.specs import Spec
 _OVERHEAD = 400
 
 
-@dataclass
-class Batch:
+class Batch(msgspec.Struct):
     """Cells (with keys in ID), marks and states, from any steps and ranks."""
 
-    cells: Cells = field(default_factory=cells.NO_CELLS.copy)
-    marks: Marks = field(default_factory=marks.NO_MARKS.copy)
-    states: list[State] = field(default_factory=list)
+    cells: Cells = msgspec.field(default_factory=cells.NO_CELLS.copy)
+    marks: Marks = msgspec.field(default_factory=marks.NO_MARKS.copy)
+    states: list[State] = []
 
     def __bool__(self) -> bool:
         return bool(self.cells.size or self.marks.size or self.states)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import msgspec
 
 from steplog.merging.protocol.messages import Answer, Topic
 from steplog.merging.protocol.outputs import AddressedAnswer
 
 
-@dataclass
-class WaitingAsk:
+class WaitingAsk(msgspec.Struct):
     """One request, from any number of ranks."""
 
     token: str
     topic: Topic
     since: float
-    ranks: list[int] = field(default_factory=list)
+    ranks: list[int] = []
     _told: tuple[int, tuple[int, ...]] = (0, ())
 
     def answer(self, values: str = "", error: str = "") -> AddressedAnswer:

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+
+import msgspec
 
 from steplog._base.formatting import name_ranks
 from steplog.merging.kernels.backlog import Backlog, Batch
@@ -22,23 +23,23 @@ from steplog.merging.protocol.messages import Ask, GroupId, Left, Values
 from steplog.merging.protocol.outputs import Merged, Output, Warn
 
 
-@dataclass
-class _OpenGroup:
+class _OpenGroup(msgspec.Struct):
     windows: Windows
     #: By era.
-    backlogs: defaultdict[int, Backlog] = field(default_factory=lambda: defaultdict(Backlog))
-    left: dict[int, Left] = field(default_factory=dict)
+    backlogs: defaultdict[int, Backlog] = msgspec.field(
+        default_factory=lambda: defaultdict(Backlog)
+    )
+    left: dict[int, Left] = {}
     #: The era and step of its row, as far as the ranks that have left tell.
     place: tuple[int, int] = (0, 0)
     first_left: float = math.inf
     #: Ranks that have left and may yet ask for the result.
-    holders: set[int] = field(default_factory=set)
+    holders: set[int] = msgspec.field(default_factory=set)
     question: WaitingAsk | None = None
     stored_provisionally: bool = False
 
 
-@dataclass
-class _Result:
+class _Result(msgspec.Struct):
     windows: Windows | None
     error: str
     holders: set[int]

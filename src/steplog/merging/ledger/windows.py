@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from steplog import meters
@@ -20,8 +20,7 @@ from steplog.merging.protocol.outputs import Binned, Merged
 from steplog.meters import Kernel, Kind
 
 
-@dataclass
-class Moment:
+class Moment(msgspec.Struct):
     """The end of a step: its number, the wall time, and the training time so far in seconds."""
 
     step: int = 0
@@ -29,21 +28,20 @@ class Moment:
     clock: float = 0.0
 
 
-@dataclass
-class Windows:
+class Windows(msgspec.Struct):
     """The open window and the totals of a run or a group. All are keyed by meter index."""
 
     catalog: Catalog
     #: The newest step added, and the one after which the open window began.
-    now: Moment = field(default_factory=Moment)
-    start: Moment = field(default_factory=Moment)
-    open_cells: Cells = field(default_factory=cells.NO_CELLS.copy)
-    open_meters: dict[int, meters.BaseMeter] = field(default_factory=dict)
+    now: Moment = msgspec.field(default_factory=Moment)
+    start: Moment = msgspec.field(default_factory=Moment)
+    open_cells: Cells = msgspec.field(default_factory=cells.NO_CELLS.copy)
+    open_meters: dict[int, meters.BaseMeter] = {}
     #: Meters with reset=False, up to the last row; for rates, the clock they have counted to.
-    totals: dict[int, meters.BaseMeter] = field(default_factory=dict)
-    total_clocks: dict[int, float] = field(default_factory=dict)
+    totals: dict[int, meters.BaseMeter] = {}
+    total_clocks: dict[int, float] = {}
     #: By stored name, the value in the newest row that had one. A gather's meter stands for it.
-    latest: dict[str, Any] = field(default_factory=dict)
+    latest: dict[str, Any] = {}
     _purged: int = 0
 
     def __post_init__(self) -> None:
@@ -86,7 +84,9 @@ class Windows:
 
     def end_window(self) -> Merged | None:
         """End the open window at `now`, and return its row if it has any values."""
-        step, time, clock = (np.array([value], np.float64) for value in vars(self.now).values())
+        step, time, clock = (
+            np.array([value], np.float64) for value in msgspec.structs.astuple(self.now)
+        )
         return self._add(Batch(), step, time, clock)
 
     def compute(self) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,8 +20,7 @@ class Binned(dict[str, Any]):
     """What `DistributionMeter.compute` returned, marked apart from a user's own dict."""
 
 
-@dataclass
-class Merged:
+class Merged(msgspec.Struct):
     """Rows, as dicts and with their numeric points again in columns."""
 
     steps: NDArray[np.int64]
@@ -35,7 +34,7 @@ class Merged:
     high: Floats
     high_rank: NDArray[np.int32]
     #: The row and name of each `Binned` in `values`.
-    binned: list[tuple[int, str]] = field(default_factory=list)
+    binned: list[tuple[int, str]] = []
     from_group: bool = False
     closing: bool = False
     provisional: bool = False
@@ -52,8 +51,7 @@ class Merged:
         self.binned = [(0, name) for _, name in self.binned if name in values]
 
 
-@dataclass(frozen=True)
-class Begun:
+class Begun(msgspec.Struct, frozen=True):
     """The first step since the start or a restart. `step` is None after a fresh start."""
 
     step: int | None
@@ -61,31 +59,27 @@ class Begun:
     window_start: int | None
 
 
-@dataclass(frozen=True)
-class Restarted:
+class Restarted(msgspec.Struct, frozen=True):
     """All ranks went back to a checkpoint; what follows replaces the steps after `step`."""
 
     step: int
 
 
-@dataclass(frozen=True)
-class Said:
+class Said(msgspec.Struct, frozen=True):
     """A rank's line of text."""
 
     rank: int
     text: Text
 
 
-@dataclass(frozen=True)
-class Noted:
+class Noted(msgspec.Struct, frozen=True):
     """A rank's note."""
 
     rank: int
     note: Note
 
 
-@dataclass(frozen=True)
-class AddressedAnswer:
+class AddressedAnswer(msgspec.Struct, frozen=True):
     """An answer, to be sent once the outputs before it are as safe as its topic demands."""
 
     ranks: list[int]
