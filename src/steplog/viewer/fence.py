@@ -33,8 +33,11 @@ class Fence:
         """As `holds`, and a refusal is reported."""
         if self.holds(path):
             return True
-        self._report(f"{path} is a link out of the viewed folders. To see it, pass it as a path.")
+        self.report(path)
         return False
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        self._report(f"{path} is a link out of the viewed folders. To see it, pass it as a path.")
 
 
 class FencedFolder(LocalFolder):
@@ -73,16 +76,18 @@ class FencedFolder(LocalFolder):
         return self._fence.resolved(self._path)
 
     def _admits(self, entry: os.DirEntry[str]) -> bool:
-        if not entry.is_symlink():
+        if not entry.is_symlink() or self._fence.holds(entry):
             return True
-        hides_data = entry.is_dir() or _is_read(entry.name)
-        return (self._fence.admits if hides_data else self._fence.holds)(entry.path)
+        if entry.is_dir() or _is_read(entry.name):
+            self._fence.report(entry.path)
+        return False
 
 
 def _is_read(name: str) -> bool:
     """A link to a checkpoint, or to W&B's own log, hides nothing that the viewer would show."""
     from steplog.importers.formats import FORMATS
+    from steplog.importers.source import is_events
 
     suffixes = {".json", ".parquet", *(kind.suffix for kind in FOLDERS.values())}
     suffixes.update(*(each.suffixes for each in FORMATS.values()))
-    return os.path.splitext(name)[1].lower() in suffixes or "tfevents" in name
+    return os.path.splitext(name)[1].lower() in suffixes or is_events(name)
