@@ -42,7 +42,8 @@ class Candidate(NamedTuple):
 
     @property
     def statuses(self) -> list[str]:
-        return list(filter(None, [self.status, "damaged" * self.damaged, self.health]))
+        words = self.status, "damaged" if self.damaged else None, self.health
+        return [word for word in words if word]
 
 
 class Matches(NamedTuple):

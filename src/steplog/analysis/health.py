@@ -29,18 +29,17 @@ def verdict(run: Snapshot) -> Verdict | None:
 
 
 def _verdict(run: Snapshot) -> Verdict | None:
-    if not any(any(attempt.events()) for attempt in run.attempts):
+    events = {attempt: list(attempt.events()) for attempt in run.attempts}
+    if not any(events.values()):
         return None
     owners = set(map(run.attempt_of, roles.owners(run.manifests)))
-    found = {
-        a: list(a.events()) for a, h in run.horizons() if a in owners and not h.hides_all_from(None)
-    }
+    found = {a: events[a] for a, h in run.horizons() if a in owners and not h.hides_all_from(None)}
     stalls = [event.step for event in found.get(run.speaker, ()) if event.kind == "stall"]
     if stalls and run.status != "finished" and not _has_passed(run, stalls[-1]):
         return Verdict("stalled", f"No step after {stalls[-1]:,} has ended on all ranks.")
     # Of any attempt: a name that was reported once may diverge again after a rollback, and older
     # releases put the event into the attempt that a rollback opened.
-    names = {e.name: None for a in run.attempts for e in a.events() if e.kind == "nonfinite"}
+    names = {e.name: None for its in events.values() for e in its if e.kind == "nonfinite"}
     for name in filter(None, names):
         newest = _newest([view for view in run.views() if view[0] in found], name)
         if newest and not math.isfinite(newest[1]):

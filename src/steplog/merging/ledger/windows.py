@@ -84,9 +84,8 @@ class Windows(msgspec.Struct):
 
     def end_window(self) -> Merged | None:
         """End the open window at `now`, and return its row if it has any values."""
-        step, time, clock = (
-            np.array([value], np.float64) for value in msgspec.structs.astuple(self.now)
-        )
+        now = self.now
+        step, time, clock = (np.array([x], np.float64) for x in (now.step, now.time, now.clock))
         return self._add(Batch(), step, time, clock)
 
     def compute(self) -> dict[str, Any]:
