@@ -14,7 +14,10 @@ from benchmarks.processes import Failed
 
 #: Each is a module whose docstring states the method, and whose `rows(options)` measures.
 TOPICS = (
+    "pace",
     "cost",
+    "wide",
+    "text",
     "ranks",
     "gpu",
     "scale",

@@ -23,7 +23,8 @@ Figures = dict[str, Any]
 #: Seconds that one measurement may take.
 PATIENCE = 300
 #: Settings that could point a peer at a server, or make a process believe that it is a rank.
-_FOREIGN = ("TRACKIO_", "HF_", "SPACE_", "SLURM_", "OMPI_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+_FOREIGN = ("TRACKIO_", "WANDB_", "HF_", "SPACE_", "SLURM_", "OMPI_")
+_FOREIGN += ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 class Failed(Exception):
@@ -44,6 +45,11 @@ def environment(folder: str) -> dict[str, str]:
         "TRACKIO_DIR": f"{folder}/trackio",
         "TRACKIO_RECORD_PROVENANCE": "0",
         "TRACKIO_LOGBOOK_AUTONOTE": "0",
+        "WANDB_MODE": "offline",
+        "WANDB_CONSOLE": "off",
+        "WANDB_ERROR_REPORTING": "false",
+        **{f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")},
+        **{f"WANDB_{part}_DIR": f"{folder}/wandb-home" for part in ("CONFIG", "CACHE", "DATA")},
     }
 
 

@@ -78,10 +78,10 @@ def _posts(rank: int, period: float) -> tuple[bytes, list[tuple[float, bytes]]]:
     folder = Reducer(rank, 1, refuse, WORLD)
 
     def message(start: int, stop: int) -> bytes:
-        folder.feed(entries[start:stop].reshape(-1, 3), [])
+        folder.feed(entries[start:stop].ravel().tolist(), [])
         return wire.encode(folder.take())
 
-    folder.feed(np.zeros((count, 3)), [Declare(0, Spec(n, Kind.AVERAGE)) for n in workload.NAMES])
+    folder.feed([0] * 3 * count, [Declare(0, Spec(n, Kind.AVERAGE)) for n in workload.NAMES])
     first, posts, sent = message(0, 1), [], 1
     now, posted_at = TICK * (rank * 0.618 % 1), -POST_INTERVAL * rank / WORLD
     while sent < steps:

@@ -3,7 +3,6 @@
 from collections import deque
 
 import msgspec
-import numpy as np
 
 from steplog._base.settings import Settings
 from steplog.merging.kernels import cells
@@ -75,7 +74,7 @@ class Rank:
 
     def fold(self, count=None):
         part = [self.stream.popleft() for _ in range(min(count or 10**9, len(self.stream)))]
-        entries = np.array([entry for entry, _ in part], np.float64).reshape(-1, 3)
+        entries = [number for entry, _ in part for number in entry]
         self.folder.feed(entries, [event for _, event in part if event is not None])
 
     def post(self):

@@ -15,8 +15,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_backlog: int = 256 * 2**20
     #: Stream entries (of about 50 bytes) above which the worker counts as not keeping up.
     max_entries: int = 2**20
+    #: Between the rounds of a worker that has nothing to store, and between a lone rank's chores.
+    rest: float = 1.0
     #: Between a rank's looks for a call from rank 0.
-    listen_every: float = 1.5
+    listen_every: float = 0.9
     #: That `close` waits for the loggers.
     logger_patience: float = 30.0
 

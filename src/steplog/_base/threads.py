@@ -46,8 +46,10 @@ class Bell:
         self._silent.acquire()
 
     def ring(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It is ringing already.
+        try:  # noqa: SIM105 (`suppress` would cost each step more than all the rest of this)
             self._silent.release()
+        except RuntimeError:  # It is ringing already.
+            pass
 
     def wait(self, timeout: float | None = None) -> bool:
         return self._silent.acquire(timeout=-1 if timeout is None else max(timeout, 0))

@@ -94,6 +94,10 @@ class Feed:
         """Queue `rows[i]` for `steps[i]`. The dicts are shared: do not change them afterwards."""
         if len(steps) != len(rows):
             raise ValueError(f"Feed.put: got {len(steps)} steps for {len(rows)} rows.")
+        if self._thread is None and self._closed is None:
+            # Every run pays for this, so the rows are neither counted nor copied.
+            self._call(".log_metrics", ProgressLogger._show, rows, steps)
+            return
         times = [time.time()] * len(rows) if times is None else times
         # A row counts for one more than its values, so that empty rows are bounded too.
         points = sum(map(len, rows)) + len(rows)
@@ -186,10 +190,7 @@ class Feed:
 
     def _handle(self, item: _Item) -> None:
         if isinstance(item, _QueuedRows):
-            if self._thread is None:  # Every run pays for this, so the rows are not copied.
-                self._call(".log_metrics", ProgressLogger._show, item.rows, item.steps)
-            else:
-                self._deliver(item)
+            self._deliver(item)
             with self._changed:
                 self._room += item.points
         elif isinstance(item, _QueuedRestart):

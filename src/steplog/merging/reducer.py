@@ -1,6 +1,6 @@
 """A rank's side of merging: from the stream that `log_*` calls append to, to messages.
 
-The stream is an array of entries, three numbers each:
+The stream is a list of entries, three numbers each:
 
 | Entry          | First                    | Second     | Third                    |
 |----------------|--------------------------|------------|--------------------------|
@@ -9,7 +9,7 @@ The stream is an array of entries, three numbers each:
 | an event       | 0                        | a ticket   | 0                        |
 
 A *book* is where values go: 0 is the run, and each entry into a group opens another. A *slot* is
-one declared meter of a book. Events are everything else, and come in a list beside the array.
+one declared meter of a book. Events are everything else, and come in a list beside the entries.
 """
 
 from __future__ import annotations
@@ -123,7 +123,8 @@ class Reducer:
         self._log_every = log_every
         self._warn = warn
         self._dense = world_size >= dense.MIN_WORLD_SIZE
-        self._clock = 0.0
+        #: The training clock, in ns, at the end of step `passed`.
+        self.clock = 0.0
         self._stepped = False
         self._books = {0: _FoldedBook(None)}
         self._numbers: dict[GroupId, int] = {}
@@ -139,9 +140,34 @@ class Reducer:
         """About how many bytes of finished steps are held."""
         return sum(book.finished.size for book in self._books.values())
 
+    @property
+    def has_messages(self) -> bool:
+        """Whether `take` would return any."""
+        return bool(self._outbox) or any(book.finished for book in list(self._books.values()))
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether it holds nothing: no message, no open group and no part of a step."""
+        run = self._books[0]
+        holds = self._outbox or run.finished or run.unsent or run.live or run.carry.size
+        return not holds and len(self._books) == 1
+
+    def spec_of(self, code: float) -> Spec:
+        """Return the declaration behind a code of the run's book."""
+        run = self._books[0]
+        return run.specs[run.keys[int(code)]]
+
+    def pass_over(self, step: int, clock: float) -> None:
+        """Go on after a step that was not fed, which ended at `clock` on the training clock."""
+        self.passed, self.clock, self._stepped = step, clock, True
+
+    def feed(self, entries: Sequence[float], events: Sequence[Event]) -> None:
+        """Fold the next part of the stream, given flat. `events` go with its event entries."""
+        if entries:
+            self._feed(np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3), events)
+
     @np.errstate(all="ignore")
-    def feed(self, entries: Floats, events: Sequence[Event]) -> None:
-        """Fold the next part of the stream. `events` has one item for each event entry."""
+    def _feed(self, entries: Floats, events: Sequence[Event]) -> None:
         positions = np.flatnonzero(entries[:, 0] == 0).tolist() if events else []
         start = 0
         passing: list[tuple[int, Event]] = []
@@ -178,11 +204,11 @@ class Reducer:
             for book in self._books.values():
                 self._end_unfinished(book, self.passed)
         if isinstance(message, Closed):
-            message = replace(message, elapsed=float(message.elapsed - self._clock) / 1e9)
+            message = replace(message, elapsed=float(message.elapsed - self.clock) / 1e9)
         self._post_all()
         self._outbox.append(message)
         if isinstance(message, Restart):
-            self.passed, self._clock, self._stepped = message.step, 0.0, False
+            self.passed, self.clock, self._stepped = message.step, 0.0, False
             self._era += 1
             self._books[0].nonfinite = {}
 
@@ -351,8 +377,8 @@ class Reducer:
         new = np.zeros((marks.FIELDS, len(steps)))
         new[marks.STEP], new[marks.RANK], new[marks.TIME] = steps, self.rank, times
         new[marks.PREVIOUS] = np.append(self.passed, steps[:-1])
-        new[marks.SECONDS] = np.diff(clocks, prepend=self._clock) / 1e9
-        self.passed, self._clock, self._stepped = int(steps[-1]), clocks[-1], True
+        new[marks.SECONDS] = np.diff(clocks, prepend=self.clock) / 1e9
+        self.passed, self.clock, self._stepped = int(steps[-1]), float(clocks[-1]), True
         self._books[0].finished.add(Batch(marks=new))
 
     def _post_all(self) -> None:

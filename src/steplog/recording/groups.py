@@ -25,6 +25,7 @@ from steplog.runtime.session import Session
 from steplog.runtime.shutdown.closing import Closer
 from steplog.runtime.stream import END
 from steplog.runtime.waiting import Waiter
+from steplog.runtime.worker.thread import worker
 
 #: Set while older weights are evaluated: the step at which groups are stored.
 stored_at = ContextVar[int | None]("stored_at", default=None)
@@ -108,6 +109,7 @@ class _GroupVisit:
             step = session.step if (older := stored_at.get()) is None else older
             left = Left(self._id, step, time.time(), self._book.clock() / 1e9, failed)
             self.is_open, stream.entries[END] = False, stream.entry(left)
+        worker.nudge()
 
     def settle(self, failed: bool) -> None:
         self.leave(failed)

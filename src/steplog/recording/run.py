@@ -235,6 +235,7 @@ class Run:
             if step > session.step:  # Another thread may have jumped there meanwhile.
                 mark = (-step, now, clock)
                 session.step, session.serial, stream.entries[END] = step, session.serial + 1, mark
+        worker.nudge()
         # After the mark: a step that returns must stand before the `Closed` of a termination.
         if stream.busy_since or stream.abandoned or len(stream.entries) > self._crowded:
             (session.engine or session.bind()).make_room()

@@ -14,6 +14,7 @@ from steplog.runtime.worker.engine import Engine, Identity
 from steplog.runtime.worker.follower import Follower
 from steplog.runtime.worker.leader import Leader
 from steplog.runtime.worker.outlet import Outlet
+from steplog.runtime.worker.thread import TICK
 
 
 class RankWatch:
@@ -29,14 +30,14 @@ class RankWatch:
         #: In the first process group.
         self.seen: Identity | None = None
 
-    def tick(self) -> bool:
+    def tick(self) -> float:
         with contextlib.suppress(RuntimeError):  # The group is being destroyed.
             if (link := ranks.find_link()) is not None:
                 seen = Identity(ranks.get_rank(), ranks.get_world_size(), link)
                 if ranks.find_link() is link:
                     self.seen = seen
                     self.done.set()
-        return False
+        return TICK / 2
 
 
 def identify(plan: Plan, watch: RankWatch | None) -> Identity:

@@ -191,6 +191,7 @@ class Session:
             entry = self.stream.entry(Restart(step, None if self.rank else meters))
             new = step, False, self.serial + self.stepped, book.zero + book.clock(), entry
             self.step, self.stepped, self.serial, book.zero, self.stream.entries[END] = new
+        worker.nudge()
 
     def ship(self) -> None:
         """Start the devices' copies. A device in trouble will tell the training code itself."""

@@ -15,17 +15,18 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from steplog.devices import Pending
-from steplog.merging.kernels.cells import Floats, addend
+from steplog.merging.kernels.cells import addend
 from steplog.merging.protocol.outputs import Warn
-from steplog.merging.reducer import Event
+from steplog.merging.reducer import Event, Use
+from steplog.runtime.worker.thread import worker
 
 Number: TypeAlias = int | float
 NUMBERS = frozenset({int, float})
 #: Assigning to this slice of a list extends it, without a call.
 END = slice(sys.maxsize, None)
+#: Entries that `drain` may keep back until their step or their window has ended.
+_MAX_KEPT = 4096
 
 
 class Awaited:
@@ -95,6 +96,11 @@ class Stream:
         self._events: dict[int, Event | Awaited | Later] = {}
         self._tickets = itertools.count()
         self._warn = warn
+        #: Drained entries that cannot be stored yet, and how far their steps have ended.
+        self._kept: list[Any] = []
+        self._ready = 0
+        #: The last `drain` stopped at a value that a device has yet to deliver.
+        self.awaits_device = False
         #: Nobody drains this stream any more.
         self.abandoned = False
         #: When the worker began the round that it is in, or 0 between rounds.
@@ -104,9 +110,14 @@ class Stream:
         ticket = next(self._tickets)
         self._events[ticket] = event
         self.entries.extend((0.0, ticket, 0.0))
+        if type(event) is not Awaited and type(event) is not Use:  # Those wait for their step.
+            worker.nudge()
 
     def entry(self, event: Event) -> tuple[float, int, float]:
-        """Return the entry that stands for an event, for the caller to put at the `END`."""
+        """Return the entry that stands for an event, for the caller to put at the `END`.
+
+        Unless the caller also nudges the worker, the event may wait for a second.
+        """
         ticket = next(self._tickets)
         self._events[ticket] = event
         return 0.0, ticket, 0.0
@@ -116,35 +127,58 @@ class Stream:
         self.abandoned = True
         self.entries.clear()
         self._events.clear()
+        self._kept, self._ready = [], 0
 
-    def drain(self, limit: int, *, impatient: bool = False) -> tuple[Floats, list[Event], bool]:
+    def drain(
+        self, limit: int, *, impatient: bool = False, until: int = 0
+    ) -> tuple[list[Any], list[Event], bool]:
         """Remove up to `limit` entries, stopping before the first that awaits a device.
 
-        If `impatient`, such entries are left out instead. Also says whether `limit` was reached.
+        If `impatient`, such entries are left out instead. What is returned ends with a step or an
+        event, unless it is long, and is empty while there is no event and no step from `until` on.
+        Also says whether `limit` was reached.
         """
-        raw = self.entries[: 3 * limit]
-        entries = _as_array(raw)
-        end = len(raw)
+        entries, events = self.entries[: 3 * limit], list[Event]()
+        taken, self.awaits_device = len(entries), False
+        if self._events:
+            entries, events, taken = self._resolved(entries, impatient)
+        del self.entries[:taken]
+        kept, end = self._kept, len(entries)
+        kept += entries
+        lowest = max(0, end - 3 * _MAX_KEPT)
+        while end > lowest and entries[end - 3] > 0:
+            end -= 3
+        if end > lowest:
+            self._ready = len(kept) - (len(entries) - end)
+        if len(kept) - self._ready >= 3 * _MAX_KEPT:
+            self._ready = len(kept)
+        ready, is_full = self._ready, taken == 3 * limit
+        if ready < 3 * _MAX_KEPT and not events and not (ready and -kept[ready - 3] >= until):
+            return [], events, is_full
+        self._kept, self._ready = kept[ready:], 0
+        del kept[ready:]
+        return kept, events, is_full
+
+    def _resolved(self, raw: list[Any], impatient: bool) -> tuple[list[Any], list[Event], int]:
+        """Put arrived values in the place of their tickets. Also say how much of `raw` is used."""
+        entries: list[Any] = []
         events: list[Event] = []
-        # The entries up to `copied`, with arrived values in the place of their tickets.
-        resolved: list[Any] = []
-        copied = 0
-        for at in (np.flatnonzero(entries[:, 0] == 0) * 3).tolist() if self._events else ():
+        codes, copied, end, at = raw[::3], 0, len(raw), -3
+        for _ in range(codes.count(0.0)):
+            at = 3 * codes.index(0.0, at // 3 + 1)
             held = self._events[raw[at + 1]]
             event: Any = self._resolve(held, impatient) if isinstance(held, _WAITING) else held
             if event is None:
-                end = at
+                end, self.awaits_device = at, True
                 break
             del self._events[raw[at + 1]]
             if type(event) in (tuple, list):
-                resolved += raw[copied:at]
-                resolved += event
+                entries += raw[copied:at]
+                entries += event
                 copied = at + 3
             else:
                 events.append(event)
-        del self.entries[:end]
-        entries = _as_array(resolved + raw[copied:end]) if copied else entries[: end // 3]
-        return entries, events, end == 3 * limit
+        return entries + raw[copied:end], events, end
 
     def _resolve(self, held: Awaited | Later, impatient: bool) -> Any:
         try:
@@ -158,7 +192,3 @@ class Stream:
 
 
 _WAITING = (Awaited, Later)
-
-
-def _as_array(entries: list[Any]) -> Floats:
-    return np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3)

@@ -16,12 +16,15 @@ from typing import Any
 
 from steplog._base.notices import Notices
 from steplog._base.process import at_fork
+from steplog._base.threads import Flag
 from steplog.loggers.console.status import Status
 from steplog.loggers.console.terminal import is_terminal, screen
 from steplog.loggers.rates import StepRate
 
 REFRESH_SECONDS = 0.2
 PLAIN_SECONDS = 5.0
+#: How long after its row a plain line may come that is overdue.
+_LATE_SECONDS = 1.0
 _STOP_SECONDS = 2.0
 _MAX_ORDERED_NAMES = 100
 
@@ -61,7 +64,7 @@ class Display:
         self._stream = sys.stdout
         self._live = is_terminal(self._stream)
         self._notices = Notices()
-        self._stop = threading.Event()
+        self._stop = Flag()
         self._thread = threading.Thread(target=self._refresh, name="steplog-progress", daemon=True)
         self.take(metrics, step)
         _showing.add(self)
@@ -108,11 +111,14 @@ class Display:
 
     def _refresh(self) -> None:
         self._draw_first()
-        while not self._stop.wait(REFRESH_SECONDS):
+        pause = REFRESH_SECONDS
+        while not self._stop.wait(pause):
             self._rate.see(*self._newest)
             is_due = monotonic() - self._printed_at >= PLAIN_SECONDS
             if self._live or (is_due and self._rows != self._printed_rows):
                 self._draw(self._rows, self._status(final=False))
+            if not self._live:
+                pause = max(self._printed_at + PLAIN_SECONDS - monotonic(), _LATE_SECONDS)
 
     def _status(self, final: bool) -> Status:
         if final:

@@ -91,6 +91,12 @@ class Ledger:
         """The timeline that is being committed."""
         return self._timelines[self._era]
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether this is a lone rank's, all of whose steps have been handed on."""
+        alone = len(self._world) == 1 and len(self._timelines) == 1
+        return alone and not self.closed and self._timelines[self._era].is_clear
+
     def receive(self, rank: int, message: messages.Message, now: float) -> None:
         """Take a rank's next message."""
         self.heard.add(rank)

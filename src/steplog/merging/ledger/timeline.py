@@ -76,6 +76,18 @@ class Timeline:
     def committed(self) -> int:
         return self.windows.now.step
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether a step has been committed, and nothing waits or lies in the open window."""
+        windows = self.windows
+        waits = self._begun or self.backlog or self.questions or self._extras
+        return not waits and windows.start.step == self.top and not windows.open_cells.size
+
+    def pass_over(self, moment: Moment) -> None:
+        """Go on after a step of a lone rank, whose row was made elsewhere."""
+        self.windows.start = self.windows.now = moment
+        self.passed[0] = self.top = moment.step
+
     def resume(self, step: int, meters: str | None) -> None:
         """Go on from a checkpoint, before anything is committed."""
         catalog = self.windows.catalog

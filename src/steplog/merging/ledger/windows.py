@@ -179,7 +179,7 @@ class Windows(msgspec.Struct):
             clocks = edges.tolist()
             for at, cell in zip(special.tolist(), done[:, special].T.tolist(), strict=True):
                 window = int(cell[STEP])
-                shown[at] = self._value(cell, shown[at], clocks[window], clocks[window + 1])
+                shown[at] = self.special_value(cell, shown[at], clocks[window], clocks[window + 1])
                 if (digits := self.catalog.specs[int(cell[ID])].round) is not None:
                     low[at] = meters.safe_round(float(low[at]), digits)
                     high[at] = meters.safe_round(float(high[at]), digits)
@@ -198,7 +198,7 @@ class Windows(msgspec.Struct):
                 self.latest.update(row)
         return rows
 
-    def _value(self, cell: list[float], value: float, start: float, end: float) -> Any:
+    def special_value(self, cell: list[float], value: float, start: float, end: float) -> Any:
         """Return the value of a cell that is a total, an integer or rounded."""
         index = int(cell[ID])
         spec = self.catalog.specs[index]

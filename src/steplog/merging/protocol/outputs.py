@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -49,6 +49,15 @@ class Merged(msgspec.Struct):
         self.ids, self.numbers = self.ids[kept], self.numbers[kept]
         self.low, self.high, self.high_rank = self.low[kept], self.high[kept], self.high_rank[kept]
         self.binned = [(0, name) for _, name in self.binned if name in values]
+
+
+class PlainRows(NamedTuple):
+    """Rows of whole windows that all have `names`, with finite numbers and without extremes."""
+
+    names: tuple[str, ...]
+    steps: list[int]
+    times: list[float]
+    values: list[dict[str, Any]]
 
 
 class Begun(msgspec.Struct, frozen=True):

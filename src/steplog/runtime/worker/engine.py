@@ -5,17 +5,19 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steplog._base import threads
 from steplog._base.notices import Notices
 from steplog.merging.protocol.messages import Message
-from steplog.merging.reducer import Reducer
+from steplog.merging.reducer import Event, Reducer
 from steplog.ranks import Link, find_link, next_channel
 from steplog.runtime.plan import Plan
+from steplog.runtime.shutdown import signals
 from steplog.runtime.stream import Stream
 from steplog.runtime.waiting import Waiters
 from steplog.runtime.worker.extensions import Extensions
+from steplog.runtime.worker.thread import TICK
 
 #: Entries folded at a time, which keeps the arrays in cache and the worker's bursts short. The
 #: worker takes more when it is behind, since each slice has to win the GIL a fixed number of times.
@@ -72,24 +74,26 @@ class Engine(ABC):
         """Whether some call is waiting for this engine."""
         return self.closing or bool(self._waiters)
 
-    def tick(self) -> bool:
-        """Do a round of work; say whether more is waiting."""
+    def tick(self) -> float:
         now = self._stream.busy_since = time.monotonic()
         try:
-            if not self.closing:
-                self.hold_link()
-            self.extensions.call("tick", now)
-            more = self._tick(now)
+            rest = self._tick(now)
         except Exception as error:
             self._notices.tell(
                 f"The worker failed with {error!r}, which is a bug in steplog. Training goes on, "
                 "but nothing more of this run is stored."
             )
             self._stop(f"steplog's worker failed with {error!r}")
-            return False
+            return TICK
         finally:
             self._stream.busy_since = 0.0
-        return more
+        return min(rest, TICK) if self._stream.awaits_device else rest
+
+    def _do_chores(self, now: float) -> None:
+        signals.look_for_changes()
+        if not self.closing:
+            self.hold_link()
+        self.extensions.call("tick", now)
 
     def _stop(self, why: str) -> None:
         self._waiters.fail(why)
@@ -131,20 +135,23 @@ class Engine(ABC):
 
     def _fold(self, *, impatient: bool = False) -> bool:
         """Fold a slice of the stream; say whether it was a full one."""
-        if not (waiting := len(self._stream.entries) // 3):
-            return False
-        limit = min(max(_SLICE, waiting // 4), _LONGEST_SLICE)
         with self._folding:
-            entries, events, full = self._stream.drain(limit, impatient=impatient or self.giving_up)
+            entries, events, is_full = self._drain(impatient=impatient)
             self._reducer.feed(entries, events)
-        return full
+        return is_full
+
+    def _drain(
+        self, *, impatient: bool = False, until: int = 0
+    ) -> tuple[list[Any], list[Event], bool]:
+        limit = min(max(_SLICE, len(self._stream.entries) // 12), _LONGEST_SLICE)
+        return self._stream.drain(limit, impatient=impatient or self.giving_up, until=until)
 
     def _take(self) -> list[Message]:
         with self._folding:
             return self._reducer.take()
 
     @abstractmethod
-    def _tick(self, now: float) -> bool: ...
+    def _tick(self, now: float) -> float: ...
 
     @abstractmethod
     def awaited(self) -> tuple[int, ...]:

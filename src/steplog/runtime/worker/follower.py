@@ -7,6 +7,7 @@ from steplog.ranks import LinkError, Spoke
 from steplog.runtime.worker import wire
 from steplog.runtime.worker.engine import MAX_WAITING, Engine
 from steplog.runtime.worker.extensions import CALL
+from steplog.runtime.worker.thread import TICK
 
 #: Undelivered bytes above which finished steps are held back, and held bytes above which they are
 #: coalesced.
@@ -24,7 +25,8 @@ class Follower(Engine):
     def awaited(self) -> tuple[int, ...]:
         return (0,)
 
-    def _tick(self, now: float) -> bool:
+    def _tick(self, now: float) -> float:
+        self._do_chores(now)
         more = self._fold()
         if self.spoke is None and self.link is not None:
             self.spoke = self.link.spoke(self._channel, self.rank, self.world_size)
@@ -36,11 +38,14 @@ class Follower(Engine):
                     f"Rank 0 cannot be reached: {error}. What this rank logs from now on is lost."
                 )
             self._stop(f"rank 0 cannot be reached: {error}")
-            return False
+            return TICK
         delivered = self._closed and self.spoke is not None and not self.spoke.backlog
         if self.giving_up or (delivered and not self._waiters):
             self._stop("the run is closed")
-        return more
+        spoke = self.spoke
+        if spoke is None or spoke.backlog or self._reducer.has_messages:
+            return 0 if more else TICK
+        return 0 if more else self._plan.settings.rest
 
     def _stop(self, why: str) -> None:
         self.spoke = None

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from steplog._base.escaping import encodable
 from steplog._base.notices import Notices
+from steplog.merging.direct import DirectRows
 from steplog.merging.ledger.ledger import Ledger
 from steplog.merging.protocol.messages import Answer
 from steplog.merging.protocol.outputs import AddressedAnswer, Noted, Output, Restarted
@@ -23,6 +24,7 @@ from steplog.runtime.worker import wire
 from steplog.runtime.worker.engine import Engine, Identity
 from steplog.runtime.worker.extensions import CALL
 from steplog.runtime.worker.outlet import Outlet
+from steplog.runtime.worker.thread import TICK, worker
 
 #: Seconds that a checkpoint waits for its rows to be written, so that a kill leaves no gap.
 _STATE_PATIENCE = 5.0
@@ -30,6 +32,8 @@ _STATE_PATIENCE = 5.0
 _LINGER = 5.0
 #: Calls on the outlet that may wait for the worker. Beyond them the caller makes them itself.
 _MAX_CALLS = 100_000
+#: Seconds between looks for other ranks' messages, at most.
+_SLOWEST_POLL = 0.3
 
 
 class _HeldAnswer(NamedTuple):
@@ -64,6 +68,9 @@ class Leader(Engine):
         self._finished_at: float | None = None
         self._awaited: tuple[int, ...] = ()
         self._for_outlet: deque[Callable[[Outlet], object]] = deque()
+        self._direct = DirectRows(self._reducer, self.ledger)
+        #: When the chores were last done, steps last went past the ledger, and the ledger had work.
+        self._chores_at = self._passed_at = self._stirred_at = -math.inf
 
     @property
     def urgent(self) -> bool:
@@ -86,6 +93,7 @@ class Leader(Engine):
         """
         if self.outlet is not None:
             self._for_outlet.append(call)
+            worker.nudge()
             if self.done.is_set() or len(self._for_outlet) > _MAX_CALLS:
                 self.call_outlet()
 
@@ -112,32 +120,70 @@ class Leader(Engine):
                 "local=True to Run() if only this rank opens it.",
             )
 
-    def _tick(self, now: float) -> bool:
-        more = False
-        if self.world_size == 1 and not self._plan.local:
-            self._look_for_ranks()
-        self.call_outlet()
-        # In a large world a round costs milliseconds, however little has come.
-        due = self.urgent or now - self._merged_at >= min(self.world_size / 4096, 0.15)
-        if self._finished_at is None and due:
-            self._merged_at = now
-            more = self._fold()
-            self.call_outlet()  # What was logged before a flush stands before its barrier.
+    def _tick(self, now: float) -> float:
+        rest = self._plan.settings.rest
+        if self.world_size > 1 or self.outlet is None or self._finished_at is not None:
+            self._do_chores(now)
+            # In a large world a round costs milliseconds, however little has come.
+            if self.urgent or now - self._merged_at >= min(self.world_size / 4096, 0.15):
+                more = self._finished_at is None and self._fold()
+                self._merged_at = 0.0 if more else now
+                self._merge(now)
+                if more:
+                    return 0
+            if self.world_size > 1:
+                # The longer it has been quiet, the less likely it is that some rank is waiting.
+                return min(max(TICK, (now - self._stirred_at) / 2), _SLOWEST_POLL, rest)
+            return rest
+        has_chores = now - self._chores_at >= rest or self._stirred_at == self._chores_at
+        more, is_done = self._store_directly(self.outlet, now, has_chores)
+        if has_chores or not is_done or self.urgent:
+            self._chores_at = now
+            self._do_chores(now)
+            if not self._plan.local:
+                self._look_for_ranks()
+            self._merge(now)
+        # What has gone through the ledger may have findings, which the next chores report.
+        return 0 if more else TICK if self._stirred_at == now else rest
+
+    def _store_directly(self, outlet: Outlet, now: float, has_chores: bool) -> tuple[bool, bool]:
+        """Store a lone rank's plain steps, and fold the rest of a slice of the stream.
+
+        Say whether the slice was a full one, and whether that was all there is to do.
+        """
+        every, reducer = self._plan.log_every, self._reducer
+        # The stall check takes the pace of slow steps from when it sees them.
+        is_slow = now - self._passed_at >= self._plan.settings.rest / 2
+        until = 0 if has_chores or is_slow else (reducer.passed // every + 1) * every
+        with self._folding:
+            if self._stream.entries:
+                self._passed_at = now
+            entries, events, more = self._drain(until=until)
+            batches, taken = self._direct.take(entries) if every == 1 else ([], 0)
+            reducer.feed(entries[taken:], events)
+            is_done = not reducer.has_messages and not (is_slow and taken)
+        if self._for_outlet:
+            self.call_outlet()
+        if batches:
+            outlet.add_plain(batches)
+        return more, is_done
+
+    def _merge(self, now: float) -> None:
+        self.call_outlet()  # What was logged before a flush stands before its barrier.
+        if self._finished_at is None:
             for message in self._take():
+                self._stirred_at = now
                 self.ledger.receive(0, message, now)
             self._listen(now)
             self._hand_on(self.ledger.advance(now), now)
             if 0 in self.ledger.closed:
                 self._try_to_finish(now)
-            if more:
-                self._merged_at = 0.0
         try:
             self._send_replies(now)
             if self._finished_at is not None and not self._held:
                 self._hang_up(now - self._finished_at)
         except LinkError as error:
             self._lose_link(error)
-        return more
 
     def _listen(self, now: float) -> None:
         if self._hub is None:
@@ -154,6 +200,7 @@ class Leader(Engine):
             return
         receive, decode = self.ledger.receive, wire.decode_messages
         for rank, post in posts:
+            self._stirred_at = now
             for message in decode(post):
                 receive(rank, message, now)
 

@@ -12,7 +12,7 @@ from steplog._base.notices import Notices
 from steplog._base.settings import Settings
 from steplog.loggers import Feed, Logger
 from steplog.merging.protocol.messages import Status, Text, Write
-from steplog.merging.protocol.outputs import Begun, Merged, Output, Restarted, Said
+from steplog.merging.protocol.outputs import Begun, Merged, Output, PlainRows, Restarted, Said
 from steplog.runtime.plan import Config, Target
 from steplog.store.format.rows import Rows
 from steplog.values import Histogram
@@ -132,12 +132,24 @@ class Outlet:
             steps = rows.steps.tolist()
             self._committed.append((steps, steps, rows.values, rows.times.tolist()))
 
+    def add_plain(self, batches: list[PlainRows]) -> None:
+        """Store rows that follow all that has been taken, and give them to the loggers."""
+        for rows in batches:
+            self.writer.add_plain(*rows)
+            self._note_latest(rows.steps[-1], rows.values[-1])
+            for feed in self._feeds:
+                feed.put(rows.steps, rows.values, rows.times)
+
+    def _note_latest(self, step: int, values: dict[str, Any]) -> None:
+        if step > self._latest_step:
+            self.latest, self._latest_step = values, step
+        elif step == self._latest_step:
+            self.latest = self.latest | values
+
     def _add(self, rows: Rows, after: int | None = None) -> Rows:
         self.writer.add_rows(rows, after)
         steps = rows.steps.tolist()
-        if steps[-1] >= self._latest_step:
-            held = self.latest if steps[-1] == self._latest_step else {}
-            self.latest, self._latest_step = held | rows.values[-1], steps[-1]
+        self._note_latest(steps[-1], rows.values[-1])
         if self._feeds and not rows.provisional:
             places = steps if after is None else [after]
             self._committed.append((places, steps, rows.values, rows.times.tolist()))

@@ -1,17 +1,22 @@
-"""The one thread that serves all of a process's sessions. It runs only while one is open."""
+"""The one thread that serves all of a process's sessions. It runs only while one is open.
+
+Waking a thread costs as much as storing a row, so the worker wakes as seldom as it can. While work
+keeps coming it takes a round every `TICK`, and nobody wakes it. Otherwise it dozes, and the next
+`nudge` has it store that work at once.
+"""
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from typing import Protocol
 
 from steplog._base.process import at_fork
 from steplog._base.threads import Bell, Flag
-from steplog.runtime.shutdown import signals
 
-#: Seconds between rounds: a kill loses little more than this.
-TICK = 0.04
+#: Seconds between rounds while there is work: a kill loses little more than this.
+TICK = 0.08
 _FASTEST = 0.0005
 
 
@@ -24,7 +29,8 @@ class Served(Protocol):
     @property
     def urgent(self) -> bool: ...
 
-    def tick(self) -> bool: ...
+    def tick(self) -> float:
+        """Do a round of work; return the seconds for which it can rest unless nudged."""
 
 
 class Worker:
@@ -38,6 +44,7 @@ class Worker:
         #: Held by the thread that serves. One that is started meanwhile ends at once.
         self._serving = threading.Lock()
         self._bell = Bell()
+        self._nudged = self._dozing = False
         self._thread: threading.Thread | None = None
 
     def add(self, engine: Served) -> None:
@@ -48,6 +55,13 @@ class Worker:
 
     def wake(self) -> None:
         self._bell.ring()
+
+    def nudge(self) -> None:
+        """Ask for a round within `TICK`. Call it after the work has been queued."""
+        self._nudged = True
+        if self._dozing:
+            self._dozing = False
+            self._bell.ring()
 
     def join(self, timeout: float) -> None:
         """Wait for the thread if it has no more to do.
@@ -68,26 +82,35 @@ class Worker:
                 self._serving.release()
 
     def _serve(self) -> None:
-        pause = TICK
+        poll, nudged_at = TICK, -math.inf
         while self._engines:
-            start = time.monotonic()
-            if self._round() or not self._engines:
+            start, nudged, self._nudged = time.monotonic(), self._nudged, False
+            rest, urgent = self._round()
+            if nudged:
+                if start - nudged_at < 1.5 * TICK:
+                    rest = min(rest, TICK)
+                nudged_at = start
+            if not rest or not self._engines:
                 continue
-            # While a call waits, poll quickly at first, and then ever more slowly.
-            urgent = any(engine.urgent for engine in self._engines)
-            pause = min(pause * 1.5, TICK) if urgent else TICK
-            if self._bell.wait(max(start + pause - time.monotonic(), pause / 2)):
-                pause = _FASTEST
+            if urgent:  # While a call waits, poll quickly at first, and then ever more slowly.
+                rest = poll = min(poll * 1.5, TICK / 2)
+            self._dozing = rest > TICK
+            if self._nudged:  # during the round
+                rest = min(rest, TICK)
+            if self._bell.wait(max(start + rest - time.monotonic(), rest / 2)):
+                poll = _FASTEST
+            self._dozing = False
 
-    def _round(self) -> bool:
-        """Tick every engine; say whether work is left."""
-        signals.look_for_changes()
-        more = False
-        for engine in list(self._engines):
-            more |= engine.tick()
+    def _round(self) -> tuple[float, bool]:
+        """Tick every engine. Return the shortest rest, and whether a call is waiting."""
+        rest, urgent = math.inf, False
+        for engine in self._engines[:]:
+            rest = min(rest, engine.tick())
             if engine.done.is_set():
                 self._engines.remove(engine)
-        return more
+            else:
+                urgent |= engine.urgent
+        return rest, urgent
 
 
 worker = Worker()

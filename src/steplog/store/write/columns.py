@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import math
 import threading
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
+from struct import Struct
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -21,6 +24,8 @@ from steplog.store.format.schema import RowRecord, StoredObject, row_flags
 ROW = np.dtype([("step", "i8"), ("time", "f8"), ("size", "i4"), ("flags", "u1"), ("lacks", "?")])
 EXTREMES = np.dtype([("low", "f8"), ("high", "f8"), ("high_rank", "i4")])
 PLAIN, WITH_EXTREMES, OBJECT = 0, 1, 2
+_pack_row = Struct("=qdiB?").pack  # ROW again
+_MAX_NAME_LISTS = 64
 
 
 @dataclass(slots=True)
@@ -77,6 +82,7 @@ class Packer:
         self.names: list[str] = []  # append-only, in the order that the journals show them first
         self._ids: dict[str, int] = {}
         self._tables: dict[str, tuple[Sequence[str], np.ndarray]] = {}  # the last, by source
+        self._plain_ids: dict[tuple[str, ...], bytes] = {}
         self._lock = threading.RLock()
 
     def pack(
@@ -85,7 +91,7 @@ class Packer:
         """`telling` marks the points whose extremes are kept; `objects` are (row, name, value)."""
         with self._lock:
             if any(name not in self._ids for _, name, _ in objects):
-                self._learn(rows)
+                self._learn(rows.values)
             ids = self._translated(rows)
         heads = np.empty(len(rows), ROW)
         heads["step"], heads["time"] = rows.steps, rows.times
@@ -113,13 +119,28 @@ class Packer:
         packed.kinds += kinds.tobytes()
         return packed
 
+    def pack_plain(
+        self, names: tuple[str, ...], steps: list[int], times: list[float], values: list[Any]
+    ) -> Columns:
+        """The same for windows that all have `names`, and only numbers without extremes."""
+        if (ids := self._plain_ids.get(names)) is None:
+            with self._lock:
+                self._learn(values[:1])
+            if len(self._plain_ids) >= _MAX_NAME_LISTS:
+                self._plain_ids.clear()
+            ids = self._plain_ids[names] = array("i", map(self._ids.__getitem__, names)).tobytes()
+        heads = map(_pack_row, steps, times, repeat(len(names)), repeat(0), repeat(False))
+        numbers = starmap(Struct(f"{len(names)}d").pack, map(dict.values, values))
+        join, kinds = bytearray().join, bytearray(len(names) * len(steps))
+        return Columns(join(heads), [], bytearray(ids) * len(steps), join(numbers), kinds)
+
     def _translated(self, rows: Rows) -> np.ndarray:
         names, table = self._tables.get(rows.source, (None, np.empty(0, np.int32)))
         if names is not rows.names or len(table) != len(rows.names):
             table = self._table(rows)
         ids: np.ndarray = table[rows.ids]
         if len(ids) and ids.min() < 0:
-            self._learn(rows)
+            self._learn(rows.values)
             ids = self._table(rows)[rows.ids]
         return ids
 
@@ -128,8 +149,8 @@ class Packer:
         self._tables[rows.source] = rows.names, table
         return table
 
-    def _learn(self, rows: Rows) -> None:
-        for name in dict.fromkeys(chain.from_iterable(rows.values)):
+    def _learn(self, rows: list[dict[str, Any]]) -> None:
+        for name in dict.fromkeys(chain.from_iterable(rows)):
             if name not in self._ids:
                 self._ids[name] = len(self.names)
                 self.names.append(name)

@@ -22,7 +22,7 @@ from steplog.values import Record, Value, ValueType, type_of
 #: Gives the record of a value that is no number, or None if there is no room for it.
 Keep = Callable[[ValueType[Any, Any], Value], Record | None]
 
-_encoder = msgspec.json.Encoder(enc_hook=float)  # The hook is for NumPy's scalars.
+encode_lines = msgspec.json.Encoder(enc_hook=float).encode_lines  # The hook is for NumPy.
 
 
 def encode_rows(rows: Rows, world_size: int, keep: Keep, packer: Packer) -> tuple[bytes, Columns]:
@@ -47,11 +47,7 @@ def encode_rows(rows: Rows, world_size: int, keep: Keep, packer: Packer) -> tupl
         repeat(bool(rows.provisional)),
         repeat(tuple(map(int, rows.missing))),
     )
-    return _encoder.encode_lines(list(records)), packer.pack(rows, telling, objects)
-
-
-def encode_line(record: object) -> bytes:
-    return _encoder.encode(record) + b"\n"
+    return encode_lines(list(records)), packer.pack(rows, telling, objects)
 
 
 def _unusual_rows(rows: Rows) -> set[int]:

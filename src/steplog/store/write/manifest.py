@@ -50,7 +50,7 @@ class LiveManifest:
         with self._queue.lock:
             self.now = replace(self.now, **fields)
             self._changes += 1
-            self._queue.lock.notify()
+            self._queue.bell.ring()
 
     def reach(self, step: int, after: int | None) -> None:
         """Note a row's step, which can wait for the next heartbeat."""
@@ -76,7 +76,7 @@ class LiveManifest:
         with self._queue.lock:
             self.ending = self.ending or {"status": status, "error": error}
             self._queue.closed = True
-            self._queue.lock.notify()
+            self._queue.bell.ring()
 
     def judge(self, files: AttemptFiles, columns: Columns, names: list[str]) -> None:
         """Learn the role of an attempt that has not stepped from the rows that it has written."""

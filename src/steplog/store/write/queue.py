@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from steplog._base.notices import Notices
+from steplog._base.threads import Bell
 from steplog.store.write.columns import Columns
 from steplog.values import Value
 
@@ -24,7 +25,7 @@ class Item:
     kind: str
     data: bytes | bytearray | tuple[str, Value]  # lines, or a value and the path of its file
     count: int
-    sizes: Counter[str]  # by kind
+    sizes: dict[str, int]  # by kind
     columns: Columns | None = None  # of rows
 
 
@@ -40,7 +41,9 @@ class WriteQueue:
     def __init__(self, dir: Path, bounds: dict[str, int], notices: Notices) -> None:
         self.dir, self._bounds, self._say = dir, bounds, notices.say
         #: Never held during I/O or a warning. Reentrant, since a signal handler may log.
-        self.lock = threading.Condition(threading.RLock())
+        self.lock = threading.RLock()
+        #: Rung when there is something for the writer's thread to do.
+        self.bell = Bell()
         self.closed = False
         self.inbox: list[Item | Barrier] = []
         self.taken: deque[Item | Barrier] = deque()
@@ -71,9 +74,10 @@ class WriteQueue:
                 if not (isinstance(last, Item) and _absorb(last, item)):
                     item.sizes[item.kind] += _ITEM_BYTES
                     self.inbox.append(item)
-                self._bytes.update(item.sizes)
+                for kind, size in item.sizes.items():
+                    self._bytes[kind] += size
                 self._waiting[item.kind] += item.count
-                self.lock.notify()
+                self.bell.ring()
                 return True
         self._say("closed", f"The run in {self.dir} is closed: later {item.kind} are not stored.")
         return False
@@ -83,7 +87,7 @@ class WriteQueue:
             if not self.inbox or not isinstance(last := self.inbox[-1], Barrier):
                 self.inbox.append(last := Barrier(fsync))
             last.fsync |= fsync
-            self.lock.notify()
+            self.bell.ring()
             return last.reached
 
     def take(self) -> None:
@@ -93,7 +97,8 @@ class WriteQueue:
 
     def done(self, item: Item, written: bool) -> None:
         with self.lock:
-            self._bytes.subtract(item.sizes)
+            for kind, size in item.sizes.items():
+                self._bytes[kind] -= size
             self._waiting[item.kind] -= item.count
             if not written:
                 self._dropped[item.kind] += item.count
@@ -127,5 +132,6 @@ def _absorb(last: Item, item: Item) -> bool:
     if last.columns is not None and item.columns is not None:
         last.columns.extend(item.columns)
     last.count += item.count
-    last.sizes.update(item.sizes)
+    for kind, size in item.sizes.items():
+        last.sizes[kind] = last.sizes.get(kind, 0) + size
     return True

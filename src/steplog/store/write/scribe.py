@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import platform
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -25,6 +26,7 @@ from steplog.store.write.sealing import Sealer
 from steplog.values import FOLDERS
 
 _SEARCH_PATIENCE = 0.5  # After a failure, how long the end waits to say what was hidden.
+_CHECK_EVERY = 1.0  # Seconds between looks for the folder, which cost as much as a write.
 _STREAMS = {"rows": ROWS, "messages": LOGS, "events": EVENTS}
 
 
@@ -46,6 +48,7 @@ class Scribe:
         self.gone = False  # The folder was deleted or renamed. Barriers then give up at once.
         self.safe = False  # All is written, the final status too. Only sealing may be left.
         self.done = threading.Event()
+        self._check_due = 0.0
 
     def run(self, after: threading.Event | None, retry: float) -> None:
         try:
@@ -66,12 +69,13 @@ class Scribe:
     def _wait(self, retry: float) -> bool:
         """Sleep until there is something to do. False once the attempt is to end."""
         queue, manifest = self._queue, self._manifest
-        with queue.lock:
-            queue.lock.wait_for(
-                lambda: queue.closed or (not self.failing and (queue.inbox or manifest.changed)),
-                retry if self.failing else manifest.until_heartbeat,
-            )
-            return not queue.closed
+        if self.failing:
+            until = time.monotonic() + retry
+            while not queue.closed and (left := until - time.monotonic()) > 0:
+                queue.bell.wait(left)
+        elif not (queue.closed or queue.inbox or manifest.changed):
+            queue.bell.wait(manifest.until_heartbeat)
+        return not queue.closed
 
     def _end(self) -> None:
         self._try(self._write_waiting)
@@ -91,8 +95,9 @@ class Scribe:
     def _try(self, write: Callable[[AttemptFiles], None]) -> bool:
         try:
             self.files = self.files or self._claim()
-            self.files.check(self._manifest.now.created if self.gone else None)
-            self.gone = False
+            if (now := time.monotonic()) >= self._check_due or self.failing or self._queue.closed:
+                self.files.check(self._manifest.now.created if self.gone else None)
+                self.gone, self._check_due = False, now + _CHECK_EVERY
             write(self.files)
         except Gone:
             self.failing = self.gone = True

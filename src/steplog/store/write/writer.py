@@ -24,7 +24,7 @@ from steplog.store.format import schema
 from steplog.store.format.rows import Rows
 from steplog.store.write.columns import Packer
 from steplog.store.write.disk import AttemptFiles
-from steplog.store.write.encoding import encode_line, encode_rows
+from steplog.store.write.encoding import encode_lines, encode_rows
 from steplog.store.write.manifest import LiveManifest
 from steplog.store.write.queue import Item, WriteQueue
 from steplog.store.write.scribe import Scribe
@@ -117,6 +117,15 @@ class Writer:
         self._manifest.reach(int(rows.steps.max()), after)
         self._queue.add(Item("rows", lines, len(rows), sizes, columns))
 
+    def add_plain(
+        self, names: tuple[str, ...], steps: list[int], times: list[float], values: list[Any]
+    ) -> None:
+        """Add windows, in order of step, that all have `names`, finite numbers and no extremes."""
+        lines = encode_lines(list(map(schema.RowRecord, steps, times, values)))
+        columns = self._packer.pack_plain(names, steps, times, values)
+        self._manifest.reach(steps[-1], None)
+        self._queue.add(Item("rows", lines, len(steps), {"rows": len(lines)}, columns))
+
     def add_log(
         self,
         time: float,
@@ -204,15 +213,15 @@ class Writer:
 
     def _add_line(self, kind: str, record: object) -> None:
         if not self._forked():
-            line = encode_line(record)
-            self._queue.add(Item(kind, line, 1, Counter({kind: len(line)})))
+            line = encode_lines([record])
+            self._queue.add(Item(kind, line, 1, {kind: len(line)}))
 
     def _keep(self, inline: Counter[str], kind: ValueType[Any, Any], value: Value) -> Record | None:
         """A value's record, if there is room. `inline` has the sizes of those in this batch."""
         path, plural, size = "", kind.plural, kind.size(value)
         if kind.suffix:
             path = kind.path(next(self._file_numbers[plural]))
-            kept = self._queue.add(Item(plural, (path, value), 1, Counter({plural: size})))
+            kept = self._queue.add(Item(plural, (path, value), 1, {plural: size}))
         elif kept := self._queue.admits(plural, promised=inline[plural]):
             inline[plural] += size
         return kind.to_record(value, path) if kept else None
