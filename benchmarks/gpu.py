@@ -10,6 +10,8 @@ from one device synchronization to the next. To resolve 1%, the ways share a pro
 model, and take turns block by block, in rotating order; `--repeats` multiplies the blocks. A run is
 open only in steplog's blocks, so the others do not pay for its worker.
 
+Wide rows are those of the topic `wide`, with their tensors on the device.
+
 `--device cpu` runs the same code on a tiny model, with no targets, to check that it works.
 """
 
@@ -21,6 +23,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import steplog as sl
+from benchmarks import wide
 from benchmarks.processes import Figures, fresh
 from benchmarks.table import Row
 from benchmarks.workload import NAMES
@@ -152,7 +155,13 @@ def rows(options: Namespace) -> Iterator[Row]:
     real = options.device == "cuda"
     name = fresh(find_gpu)()["name"] if real else "CPU: a check of the code, not a result"
     if name is None:
-        for work in ("log_dict, host time", "20 calls, host time", "compiled transformer step"):
+        works = (
+            "log_dict, host time",
+            "20 calls, host time",
+            "compiled transformer step",
+            "wide rows",
+        )
+        for work in works:
             yield Row(work, "not run: no GPU")
         return
     yield Row("device", name)
@@ -165,3 +174,4 @@ def rows(options: Namespace) -> Iterator[Row]:
     yield Row("transformer step, steplog", got["log_dict"], "ms", peer, ratio_at_most=limit)
     yield Row("transformer step, .item() each", got["item"], "ms", peer)
     yield Row("transformer step, torchmetrics", got["torchmetrics"], "ms", peer)
+    yield from wide.logging_rows(options.device, options.repeats)

@@ -37,6 +37,14 @@ def on_stream(stream: Any) -> Iterator[None]:
         yield
 
 
+def _readable(host: torch.Tensor) -> Any:
+    """Return a view for the worker. Slicing a tensor gives up the GIL, and an array does not."""
+    try:
+        return host.numpy()
+    except (RuntimeError, TypeError):  # torch cannot use this NumPy, or NumPy lacks the dtype.
+        return host
+
+
 class _Memory:
     """A slab's tensors on the device, which are costly to make and so are used again."""
 
@@ -45,7 +53,9 @@ class _Memory:
         with torch.inference_mode(False):
             self.buffer = torch.empty(CAPACITY, dtype=dtype, device=device)
             self.places = self.buffer.unbind()
-            if not on_host:
+            if on_host:
+                self.numbers = _readable(self.buffer)
+            else:
                 self.counts = torch.arange(CAPACITY + 1, dtype=torch.int32, device=device).unbind()
 
 
@@ -56,6 +66,7 @@ class _Landing:
         size = CAPACITY * dtype.itemsize
         self.block = pinned.take(size + torch.int32.itemsize)
         self.values = self.block.view(dtype, CAPACITY)
+        self.numbers = _readable(self.values)
         self.count = self.block.view(torch.int32, 1, size)[0]
         self.landed = self.count.numpy()
         self.landed[...] = self.shipped = 0
@@ -79,8 +90,8 @@ class _Slab:
     def landed(self) -> int:
         return self.used if self.landing is None else int(self.landing.landed)
 
-    def host(self) -> torch.Tensor:
-        return self.memory.buffer if self.landing is None else self.landing.values
+    def host(self) -> Any:
+        return (self.landing or self.memory).numbers
 
     def ship(self) -> None:
         # Read first: a finalizer that logs between the two copies must not be counted as sent.

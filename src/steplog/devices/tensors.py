@@ -197,23 +197,20 @@ def _put_all(tensors: list[torch.Tensor]) -> Pending:
     plain = _PLAIN.issuperset(map(type, tensors)) and not any(map(torch.Tensor.dim, tensors))
     if not plain or forward_ad._current_level >= 0:
         tensors = list(map(_scalar, tensors))
-    if first.is_cuda or first.is_cpu:
+    if len(tensors) <= slabs.CAPACITY and (first.is_cuda or first.is_cpu):
         return slabs.lane_of(first).put_all(tensors)
-    return Derived(torch.Tensor.tolist, [_Fetched(torch.stack(tensors).detach())])
+    with torch.no_grad():
+        return Derived(torch.Tensor.tolist, [_to_host(torch.stack(tensors), private=True)])
 
 
 def capture_scalars(values: Sequence[torch.Tensor]) -> Pending:
     sorts = list(map(_SORT, values))
-    if sorts.count(sorts[0]) == len(sorts) <= slabs.CAPACITY:
+    if sorts.count(sorts[0]) == len(sorts):
         return _put_all(list(values))
     alike: dict[object, list[int]] = {}
     for position, sort in enumerate(sorts):
         alike.setdefault(sort, []).append(position)
-    parts = [
-        positions[start : start + slabs.CAPACITY]
-        for positions in alike.values()
-        for start in range(0, len(positions), slabs.CAPACITY)
-    ]
+    parts = list(alike.values())
 
     def in_order(*results: list[Any]) -> list[Any]:
         found = dict(zip(chain(*parts), chain(*results), strict=True))

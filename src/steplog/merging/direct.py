@@ -115,17 +115,16 @@ class DirectRows:
         end: float,
     ) -> dict[str, Any] | None:
         """Return a step's row; or None, with nothing changed. `start` and `end` are its clocks."""
-        values = list(map(float, values))
-        if not math.isfinite(sum(values)):
-            return None
-        row: dict[str, Any] = dict(zip(shape.names, shape.firsts(values), strict=True))
         simple = shape.simple(weights)
         worked = shape.others if simple.count(1.0) == len(simple) else shape.meters
+        if worked:
+            self._budget -= len(values) - (len(simple) if worked is shape.others else 0)
+        values = list(map(float, values))
+        if self._budget < 0 or not math.isfinite(sum(values)):
+            return None
+        row: dict[str, Any] = dict(zip(shape.names, shape.firsts(values)))  # noqa: B905 (slower)
         if not worked:
             return row
-        self._budget -= len(values) - (len(simple) if worked is shape.others else 0)
-        if self._budget < 0:
-            return None
         special = []
         for name, number, kind, pick, is_special in worked:
             entries = zip(pick(values), pick(weights), strict=True)

@@ -6,7 +6,7 @@ The stream is a list of entries, three numbers each:
 |----------------|--------------------------|------------|--------------------------|
 | a logged value | book x SLOTS + slot (>0) | the value  | its weight               |
 | a step's end   | minus the step           | wall time  | the training clock in ns |
-| an event       | 0                        | a ticket   | 0                        |
+| an event       | 0                        | a ticket   | unused                   |
 
 A *book* is where values go: 0 is the run, and each entry into a group opens another. A *slot* is
 one declared meter of a book. Events are everything else, and come in a list beside the entries.

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from steplog import devices
@@ -212,24 +210,35 @@ def _record_dict(scope: Scope, metrics: Mapping[str, Any], weight: Any) -> None:
         captured = weight if weight is ONE else capture.weight(weight)
         if weight is not ONE and _record_familiar(scope, metrics, captured):
             return
-        arrays = {name: value for name, value in metrics.items() if devices.is_array(value)}
-        numbers: dict[str, Number | Pending] = {}
-        if len(arrays) > 1:
-            with contextlib.suppress(TypeError):  # Capturing one by one finds the item to name.
-                together = [devices.capture_scalars(list(arrays.values()))]
-                for position, name in enumerate(arrays):
-                    numbers[name] = devices.Derived(itemgetter(position), together)
+        # Only their names: the tensors must not be kept until the worker comes.
+        arrays = dict.fromkeys(name for name, value in metrics.items() if devices.is_array(value))
+        together = None
+        if arrays:
+            try:
+                together = devices.capture_scalars([metrics[name] for name in arrays])
+            except TypeError:
+                for name in arrays:  # One by one, to find the item to name.
+                    capture.number(metrics[name])
+                raise
+        numbers: dict[str, Any] = {}
         for name, value in metrics.items():
-            if name not in numbers:
-                numbers[name] = capture.number(value)
-        entries = []
+            numbers[name] = None if name in arrays else capture.number(value)
+        codes = []
         for name, value in metrics.items():
             own = replicas.of_value(scope, value) if name in arrays else scope
-            entries.append((name, own.codes(name, Kind.AVERAGE, None, True, 100)))
+            codes.append(own.codes(name, Kind.AVERAGE, None, True, 100))
     except (TypeError, ValueError) as error:
         raise named(error, "log_dict", name) from None
-    for name, codes in entries:
-        append(scope, name, codes, numbers[name], captured)
+
+    def in_order(results: Sequence[Number] = ()) -> list[Number]:
+        return list((numbers | dict(zip(arrays, results, strict=True))).values())
+
+    for of_book in zip(*codes, strict=True):
+        if together is None and not isinstance(captured, Pending):
+            scope.extend(interleave(of_book, in_order(), captured))
+        else:
+            values = devices.Derived(in_order, [together] if together else [])
+            scope.session.stream.push_all(next(iter(numbers)), of_book, values, captured)
 
 
 def _record_familiar(scope: Scope, metrics: Mapping[str, Any], weight: Number | Pending) -> bool:
@@ -245,7 +254,7 @@ def _record_familiar(scope: Scope, metrics: Mapping[str, Any], weight: Number | 
             scope.extend(interleave(codes, items, weight))
         elif devices.ordinary.keys() >= set(sorts):
             numbers = devices.capture_scalars(items)
-            scope.session.stream.push(Awaited(names[0], codes, numbers, weight))
+            scope.session.stream.push_all(names[0], codes, numbers, weight)
         else:
             return False
     except (KeyError, TypeError):

@@ -237,7 +237,8 @@ class Run:
                 session.step, session.serial, stream.entries[END] = step, session.serial + 1, mark
         worker.nudge()
         # After the mark: a step that returns must stand before the `Closed` of a termination.
-        if stream.busy_since or stream.abandoned or len(stream.entries) > self._crowded:
+        is_crowded = len(stream.entries) + stream.unlisted > self._crowded
+        if is_crowded or stream.busy_since or stream.abandoned:
             (session.engine or session.bind()).make_room()
         if signals.terminating:
             signals.stand_still()

@@ -99,6 +99,8 @@ class Stream:
         #: Drained entries that cannot be stored yet, and how far their steps have ended.
         self._kept: list[Any] = []
         self._ready = 0
+        #: How much longer `entries` would be with all the values that its tickets stand for.
+        self.unlisted = 0
         #: The last `drain` stopped at a value that a device has yet to deliver.
         self.awaits_device = False
         #: Nobody drains this stream any more.
@@ -106,28 +108,42 @@ class Stream:
         #: When the worker began the round that it is in, or 0 between rounds.
         self.busy_since = 0.0
 
+    @property
+    def size(self) -> int:
+        """About how many values and events are waiting."""
+        return (len(self.entries) + self.unlisted) // 3
+
     def push(self, event: Event | Awaited | Later) -> None:
         ticket = next(self._tickets)
         self._events[ticket] = event
-        self.entries.extend((0.0, ticket, 0.0))
+        self.entries.extend((0.0, ticket, 0))
         if type(event) is not Awaited and type(event) is not Use:  # Those wait for their step.
             worker.nudge()
 
-    def entry(self, event: Event) -> tuple[float, int, float]:
+    def push_all(
+        self, name: str, codes: Sequence[float], values: Pending, weight: Number | Pending
+    ) -> None:
+        """Add a value for each code. `name` stands for all in a warning."""
+        ticket = next(self._tickets)
+        self._events[ticket] = Awaited(name, codes, values, weight)
+        more = 3 * len(codes)
+        self.unlisted, self.entries[END] = self.unlisted + more, (0.0, ticket, more)
+
+    def entry(self, event: Event) -> tuple[float, int, int]:
         """Return the entry that stands for an event, for the caller to put at the `END`.
 
         Unless the caller also nudges the worker, the event may wait for a second.
         """
         ticket = next(self._tickets)
         self._events[ticket] = event
-        return 0.0, ticket, 0.0
+        return 0.0, ticket, 0
 
     def discard(self) -> None:
         """Drop what is here. From now on, whoever ends a step should do so again."""
         self.abandoned = True
         self.entries.clear()
         self._events.clear()
-        self._kept, self._ready = [], 0
+        self._kept, self._ready, self.unlisted = [], 0, 0
 
     def drain(
         self, limit: int, *, impatient: bool = False, until: int = 0
@@ -141,7 +157,7 @@ class Stream:
         entries, events = self.entries[: 3 * limit], list[Event]()
         taken, self.awaits_device = len(entries), False
         if self._events:
-            entries, events, taken = self._resolved(entries, impatient)
+            entries, events, taken = self._resolved(entries, 3 * limit, impatient)
         del self.entries[:taken]
         kept, end = self._kept, len(entries)
         kept += entries
@@ -152,26 +168,32 @@ class Stream:
             self._ready = len(kept) - (len(entries) - end)
         if len(kept) - self._ready >= 3 * _MAX_KEPT:
             self._ready = len(kept)
-        ready, is_full = self._ready, taken == 3 * limit
+        ready, is_full = self._ready, max(taken, len(entries)) >= 3 * limit
         if ready < 3 * _MAX_KEPT and not events and not (ready and -kept[ready - 3] >= until):
             return [], events, is_full
         self._kept, self._ready = kept[ready:], 0
         del kept[ready:]
         return kept, events, is_full
 
-    def _resolved(self, raw: list[Any], impatient: bool) -> tuple[list[Any], list[Event], int]:
+    def _resolved(
+        self, raw: list[Any], enough: int, impatient: bool
+    ) -> tuple[list[Any], list[Event], int]:
         """Put arrived values in the place of their tickets. Also say how much of `raw` is used."""
         entries: list[Any] = []
         events: list[Event] = []
         codes, copied, end, at = raw[::3], 0, len(raw), -3
         for _ in range(codes.count(0.0)):
             at = 3 * codes.index(0.0, at // 3 + 1)
+            if len(entries) >= enough:
+                end = at
+                break
             held = self._events[raw[at + 1]]
             event: Any = self._resolve(held, impatient) if isinstance(held, _WAITING) else held
             if event is None:
                 end, self.awaits_device = at, True
                 break
             del self._events[raw[at + 1]]
+            self.unlisted -= raw[at + 2]
             if type(event) in (tuple, list):
                 entries += raw[copied:at]
                 entries += event

@@ -106,7 +106,7 @@ class Engine(ABC):
         stream = self._stream
         if stream.abandoned:
             stream.discard()
-        elif len(stream.entries) > 3 * self._plan.settings.max_entries:
+        elif stream.size > self._plan.settings.max_entries:
             threads.uninterrupted("coalesce", self._coalesce)
         elif _STARVED[0] < time.monotonic() - stream.busy_since < _STARVED[1]:
             # A loop of pure Python gives up the GIL only every 5 ms, and a round needs it often.
@@ -120,9 +120,7 @@ class Engine(ABC):
         )
         with self._folding:
             # Values that a device has still not delivered by now must not hold up all the rest.
-            while self._fold(
-                impatient=len(self._stream.entries) > 6 * self._plan.settings.max_entries
-            ):
+            while self._fold(impatient=self._stream.size > 2 * self._plan.settings.max_entries):
                 self._reducer.coalesce(16)
             self._reducer.coalesce(16)
             if self._reducer.waiting > MAX_WAITING:
@@ -143,7 +141,7 @@ class Engine(ABC):
     def _drain(
         self, *, impatient: bool = False, until: int = 0
     ) -> tuple[list[Any], list[Event], bool]:
-        limit = min(max(_SLICE, len(self._stream.entries) // 12), _LONGEST_SLICE)
+        limit = min(max(_SLICE, self._stream.size // 4), _LONGEST_SLICE)
         return self._stream.drain(limit, impatient=impatient or self.giving_up, until=until)
 
     def _take(self) -> list[Message]:
