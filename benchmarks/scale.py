@@ -2,19 +2,23 @@
 
 Three processes: the store's server, as under torchrun; rank 0, a real `Run` with the default logger
 on torch's "fake" process group, which supplies only a size and the store; and the other 1,023
-ranks. Those are real spokes that share one connection. They send messages that a real `Reducer` has
-built beforehand, when a follower would: on a worker's tick, at least `POST_INTERVAL` apart, each
-rank at its own phase. "Latest post" shows how far this machine fell behind that schedule.
+ranks. Those are real spokes, 8 to a node with a real relay among them, that share one connection.
+They send messages that a real `Reducer` has built beforehand, when a follower would: each rank ends
+its steps up to `SKEW` late, and each node's clock has its own phase. "Latest post" shows how far
+this machine fell behind that schedule. They send no system samples, and listen for no call.
+
+The server's figure stands beside that of the same job without relays.
 
 Rank 0's figure is `time.process_time` from after the first step, in which ranks join and declare
 their meters, until the last step's rows are on disk. It is the mean step of one run for each
 period, whatever `--repeats` says. Every merged value is checked against NumPy's.
 
-The store's keys and bytes are read after each tick's posts; the peaks of the first and second half
-are compared. The server's CPU time includes those reads.
+The store's keys and bytes are read at each tick of a further run; the peaks of its first and second
+half are compared.
 """
 
 import contextlib
+import resource
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -41,11 +45,10 @@ from steplog.merging.reducer import Declare, Reducer
 from steplog.meters import Kind
 from steplog.ranks import LinkError, find_link
 from steplog.runtime.worker import wire
+from steplog.runtime.worker.follower import RELAY_LAG, next_post
 from steplog.runtime.worker.thread import TICK
 
-WORLD = 1024
-#: As in `Follower._post`.
-POST_INTERVAL = min(WORLD / 4096, 0.25)
+WORLD, NODE, SKEW = 1024, 8, 0.01
 #: Measured steps, by the seconds that one takes.
 STEPS = {1.0: 5, 0.25: 12, 0.05: 60}
 
@@ -83,21 +86,20 @@ def _posts(rank: int, period: float) -> tuple[bytes, list[tuple[float, bytes]]]:
 
     folder.feed([0] * 3 * count, [Declare(0, Spec(n, Kind.AVERAGE)) for n in workload.NAMES])
     first, posts, sent = message(0, 1), [], 1
-    now, posted_at = TICK * (rank * 0.618 % 1), -POST_INTERVAL * rank / WORLD
+    phase, late, post_at = rank // NODE * 0.618 % 1, SKEW * (rank * 0.618 % 1), 0.0
     while sent < steps:
-        finished = min(1 + int(now / period), steps)
-        if finished > sent and now - posted_at >= POST_INTERVAL:
-            posts.append((now, message(sent, finished)))
-            sent, posted_at = finished, now
-        now += TICK
+        now = max(sent * period + late, post_at)
+        finished = min(1 + int((now - late) / period + 1e-9), steps)
+        posts.append((now, message(sent, finished)))
+        sent, post_at = finished, next_post(now + phase + 1e-9, WORLD) - phase
     return first, posts
 
 
 def _deliver(spokes: list[Any]) -> None:
-    while spokes := [spoke for spoke in spokes if spoke.backlog]:
+    while any(spoke.backlog for spoke in spokes):
         for spoke in spokes:
             spoke.pump(expecting=False)
-        time.sleep(TICK)
+        time.sleep(TICK / 4)
 
 
 def _contents(store: Any) -> tuple[int, int]:
@@ -107,32 +109,40 @@ def _contents(store: Any) -> tuple[int, int]:
     return len(keys), sum(map(len, keys)) + sum(len(each) for each in inboxes if each != absent)
 
 
-def other_ranks(period: float) -> Figures:
+def other_ranks(period: float, relays: bool, watched: bool) -> Figures:
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
     built = {rank: _posts(rank, period) for rank in range(1, WORLD)}
     store, link = _join_world(1), find_link()
     assert link is not None
-    spokes = {rank: link.spoke("run-0", rank, WORLD) for rank in built}
-    ticks: dict[int, list[tuple[float, int, bytes]]] = {}
-    for rank, (first, posts) in built.items():
+    spokes = {r: link.spoke("run-0", r, WORLD, str(r // NODE) if relays else None) for r in built}
+    for rank, (first, _) in built.items():
         spokes[rank].send(first)
-        for due, post in posts:
-            ticks.setdefault(int(due / TICK), []).append((due, rank, post))
     _deliver(list(spokes.values()))
 
+    # Each round of a follower: when, whose, and what it posts. Rank 0 stands for taking a sample.
+    end = max(posts[-1][0] for _, posts in built.values()) + 2 * TICK
+    rounds = [(float(due), 0, b"") for due in np.arange(0, end, TICK) if watched]
+    for rank, (_, posts) in built.items():
+        lag = RELAY_LAG * spokes[rank].is_relay
+        for (due, post), (until, _) in zip(posts, [*posts[1:], (end, b"")], strict=True):
+            rounds.append((due + lag, rank, post))
+            ticks = np.arange(due + lag, until, TICK)[1 : None if lag else 3]
+            rounds += [(float(tick), rank, b"") for tick in ticks]
+    rounds.sort()
+    announce("ready", True)
     start, lag, samples = receive("start"), 0.0, []
-    for tick in range(max(ticks) + 1):
-        for due, rank, post in sorted(ticks.get(tick, [])):
-            if (late := time.monotonic() - start - due) < 0:
-                time.sleep(-late)
+    for due, rank, post in rounds:
+        if (late := time.monotonic() - start - due) < 0:
+            time.sleep(-late)
+        if not rank:
+            samples.append(_contents(store))
+            continue
+        if post:
             lag = max(lag, late)
             spokes[rank].send(post)
-            spokes[rank].pump(expecting=False)
-        if tick in ticks:
-            samples.append(_contents(store))
-        sleep_until(start + (tick + 1) * TICK)
-        for spoke in spokes.values():
-            if spoke.backlog:
-                spoke.pump(expecting=False)
+        spokes[rank].pump(expecting=False)
     _deliver(list(spokes.values()))
     announce("posted", True)
 
@@ -143,8 +153,10 @@ def other_ranks(period: float) -> Figures:
     with contextlib.suppress(LinkError):
         _deliver(list(spokes.values()))
     announce("left", True)
+    if not watched:
+        return {"lag": lag * 1e3}
     early, late = (half.max(axis=0).tolist() for half in np.array_split(np.array(samples), 2))
-    return {"lag": lag * 1e3, "early": early, "late": late}
+    return {"early": early, "late": late}
 
 
 def rank_zero(period: float) -> Figures:
@@ -154,6 +166,8 @@ def rank_zero(period: float) -> Figures:
         sl.log_dict(first)
         run.step()
         run.flush()
+        receive("ready")
+        time.sleep(2.5)  # The health checks import psutil meanwhile.
         start, spent = time.monotonic() + 0.05, time.process_time()
         announce("start", start)
         for index, row in enumerate(prepared, 1):
@@ -184,11 +198,19 @@ def server(period: float) -> Figures:
 
 def rows(options: Namespace) -> Iterator[Row]:
     for period in STEPS:
-        got = together(*(partial(role, period) for role in (server, rank_zero, other_ranks)))
-        (early_keys, early_bytes), (keys, size) = got["early"], got["late"]
+        got, direct, sizes = (
+            together(
+                partial(server, period),
+                partial(rank_zero, period),
+                partial(other_ranks, period, *how),
+            )
+            for how in ((True, False), (False, False), (True, True))
+        )
+        (early_keys, early_bytes), (keys, size) = sizes["early"], sizes["late"]
         pace = f"{period * 1e3:,.0f} ms steps"
         yield Row(f"{pace}: rank 0's CPU a step", got["rank 0"], "ms", at_most=3)
-        yield Row(f"{pace}: server's CPU a step", got["server"], "ms")
+        peer = ("no relays", direct["server"])
+        yield Row(f"{pace}: server's CPU a step", got["server"], "ms", peer, ratio_at_most=0.25)
         # A receipt for each rank, the epoch and two inboxes.
         yield Row(f"{pace}: peak keys, late", keys, "", ("early", early_keys), at_most=WORLD + 2)
         early = ("early", early_bytes / 1e3)

@@ -24,7 +24,7 @@ import steplog as sl
 from benchmarks import workload
 from benchmarks.processes import Figures, fresh, medians
 from benchmarks.table import Row
-from steplog.recording.blocks import Block
+from steplog.recording.blocks import ValueBlock
 
 NAMES, STEPS, EXPORTED_STEPS = 10_000, 30, 200
 
@@ -62,7 +62,7 @@ def _paced(log: Callable[[Any], object], rows: Any, flush: Callable[[], object])
 def block(device: str) -> Figures:
     import torch
 
-    table, names = workload.values(3 + STEPS, NAMES), Block(workload.metric_names(NAMES))
+    table, names = workload.values(3 + STEPS, NAMES), ValueBlock(workload.metric_names(NAMES))
     tensors = torch.tensor(table, device=device).unbind()
     with open("rows.jsonl", "w") as file:
         rows = workload.as_dicts(table[3:])
@@ -105,6 +105,7 @@ def store(folder: str, count: int) -> Figures:
 
 def read(folder: str, count: int, shape: str, suffix: str) -> Figures:
     import pyarrow.csv
+    import pyarrow.json
     import pyarrow.parquet
 
     from steplog.cli.exporting import export_run
@@ -116,8 +117,8 @@ def read(folder: str, count: int, shape: str, suffix: str) -> Figures:
         export_run(folder, f"out.{suffix}", None, shape == "wide", [], False)
     spent = time.process_time() - spent
     if shape != "table":
-        reader = pyarrow.csv.read_csv if suffix == "csv" else pyarrow.parquet.read_table
-        table = reader(f"out.{suffix}")
+        readers = {"csv": pyarrow.csv.read_csv, "jsonl": pyarrow.json.read_json}
+        table = readers.get(suffix, pyarrow.parquet.read_table)(f"out.{suffix}")
     points = len(table) * (table.num_columns - 2 if shape == "wide" else 1)
     if points != count * EXPORTED_STEPS:
         raise AssertionError(f"{shape} has {points} points.")
@@ -126,7 +127,9 @@ def read(folder: str, count: int, shape: str, suffix: str) -> Figures:
 
 def rows(options: Namespace) -> Iterator[Row]:
     yield from logging_rows("cpu", options.repeats)
-    exports = [(shape, suffix) for shape in ("long", "wide") for suffix in ("parquet", "csv")]
+    exports = [
+        (shape, suffix) for shape in ("long", "wide") for suffix in ("parquet", "csv", "jsonl")
+    ]
     with tempfile.TemporaryDirectory(prefix="steplog-bench-") as top:
         ways = {}
         for count in (NAMES // 10, NAMES):

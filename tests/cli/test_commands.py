@@ -13,7 +13,8 @@ from rich.cells import cell_len
 
 import steplog
 from steplog.store.format import crashes
-from steplog.store.format.schema import Event, LogRecord
+from steplog.store.format.files import LocalFolder
+from steplog.store.format.schema import LOGS, Event, LogRecord
 
 NAN = math.nan
 ODD = "[red]x[/red]\x1b]0;title\x07\x9b2J\u202e"
@@ -227,3 +228,41 @@ def test_tail_prints_attempts_that_overlapped_in_order_of_time(cli, store):
         writers[second % 2].add_log(1000.0 + second, 1, 0, "INFO", "test", str(second))
     assert all(writer.barrier(False).wait(60) for writer in writers)
     assert [line[-1] for line in cli("tail", "run", "-n", 4).stdout.splitlines()] == list("2345")
+
+
+def test_tail_puts_late_lines_in_their_place_and_reads_only_the_end_of_a_long_log(
+    cli, store, tmp_path, monkeypatch
+):
+    writer = store("run", status="running")
+    for line in range(60_000):  # Every seventh is stored 500 lines late.
+        moment = line - 500.5 * (line % 7 == 0)
+        writer.add_log(moment, line, int(line == 3), "INFO", "test", str(moment))
+    writer.close("finished")
+    writer.join()
+    moments = sorted(line - 500.5 * (line % 7 == 0) for line in range(60_000))
+
+    def tail(*options):
+        return [
+            float(line.split()[-1]) for line in cli("tail", "run", *options).stdout.splitlines()
+        ]
+
+    assert tail("--all") == moments
+    assert tail("--rank", 1) == [3]
+    sizes, read = [], LocalFolder.read
+    monkeypatch.setattr(LocalFolder, "read", lambda *a: sizes.append(len(got := read(*a))) or got)
+    assert tail("-n", 700) == moments[-700:]
+    assert 0 < sum(sizes) < next(tmp_path.glob(f"run/*/{LOGS}*")).stat().st_size / 4
+
+
+@pytest.mark.parametrize("options", [["--all"], ["-n", 3]])
+def test_tail_adds_only_those_lines_of_a_crash_file_that_were_not_stored(
+    cli, store, tmp_path, options
+):
+    lines = [LogRecord(float(at), 1, 1, "ERROR", "test", f"at-{at}") for at in (1, 2, 4)]
+    writer = store("run", status="running")
+    writer.add_logs([lines[0], LogRecord(3.0, 1, 0, "INFO", "test", "at-3"), lines[2]])
+    writer.close("failed")
+    writer.join()
+    crashes.write(tmp_path / "run", 1, lines, "Traceback")
+    shown = [line[-1] for line in cli("tail", "run", *options).stdout.splitlines()]
+    assert shown == list("1234" if options == ["--all"] else "234")

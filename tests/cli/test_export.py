@@ -75,3 +75,24 @@ def test_a_file_is_replaced_only_by_force(cli, store, command):
     cli(command, "run", "-o", out, "--force")
     assert "the-name" in out.read_text()
     assert sorted(path.name for path in Path().iterdir()) == ["out.csv", "run"]
+
+
+def test_hundreds_of_chosen_names_come_in_the_order_asked_without_hidden_steps(cli, store):
+    store("run", {f"{part}/{i}": [i, i + 0.5, -1] for part in "abc" for i in range(150)})
+    store("run", {"a/7": [9]}, start=2)
+    result = cli("export", "run", "--wide", "--format", "jsonl", "-m", "c/*", "-m", "a/*")
+    rows = list(map(json.loads, result.stdout.splitlines()))
+    expected = {f"{part}/{i}": i + 0.5 for part in "ca" for i in range(150)}
+    assert list(rows[1].items()) == [("step", 2), ("time", 1001), *expected.items()]
+    assert rows[2:] == [{"step": 3, "time": 1000, "a/7": 9}]
+
+
+@pytest.mark.parametrize("layout", ["--long", "--wide"])
+def test_json_lines_are_printable_ascii(cli, store, layout):
+    odd = "損失😀\x7f\x9b\u202e\x1b\\"
+    store("run", {odd: [odd]})
+    line = cli("export", "run", layout, "--format", "jsonl").stdout.removesuffix("\n")
+    assert line.isascii()
+    assert line.isprintable()
+    row = json.loads(line)
+    assert [*row, *row.values()].count(odd) == 2

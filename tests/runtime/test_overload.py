@@ -7,6 +7,8 @@ import torch
 from single import start, stored
 
 import steplog as sl
+from steplog.meters import Kind
+from steplog.recording.blocks import ValueBlock
 from steplog.runtime.worker.thread import worker
 
 
@@ -21,7 +23,7 @@ def stuck_worker():
         def tick(self):
             self.reached.set()
             self.done.wait()
-            return False
+            return 0
 
     worker.add(Obstacle())
     Obstacle.reached.wait()
@@ -69,3 +71,16 @@ def test_a_hook_on_autograds_own_thread_logs_into_the_main_threads_group(tmp_pat
         _thread.start_new_thread(backward, ())
         done.wait()
     assert stored(run) == {"probe/gradient": {0: 6}}
+
+
+def test_a_block_counts_toward_the_bound_with_all_its_values(tmp_path, stuck_worker, caplog):
+    run = start(tmp_path, {"max_entries": 5000})
+    block, waiting = ValueBlock(map(str, range(1000)), Kind.SUM), []
+    for _ in range(200):
+        block.log(torch.ones(1000))
+        run.step()
+        waiting.append(len(run._session.stream.entries) // 6)
+    assert max(waiting[10:]) <= 5
+    stuck_worker.set()
+    assert sum(stored(run)["999"].values()) == 200
+    assert caplog.text.count("coalesced") == 1

@@ -10,6 +10,8 @@ Spelled = float | Literal["NaN", "Infinity", "-Infinity"]
 
 def encodable(text: str, encoding: str = "utf-8") -> str:
     """With what the encoding cannot hold, such as lone surrogates, as backslash escapes."""
+    if type(text) is str and text.isascii():
+        return text
     return str.encode(text, encoding, "backslashreplace").decode(encoding)
 
 

@@ -18,7 +18,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     #: Between the rounds of a worker that has nothing to store, and between a lone rank's chores.
     rest: float = 1.0
     #: Between a rank's looks for a call from rank 0.
-    listen_every: float = 0.9
+    listen_every: float = 1.5
+    #: The world size from which each node posts through one of its ranks.
+    relay_from: int = 128
     #: That `close` waits for the loggers.
     logger_patience: float = 30.0
 

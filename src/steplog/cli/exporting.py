@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import Any, BinaryIO, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -17,8 +21,8 @@ from steplog.analysis.filter import choose
 from steplog.cli.arguments import find_run
 from steplog.cli.errors import say
 from steplog.cli.output import STDOUT, check_output, opened
-from steplog.cli.screen import as_json
 from steplog.store.format.arrow import from_numbers, from_texts
+from steplog.store.format.schema import spelled
 from steplog.store.read.snapshot import Snapshot
 
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
@@ -71,16 +75,16 @@ def export_run(
 def _read(run: Snapshot, names: list[str]) -> list[_Exported]:
     """A series that holds both numbers and text gives two columns."""
     columns, left_out = [], []
-    for series in map(run.series, names):
-        whole = _Exported(series.name, series.steps, series.times, series.values)
-        if series.values.dtype != object:
-            columns.append(whole)
+    for name, points in run.read(lambda _: list(run.everything(names))):
+        if not points.is_other().any():
+            columns.append(_Exported(name, points.steps, points.times, points.numbers))
             continue
+        series = points.as_series(name)
         kept = 0
         for kind, dtype in ((float, float), (str, object)):
             if at := [i for i, value in enumerate(series.values) if isinstance(value, kind)]:
-                values = whole.values[at].astype(dtype)
-                columns.append(_Exported(whole.name, whole.steps[at], whole.times[at], values))
+                values = series.values[at].astype(dtype)
+                columns.append(_Exported(name, series.steps[at], series.times[at], values))
                 kept += len(at)
         if kept < len(series):
             left_out.append(series.name)
@@ -168,8 +172,23 @@ def _write(file: BinaryIO, format: str, tables: Iterator[Any]) -> int:
         if format == "csv":
             pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not i))
         else:
-            for row in table.to_pylist():
-                present = {key: value for key, value in row.items() if value is not None}
-                file.write(as_json(present).encode() + b"\n")
+            file.write(_json_lines(table))
         rows += len(table)
     return rows
+
+
+def _json_lines(table: Any) -> bytes:
+    """Strict and ASCII, without null cells, and with non-finite numbers spelled as in the store."""
+    columns = []
+    for column in table.columns:
+        cells = column.to_pylist()
+        is_odd = pa.types.is_floating(column.type) and not math.isfinite(sum(filter(None, cells)))
+        columns.append(spelled(cells) if is_odd else cells)
+    rows: Iterator[dict[str, Any]]
+    rows = map(dict, map(zip, repeat(table.column_names), zip(*columns, strict=True)))
+    if any(column.null_count for column in table.columns):
+        rows = ({key: cell for key, cell in row.items() if cell is not None} for row in rows)
+    data = msgspec.json.Encoder().encode_lines(rows)
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    return re.sub("[^\0-~]+", lambda found: json.dumps(found[0])[1:-1], data.decode()).encode()

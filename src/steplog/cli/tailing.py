@@ -6,6 +6,7 @@ import logging
 import select
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
@@ -26,28 +27,26 @@ def tail_run(
     levels, screen = logging.getLevelNamesMapping(), Printer()
     least = _least(level, levels)
     run = find_run(path, or_newest=True)
-    cursor = LogCursor(run)
 
-    def unseen() -> list[LogRecord]:
-        return [
-            record
-            for record in cursor.advance()
-            if level_number(record.level, levels) >= least
-            and (not ranks or not set(ranks).isdisjoint(ranks_of(record)))
-        ]
+    def wanted(record: LogRecord) -> bool:
+        is_heard = not ranks or not set(ranks).isdisjoint(ranks_of(record))
+        return is_heard and level_number(record.level, levels) >= least
 
-    def write(records: list[LogRecord]) -> None:
+    def write(records: Iterable[LogRecord]) -> int:
+        count = 0
         for record in records:
+            count += 1
             if json:
                 print(as_json(msgspec.structs.asdict(record)))
             else:
                 print(_line(screen, record, level_number(record.level, levels)))
         sys.stdout.flush()
+        return count
 
-    records = unseen()
-    write(records if last is None else records[max(len(records) - last, 0) :])
+    cursor = LogCursor(run, wanted)
+    count = write(cursor.advance() if last is None else cursor.last(last))
     if not follow:
-        if not records:
+        if not count and last != 0:
             say("no message matches" if level or ranks else "this run has no messages")
         return
     told = _running(run)
@@ -55,7 +54,7 @@ def tail_run(
         while True:
             records = []
             try:
-                records = unseen()
+                records = list(cursor.advance())
                 state = _state(cursor.run)
             except OSError as error:
                 state = f"cannot read the run, and will keep trying: {error}"

@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -53,10 +54,12 @@ class _Memory:
         with torch.inference_mode(False):
             self.buffer = torch.empty(CAPACITY, dtype=dtype, device=device)
             self.places = self.buffer.unbind()
-            if on_host:
-                self.numbers = _readable(self.buffer)
-            else:
+            if not on_host:
                 self.counts = torch.arange(CAPACITY + 1, dtype=torch.int32, device=device).unbind()
+
+    @cached_property
+    def numbers(self) -> Any:
+        return _readable(self.buffer)
 
 
 class _Landing:
@@ -66,10 +69,13 @@ class _Landing:
         size = CAPACITY * dtype.itemsize
         self.block = pinned.take(size + torch.int32.itemsize)
         self.values = self.block.view(dtype, CAPACITY)
-        self.numbers = _readable(self.values)
         self.count = self.block.view(torch.int32, 1, size)[0]
         self.landed = self.count.numpy()
         self.landed[...] = self.shipped = 0
+
+    @cached_property
+    def numbers(self) -> Any:
+        return _readable(self.values)
 
     def is_complete(self) -> bool:
         return int(self.landed) == self.shipped

@@ -126,6 +126,7 @@ class Reducer:
         #: The training clock, in ns, at the end of step `passed`.
         self.clock = 0.0
         self._stepped = False
+        self._layout = b""
         self._books = {0: _FoldedBook(None)}
         self._numbers: dict[GroupId, int] = {}
         #: For each group that is left in the part being folded, the last step that ended before.
@@ -393,7 +394,9 @@ class Reducer:
         batch = book.finished.pop()
         specs, book.unsent = tuple(book.unsent), []
         if self._dense and (packed := dense.pack(batch)) is not None:
-            self._outbox.append(DenseSteps(self.passed, *packed, specs))
+            layout, lines = packed
+            layout, self._layout = b"" if layout == self._layout else layout, layout
+            self._outbox.append(DenseSteps(self.passed, layout, lines, specs))
             return
         arrays = batch.cells.T.tobytes(), batch.marks.T.tobytes()
         states = tuple(batch.states)

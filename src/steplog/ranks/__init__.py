@@ -3,6 +3,7 @@
 from steplog.ranks.identity import (
     get_rank,
     get_world_size,
+    group_rank,
     identity_may_change,
     ranks_of,
     ranks_started_here,
@@ -22,6 +23,7 @@ __all__ = [
     "get_device",
     "get_rank",
     "get_world_size",
+    "group_rank",
     "identity_may_change",
     "initialize_distributed_training",
     "next_channel",

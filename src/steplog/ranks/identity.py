@@ -22,12 +22,17 @@ def world_group() -> Any:
     return getattr(groups, "WORLD", None)
 
 
-def get_rank() -> int:
-    """This process's global rank: the process group's, else JAX's, else the launcher's, else 0."""
+def group_rank() -> int | None:
+    """The process group's rank, else JAX's. Much quicker than asking the launcher."""
     if (group := world_group()) is not None:
         return int(group.rank())
-    if (world := jax_world()) is not None:
-        return world.rank
+    return None if (world := jax_world()) is None else world.rank
+
+
+def get_rank() -> int:
+    """This process's global rank: the process group's, else JAX's, else the launcher's, else 0."""
+    if (rank := group_rank()) is not None:
+        return rank
     placement = find_placement()
     return placement.rank if placement else 0
 

@@ -8,6 +8,7 @@ the connection. No operation waits for a key.
 
 import itertools
 import socket
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -89,18 +90,23 @@ def _append(store: Any, key: str, value: bytes) -> None:
 class Link:
     """Opens channels over a torch store. Making a link, a hub or a spoke does no I/O."""
 
+    _relays = sys.platform == "linux"
+
     def __init__(self, store: Any) -> None:
         self._keys: wire.Keys = Connection(store)
 
     def hub(self, channel: str, world_size: int) -> Hub:
         return StoreHub(self._keys, channel, world_size)
 
-    def spoke(self, channel: str, rank: int, world_size: int) -> Spoke:
-        return StoreSpoke(self._keys, channel, rank, world_size)
+    def spoke(self, channel: str, rank: int, world_size: int, node: str | None = None) -> Spoke:
+        """Spokes on one machine that name the same `node` post through one of them."""
+        return StoreSpoke(self._keys, channel, rank, world_size, node if self._relays else None)
 
 
 class JaxLink(Link):
     """Opens channels over `jax.distributed`'s service, which ends when JAX shuts it down."""
+
+    _relays = False  # It would not keep a rank's own appends in order with its relay's.
 
     def __init__(self, client: Any) -> None:
         self.client = client

@@ -6,9 +6,11 @@ store call, because rank 0 may exit, and the store with it, as soon as it sees t
 
 import contextlib
 import os
+import time
 from collections import deque
+from collections.abc import Iterable
 
-from steplog.ranks import wire
+from steplog.ranks import relay, wire
 from steplog.ranks.transport import LinkError
 
 _APPENDS_PER_PUMP = 8
@@ -19,7 +21,9 @@ _CLOSED = "rank 0 has closed the channel"
 class StoreSpoke:
     """`transport.Spoke` on a key-value store."""
 
-    def __init__(self, keys: wire.Keys, channel: str, rank: int, world_size: int) -> None:
+    def __init__(
+        self, keys: wire.Keys, channel: str, rank: int, world_size: int, node: str | None = None
+    ) -> None:
         if not 0 < rank < world_size:
             raise ValueError(f"Expected a rank from 1 to {world_size - 1}, got {rank}.")
         self._keys = keys
@@ -27,6 +31,9 @@ class StoreSpoke:
         self._rank = rank
         self._nonce: bytes | None = None
         self._names: wire.Names | None = None
+        self._node_name = node
+        self._node: relay.NodeSocket | None = None
+        self._neighbours: set[bytes] = set()
 
         self._budget = wire.epoch_budget(world_size)
         self._frames: deque[bytes] = deque()
@@ -42,6 +49,14 @@ class StoreSpoke:
     def joined(self) -> bool:
         return self._names is not None
 
+    @property
+    def is_relay(self) -> bool:
+        return self._node is not None and self._node.is_relay
+
+    def close(self) -> None:
+        if self._node is not None:
+            self._node.close()
+
     def send(self, message: bytes) -> None:
         size = min(self._budget, wire.MAX_WRITE) - wire.FRAME.size
         if len(message) <= size:
@@ -51,15 +66,27 @@ class StoreSpoke:
             kind = wire.PIECE if start + size < len(message) else wire.LAST_PIECE
             self._queue(kind, message[start : start + size])
 
-    def pump(self, expecting: bool) -> list[bytes]:
-        if not self._frames and not expecting:
+    def pump(self, expecting: bool, urgent: bool = False) -> list[bytes]:
+        gathered = []
+        if (node := self._node) is not None and node.is_relay:
+            gathered = node.gather()
+        elif node is not None and self._frames:
+            self._confirm(node.confirmed())
+        if not (self._frames or gathered or expecting):
             return []
         names = self._names or self._join()
         if names is None:
             return []
-        if self._frames:
-            self._post(names)
+        if gathered or (self._frames and (urgent or not self._hand_over())):
+            self._post(names, gathered)
         return self._collect(names) if expecting else []
+
+    def _hand_over(self) -> bool:
+        """Leave the frames to the node's relay, if it can have them."""
+        node = self._node
+        if node is None or node.is_relay or self.backlog > relay.MAX_BYTES:
+            return False
+        return node.hand_over(list(self._frames), self._delivered, time.monotonic())
 
     def _queue(self, kind: int, payload: bytes) -> None:
         number = self._delivered + len(self._frames)
@@ -82,34 +109,34 @@ class StoreSpoke:
             return None
         self._keys.delete(key)
         self._names = wire.Names(answer.removeprefix(self._nonce).decode())
+        if self._node_name is not None:
+            with contextlib.suppress(OSError):
+                self._node = relay.NodeSocket(f"{self._names.prefix}/{self._node_name}")
         if not self._frames:
             self._queue(wire.JOINED, b"")
         return self._names
 
-    def _post(self, names: wire.Names) -> None:
+    def _post(self, names: wire.Names, gathered: list[relay.HandedOver]) -> None:
+        """Append own frames and neighbours'. Those that find no room are left to their ranks."""
         self._follow_epoch(names)
+        self._neighbours.update(each.address for each in gathered)
         for _ in range(_APPENDS_PER_PUMP):
-            batch = self._next_batch()
-            if not batch:
+            room = min(self._budget * (1 + len(self._neighbours)) - self._spent, wire.MAX_WRITE)
+            batch = _fitting([each.frames for each in gathered], room)
+            del gathered[len(batch) :]
+            own = _fitting(self._frames, room - sum(map(len, batch)))
+            if not (batch := batch + own):
                 return
             epoch = self._epoch
             self._keys.append(names.inbox(epoch), b"".join(batch))
             self._spent += sum(map(len, batch))
             self._follow_epoch(names)
             if self._epoch == epoch:
-                self._confirm(self._delivered + len(batch))
+                self._confirm(self._delivered + len(own))
+                while self._node is not None and gathered:
+                    self._node.confirm(gathered.pop())
             else:
                 self._confirm(int(self._keys.read(names.receipt(self._rank)) or 0))
-
-    def _next_batch(self) -> list[bytes]:
-        room = min(self._budget - self._spent, wire.MAX_WRITE)
-        batch = []
-        for frame in self._frames:
-            room -= len(frame)
-            if room < 0:
-                break
-            batch.append(frame)
-        return batch
 
     def _follow_epoch(self, names: wire.Names) -> None:
         value = self._keys.read(names.epoch)
@@ -151,3 +178,14 @@ class StoreSpoke:
             for key in (*keys, names.readers(parcel)):
                 self._keys.delete(key)
         return b"".join(pieces)
+
+
+def _fitting(pieces: Iterable[bytes], room: int) -> list[bytes]:
+    """Return the leading pieces that have room."""
+    found = []
+    for piece in pieces:
+        room -= len(piece)
+        if room < 0:
+            break
+        found.append(piece)
+    return found

@@ -42,11 +42,19 @@ class Spoke(Protocol):
     def joined(self) -> bool:
         """Whether rank 0 has answered this spoke's greeting."""
 
+    @property
+    def is_relay(self) -> bool:
+        """Whether it posts for its node, and so must be pumped even with nothing of its own."""
+
     def send(self, message: bytes) -> None:
         """Queue a message for rank 0."""
 
-    def pump(self, expecting: bool) -> list[bytes]:
+    def pump(self, expecting: bool, urgent: bool = False) -> list[bytes]:
         """Move what can be moved and, if `expecting`, return rank 0's messages.
 
-        With no backlog and not `expecting`, this does not touch the store.
+        What is `urgent` takes no detour. With nothing to move and not `expecting`, this does not
+        touch the store.
         """
+
+    def close(self) -> None:
+        """Leave the node's other ranks to themselves."""

@@ -7,7 +7,8 @@ To rank 0. Spokes append numbered frames to the inbox that `epoch` selects, up t
 for each epoch, which bounds the store while rank 0 stalls. The hub advances the epoch, then reads
 and deletes the old inbox. So an append is safe if the epoch is unchanged after it; otherwise the
 spoke repeats it, and the hub drops what it has seen. The hub also answers a repeat with a receipt,
-so a spoke that always loses this race still advances.
+so a spoke that always loses this race still advances. Each append starts at a rank's first frame
+that may be missing, so it does not matter who makes it: see `relay`.
 
 From rank 0. Each rank has numbered letters, which it reads, deletes and counts in `taken`. A large
 message is stored once, as a parcel that the letters point to and its last reader deletes.

@@ -13,7 +13,7 @@ from steplog.recording import recorder
 from steplog.runtime.scope import Scope
 
 
-class Block:
+class ValueBlock:
     """Costs the training thread one copy, whatever the number of names.
 
     Each element counts as a float with a weight of 1, logged by `kind`'s function.

@@ -37,16 +37,14 @@ _accuracy_counts: weakref.WeakKeyDictionary[Session, itertools.count[int]]
 _accuracy_counts = weakref.WeakKeyDictionary()
 
 
-def _is_first_rank() -> bool:
-    session = scope.current_run()
-    return (session is not None and session.plan.local) or ranks.get_rank() == 0
+def _is_first_rank(session: Session | None) -> bool:
+    is_known = session is not None and (session.plan.local or session.is_first)
+    return is_known or ranks.get_rank() == 0
 
 
-def _session(call: str) -> Session | None:
-    """Return the run that keeps rank 0's lines, opening the default one if need be."""
+def _default_session(call: str) -> Session | None:
+    """Return the run that keeps rank 0's lines while no other is open."""
     global _default
-    if (session := scope.current_run()) is not None:
-        return session
     if process.forked_from_run:
         general.say(
             f"forked {os.getpid()}",
@@ -75,12 +73,12 @@ def _print(text: str) -> None:
 @outside_graph
 def log(string: Any) -> None:
     """Print the text as it is, on rank 0 only, and store it in the run."""
-    if isinstance(string, Mapping):
+    if type(string) is not str and isinstance(string, Mapping):
         raise TypeError("log() takes text, and got a dict. To log its numbers, call log_dict().")
-    if _is_first_rank():
+    if _is_first_rank(session := scope.current_run()):
         text = str(string)
         _print(text)
-        if (session := _session("log()")) is not None:
+        if (session := session or _default_session("log()")) is not None:
             session.add_text("INFO", "steplog", lines.fit(text))
 
 
@@ -91,14 +89,15 @@ def logAccuracy(accuracy: SupportsFloat) -> None:
     Its step is the current one or, while no step has been taken, 1, 2, 3... Printing a tensor
     waits for its device.
     """
+    session = scope.current_run()
     try:
-        value = meters.scalar(accuracy) if _is_first_rank() else None
+        value = meters.scalar(accuracy) if _is_first_rank(session) else None
     except TypeError as error:
         raise named(error, "logAccuracy", "accuracy") from None
     if value is None:
         return
     text = f"Accuracy: {value}"
-    if (session := _session("logAccuracy()")) is not None:
+    if (session := session or _default_session("logAccuracy()")) is not None:
         step = session.step or next(_accuracy_counts.setdefault(session, itertools.count(1)))
         writes.write(session, {"accuracy": value}, step, "logAccuracy")
         session.add_text("INFO", "steplog", text)

@@ -304,5 +304,7 @@ at_fork(after_in_child=_start_afresh)
 
 def current_run() -> Session | None:
     """Return this thread's run, or else the newest."""
+    if len(runs := _runs[:]) == 1 and not _blocks:
+        return runs[0].session
     found = [*frames()[:1], *_runs[-1:]]
     return next((frame.session for frame in found if frame.session.plan.target), None)

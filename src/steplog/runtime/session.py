@@ -97,6 +97,13 @@ class Session:
         return self.engine.rank if self.engine else 0
 
     @property
+    def is_first(self) -> bool:
+        """Whether this process is known to be rank 0, without a look at the environment."""
+        if (rank := ranks.group_rank()) is not None:
+            return not rank
+        return self.engine is not None and not self.engine.rank and not self.plan.local
+
+    @property
     def outlet(self) -> Outlet | None:
         return self.engine.outlet if isinstance(self.engine, Leader) else None
 
@@ -155,8 +162,8 @@ class Session:
         self.store_text(Text(time.time(), self.step, level, logger, encodable(message)))
 
     def store_text(self, text: Text) -> None:
-        if self.outlet is not None:
-            self.to_outlet(lambda outlet: outlet.add_text(0, text))
+        if isinstance(engine := self.engine, Leader) and engine.outlet is not None:
+            engine.to_outlet(text)
         elif not self.stream.abandoned:
             self.stream.push(text)
 

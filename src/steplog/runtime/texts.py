@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import msgspec
 
+from steplog._base.escaping import encodable
 from steplog._base.formatting import name_ranks
 from steplog.loggers import share_terminal
 from steplog.merging.protocol.messages import Closed, Text
@@ -51,12 +52,16 @@ class RunLines:
     def is_current(self) -> bool:
         return scope.current_run() is self._session
 
+    @property
+    def is_first(self) -> bool:
+        return self._session.is_first
+
     def _texts(self) -> Texts | None:
         engine = self._session.engine
         return engine.extensions.find(Texts) if engine else None
 
     def store(self, line: Line) -> None:
-        if (texts := self._texts()) is None:
+        if line.level < logging.ERROR or (texts := self._texts()) is None:
             self._session.store_text(_text(line, self._session.step))
         else:
             texts.store(line, self._session.step)
@@ -182,4 +187,4 @@ class Texts(Extension):
 
 
 def _text(line: Line, step: int) -> Text:
-    return Text(line.time, step, line.level_name, line.logger, line.message)
+    return Text(line.time, step, encodable(line.level_name), line.logger, line.message)

@@ -92,6 +92,8 @@ class Configuration:
 
     def _threshold(self, name: str) -> int:
         """Own loggers are left to their levels; a library may have set its own to DEBUG."""
+        if name in self._own:
+            return logging.NOTSET
         lineage = _lineage(name)
         if not self._own.isdisjoint(lineage):
             return logging.NOTSET

@@ -102,7 +102,7 @@ class Handler(logging.Handler):
             logger: Any = root.manager.loggerDict.get(record.name, root)
             while isinstance(logger, logging.Logger):
                 for handler in logger.handlers:
-                    if handler not in self._diverted and _prints(handler):
+                    if handler is not self and handler not in self._diverted and _prints(handler):
                         self._divert(handler)
                 logger = logger.parent if logger.propagate else None
         return record

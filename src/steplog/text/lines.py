@@ -22,6 +22,8 @@ _COLOURS = (
     (logging.WARNING, "\x1b[33m"),
     (logging.INFO, "\x1b[32m"),
 )
+#: The last line's second and time zone, and their text, which takes as long to make as the rest.
+_shown: tuple[int | None, tzinfo | None, str] = (None, None, "")
 
 
 class Line(NamedTuple):
@@ -48,7 +50,8 @@ def fit(message: str) -> str:
 
 def from_record(record: logging.LogRecord) -> Line:
     try:
-        message = logging.Formatter().format(record)
+        has_more = record.exc_info or record.exc_text or record.stack_info
+        message = logging.Formatter().format(record) if has_more else record.getMessage()
     except Exception as error:
         template = record.msg if isinstance(record.msg, str) else type(record.msg).__name__
         where = f"{record.pathname}:{record.lineno}"
@@ -57,7 +60,12 @@ def from_record(record: logging.LogRecord) -> Line:
 
 
 def for_console(line: Line, tz: tzinfo | None, colour: bool) -> str:
-    return _render(line, f"{datetime.fromtimestamp(line.time, tz):%H:%M:%S}", colour)
+    global _shown
+    second, zone, clock = _shown
+    if int(line.time) != second or tz is not zone:
+        clock = f"{datetime.fromtimestamp(second := int(line.time), tz):%H:%M:%S}"
+        _shown = second, tz, clock
+    return _render(line, clock, colour)
 
 
 def for_file(line: Line, tz: tzinfo | None) -> str:
@@ -75,5 +83,7 @@ def _render(line: Line, when: str, colour: bool) -> str:
 
 
 def _inert(text: str) -> str:
+    if text.isprintable():
+        return text
     text = _STYLES.sub("", text).replace("\r\n", "\n")
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text).replace("\n", "\n    ")

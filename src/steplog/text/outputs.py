@@ -32,8 +32,10 @@ class _Turn:
         self.lock.acquire(timeout=_PATIENCE)
 
     def give_back(self) -> None:
-        with contextlib.suppress(RuntimeError):  # `take` gave up.
+        try:
             self.lock.release()
+        except RuntimeError:  # `take` gave up.
+            return
 
     def start_afresh(self) -> None:
         self.lock, self.forked = threading.RLock(), True
@@ -56,8 +58,12 @@ def show(stream: TextIO | None, text: str, *, guest: bool = False) -> None:
         return
     try:
         _turn.take()
-        with _clear_of_bars(stream, guest) as prefix:
-            _write(stream, prefix + text)
+        tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+        if tqdm is None or not is_terminal(stream):
+            _write(stream, text)
+        else:
+            with _clear_of_bars(tqdm, stream, guest) as prefix:
+                _write(stream, prefix + text)
     except BrokenPipeError:
         # What is left in the buffer would fail again at exit, and make the exit status 120.
         with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
@@ -76,17 +82,16 @@ def _write(stream: TextIO, text: str) -> None:
             stream.write(encodable(text, encoding))
     except RuntimeError:  # A signal handler has interrupted a write to this stream.
         os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
-    with contextlib.suppress(RuntimeError):  # Likewise; the text goes out with the next flush.
+    try:
         stream.flush()
+    except RuntimeError:  # Likewise; the text goes out with the next flush.
+        return
 
 
 @contextlib.contextmanager
-def _clear_of_bars(stream: TextIO, guest: bool) -> Iterator[str]:
+def _clear_of_bars(tqdm: Any, stream: TextIO, guest: bool) -> Iterator[str]:
     """Take tqdm's bars off the screen meanwhile. Gives what to write before the text."""
-    tqdm: Any = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    if tqdm is None or not is_terminal(stream):
-        yield ""
-    elif _turn.forked or not getattr(tqdm, "_instances", None):
+    if _turn.forked or not getattr(tqdm, "_instances", None):
         # Another process may have a bar on this line. It draws it again at its next update.
         yield _CLEAR_LINE if guest or _turn.forked else ""
     else:

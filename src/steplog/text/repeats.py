@@ -30,6 +30,7 @@ class Repeats:
 
     def __init__(self) -> None:
         self._tallies: OrderedDict[Hashable, _Tally] = OrderedDict()  # oldest first
+        self._ends = 0.0  # No window ends before this.
 
     def admit(self, line: Line, place: Hashable, now: float) -> tuple[list[Line], bool]:
         """Return the counts that are due, and whether `line` is let through."""
@@ -45,11 +46,12 @@ class Repeats:
     def expire(self, now: float) -> list[Line]:
         """End the windows that are over at `now`, or in excess, and return their counts."""
         due = []
-        while self._tallies:
+        while self._tallies and (now >= self._ends or len(self._tallies) >= MAX_TRACKED):
             key, tally = self._tallies.popitem(last=False)
             if now - tally.since < WINDOW and len(self._tallies) < MAX_TRACKED:
                 self._tallies[key] = tally
                 self._tallies.move_to_end(key, last=False)
+                self._ends = tally.since + WINDOW
                 break
             if tally.last is not None:
                 kind = "of" if tally.allowed == SAME_TEXT else "like"

@@ -40,6 +40,10 @@ class LineSink(Protocol):
     def local(self) -> bool:
         """Whether the run is this rank's alone."""
 
+    @property
+    def is_first(self) -> bool:
+        """Whether this is known to be rank 0. Quicker than `place`."""
+
     def store(self, line: Line) -> None: ...
 
     def gather(self, line: Line) -> bool:
@@ -57,6 +61,8 @@ def add_sink(sink: LineSink) -> None:
 
 def find_sink() -> LineSink | None:
     """Return this thread's run, or else the newest."""
+    if len(sinks := _sinks[:]) == 1 and sinks[0].is_open:
+        return sinks[0]
     for closed in [sink for sink in _sinks if not sink.is_open]:
         with contextlib.suppress(ValueError):
             _sinks.remove(closed)
@@ -100,11 +106,15 @@ class Router:
 
     def take(self, record: logging.LogRecord, *, shown: bool = False) -> None:
         """Route a record. One that is `shown` elsewhere is only filed and stored."""
-        sink, (rank, who) = find_sink(), place()
-        if record.levelno < logging.WARNING and rank and not (sink and sink.local):
-            return
+        sink, is_serious = find_sink(), record.levelno >= logging.WARNING
+        if is_serious or sink is None or not sink.is_first:
+            rank, who = place()
+            if rank and not is_serious and not (sink and sink.local):
+                return
+        else:
+            rank, who = 0, ""
         line = lines.from_record(record)
-        if record.levelno >= logging.WARNING or rank:
+        if is_serious or rank:
             line = line._replace(who=who)
         if record.name == "steplog":  # These are said once, and stored, by whoever says them.
             message = _NOTICE_PREFIX.sub("", line.message)
@@ -144,7 +154,7 @@ class Router:
         """Print a line, and append it to the file."""
         self.write(line)
         stream = "stderr" if line.level >= logging.ERROR else "stdout"
-        console.say(lambda: self._print(line, stream))
+        console.say(partial(self._print, line, stream))
 
     def write(self, line: Line) -> None:
         """Append a line to the file. A logger's own file has the configured time zone too."""
@@ -185,7 +195,8 @@ def show(line: Line) -> None:
 
 def write(level: int, logger: str, message: str, who: str = "") -> None:
     """Append to the configured file, if there is one, what was printed in another way."""
-    _current.write(Line(time.time(), level, logger, lines.fit(message), who))
+    if _current is not _plain:
+        _current.write(Line(time.time(), level, logger, lines.fit(message), who))
 
 
 def report_repeats(*, everything: bool = False) -> None:

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from steplog.store.format.schema import LOGS, LogRecord, stream_in
+from steplog.store.format.crashes import lacking
+from steplog.store.format.schema import LogRecord
 from steplog.store.read.attempt import Attempt
+from steplog.store.read.logfile import LogFile, files_of, lines_in
 from steplog.store.read.messages import level_number, ranks_of
 from steplog.store.read.snapshot import Snapshot
 from steplog.viewer.reading import Reader
@@ -24,40 +26,8 @@ from steplog.viewer.reading import Reader
 SCAN_BYTES = 2**24  # For one request.
 _PAGE_BYTES = 2**22
 _CRASH_FILE = 10**9  # The number under which an attempt's crash files follow its log.
-_decode = msgspec.json.Decoder(LogRecord).decode
 
 Position = tuple[int, int]  # An index into the files, and an offset.
-
-
-class _LogFile(NamedTuple):
-    attempt: Attempt
-    number: int
-    name: str
-    size: int
-    data: bytes | None = None
-
-    def read(self, start: int, stop: int) -> bytes:
-        if self.data is not None:
-            return self.data[start:stop]
-        return self.attempt.place.folder.read(self.name, start, min(stop, self.size))
-
-    def lines_from(self, start: int) -> tuple[int, bytes]:
-        """A block of whole lines, and where it starts. Empty at the end, or at a torn tail."""
-        length = self.attempt.place.settings.log_block
-        while not (end := (data := self.read(start, start + length)).rfind(b"\n") + 1):
-            if start + length >= self.size:
-                break
-            length *= 4
-        return start, data[:end]
-
-    def lines_before(self, stop: int) -> tuple[int, bytes]:
-        length = self.attempt.place.settings.log_block
-        while True:
-            data = self.read(start := max(0, stop - length), stop)
-            first, end = data.find(b"\n") + 1 if start else 0, data.rfind(b"\n") + 1
-            if first < end or not start:
-                return start + first, data[first:end]
-            length *= 4
 
 
 @dataclass(frozen=True)
@@ -115,7 +85,7 @@ class Pages:
         for i, start, block in self._blocks(at, forward):
             if scanned >= SCAN_BYTES:
                 return found, at, True
-            lines = self._parsed(i, start, block) if self._wanted.may_match(block) else []
+            lines = self._files[i].parsed(start, block) if self._wanted.may_match(block) else []
             scanned += len(block) if lines else len(block) // 8  # Skipping is that much faster.
             for offset, end, record in lines if forward else reversed(lines):
                 if self._wanted.matches(record, self._levels):
@@ -130,26 +100,15 @@ class Pages:
             at = i, start + len(block) * forward
         return found, at, False
 
-    def _parsed(self, i: int, start: int, block: bytes) -> list[tuple[int, int, LogRecord]]:
-        lines, file = list(_lines(start, block)), self._files[i]
-        if len(lines) < block.count(b"\n"):
-            file.attempt.place.damaged(file.name, "some lines are damaged")
-        return lines
-
     def _blocks(self, at: Position, forward: bool) -> Iterator[tuple[int, int, bytes]]:
         for i in range(at[0], len(self._files)) if forward else range(at[0], -1, -1):
             file = self._files[i]
             offset = at[1] if i == at[0] else 0 if forward else file.size
-            while True:
-                start, block = file.lines_from(offset) if forward else file.lines_before(offset)
-                if not block:
-                    break
+            for start, block in file.blocks(offset, forward):
                 yield i, start, block
-                offset = start + len(block) * forward
 
     def _end(self) -> Position:
-        start, block = self._files[-1].lines_before(self._files[-1].size)
-        return len(self._files) - 1, start + len(block)
+        return len(self._files) - 1, self._files[-1].end()
 
     def _seek(self, step: int) -> Position:
         """The first line at or past `step`, in the newest attempt that trained it."""
@@ -161,7 +120,7 @@ class Pages:
 
         def reached(i: int, offset: int) -> bool:
             """Whether the first whole line past `offset` is at the step."""
-            first = next(_lines(*self._files[i].lines_from(offset)), None)
+            first = next(lines_in(*self._files[i].lines_from(offset)), None)
             return first is None or first[2].step >= step
 
         i = next((i for i in reversed(own) if not reached(i, 0)), own[0])
@@ -173,7 +132,7 @@ class Pages:
         for j, start, block in self._blocks(at, True):
             if j not in own:
                 break
-            for offset, end, record in _lines(start, block):
+            for offset, end, record in lines_in(start, block):
                 if record.step >= step:
                     return j, offset
                 at = j, end
@@ -198,29 +157,15 @@ def _by_time(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [line for _, own in attempts for line in sorted(own, key=itemgetter("time"))]
 
 
-def _lines(start: int, block: bytes) -> Iterator[tuple[int, int, LogRecord]]:
-    """Those that parse, with their start and end. A block may begin within a line."""
-    for line in block.split(b"\n")[:-1]:
-        offset, start = start, start + len(line) + 1
-        try:
-            yield offset, start, _decode(line)
-        except (ValueError, RecursionError):
-            continue
-
-
-def _files(run: Snapshot) -> list[_LogFile]:
+def _files(run: Snapshot) -> list[LogFile]:
     def end(attempt: Attempt) -> tuple[bool, float]:
         running = attempt.status == "running"
         return running, bool(attempt.manifest.start) if running else attempt.manifest.heartbeat
 
-    files: list[_LogFile] = []
+    files: list[LogFile] = []
     attempts, crash_files = run.attempts, run.run.crashes
     for attempt in sorted(attempts, key=end):
-        sizes = attempt.files()
-        own = [
-            _LogFile(attempt, number, name, sizes[name]) for number, name in stream_in(LOGS, sizes)
-        ]
-        files += own
+        files += (own := files_of(attempt))
         later = [a.manifest.created for a in attempts if a.number > attempt.number]
         span = (
             attempt.manifest.created if attempt is not attempts[0] else 0,
@@ -229,9 +174,8 @@ def _files(run: Snapshot) -> list[_LogFile]:
         crashes = [c for c in crash_files.all() if span[0] <= c.time < span[1]]
         if crashes and attempt.status != "running":
             tails = ((0, f.read(max(0, f.size - _PAGE_BYTES), f.size)) for f in own[-1:])
-            stored = [record for tail in tails for _, _, record in _lines(*tail)]
-            wanted = {id(line) for crash in crashes for line in crash.logs}
-            lacking = [r for r in crash_files.merged_into(stored) if id(r) in wanted]
-            data = msgspec.json.Encoder().encode_lines(lacking)
-            files.append(_LogFile(attempt, _CRASH_FILE, "", len(data), data))
+            stored = [record for tail in tails for _, _, record in lines_in(*tail)]
+            lines = [line for crash in crashes for line in crash.logs]
+            data = msgspec.json.Encoder().encode_lines(lacking(lines, stored))
+            files.append(LogFile(attempt, _CRASH_FILE, "", len(data), data))
     return files

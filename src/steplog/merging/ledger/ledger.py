@@ -63,6 +63,7 @@ class Ledger:
         self._era = 0
         self._eras = [0] * world_size
         self._restarts: dict[int, dict[int, messages.Restart]] = {}
+        self._layouts: dict[int, bytes] = {}
         self._restart_since: float | None = None
         #: For each timeline that has ended, the step that the next went on from.
         self._resumed_at: list[int] = []
@@ -105,6 +106,8 @@ class Ledger:
         timeline = self._timelines.get(era)
         # Not in the `match`, which is slow for what a thousand ranks send at every step.
         if type(message) is DenseSteps or (type(message) is Values and message.group is None):
+            if type(message) is DenseSteps:
+                message.layout = self._layouts[rank] = message.layout or self._layouts[rank]
             if message.specs:
                 self._declare(rank, message)
             if timeline is not None:

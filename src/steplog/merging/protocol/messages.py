@@ -59,6 +59,7 @@ class DenseSteps(_Tagged):
     """Finished steps of the run that all have the same meters, as `dense` packs them."""
 
     passed: int
+    #: Empty if it is that of the sender's last such message.
     layout: bytes
     lines: bytes
     specs: tuple[Spec, ...] = ()

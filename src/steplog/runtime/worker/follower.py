@@ -13,14 +13,22 @@ from steplog.runtime.worker.thread import TICK
 #: coalesced.
 _MAX_IN_FLIGHT = 4 * 2**20
 _MAX_HELD = 32 * 2**20
+#: Seconds that a relay gives its neighbours to catch up with a post of its own.
+RELAY_LAG = 0.02
+
+
+def next_post(now: float, world_size: int) -> float:
+    """Return when a rank that posts now may do so again. A node's ranks pick the same moment."""
+    interval = min(world_size / 4096, 0.25)
+    return (now // interval + 1) * interval
 
 
 class Follower(Engine):
     """Posts in batches: the more ranks, the longer apart, to spare the store and rank 0."""
 
     spoke: Spoke | None = None
-    _posted_at = _listened_at = 0.0
-    _closed = False
+    _post_at = _listened_at = 0.0
+    _closed = _lags = False
 
     def awaited(self) -> tuple[int, ...]:
         return (0,)
@@ -29,7 +37,8 @@ class Follower(Engine):
         self._do_chores(now)
         more = self._fold()
         if self.spoke is None and self.link is not None:
-            self.spoke = self.link.spoke(self._channel, self.rank, self.world_size)
+            node = "" if self.world_size >= self._plan.settings.relay_from else None
+            self.spoke = self.link.spoke(self._channel, self.rank, self.world_size, node)
         try:
             self._post(now)
         except LinkError as error:
@@ -42,13 +51,17 @@ class Follower(Engine):
         delivered = self._closed and self.spoke is not None and not self.spoke.backlog
         if self.giving_up or (delivered and not self._waiters):
             self._stop("the run is closed")
+        if more or self._lags:
+            return 0 if more else RELAY_LAG
         spoke = self.spoke
-        if spoke is None or spoke.backlog or self._reducer.has_messages:
-            return 0 if more else TICK
-        return 0 if more else self._plan.settings.rest
+        if spoke is None or spoke.backlog or spoke.is_relay or self._reducer.has_messages:
+            return min(TICK, self._post_at - now) if now < self._post_at else TICK
+        return self._plan.settings.rest
 
     def _stop(self, why: str) -> None:
-        self.spoke = None
+        spoke, self.spoke = self.spoke, None
+        if spoke is not None:
+            spoke.close()
         super()._stop(why)
 
     def _post(self, now: float) -> None:
@@ -67,18 +80,23 @@ class Follower(Engine):
             raise LinkError(f"{MAX_WAITING / 2**30:.0f} GiB are waiting for it")
         if spoke is None:
             return
-        due = self.urgent or now - self._posted_at >= min(self.world_size / 4096, 0.25)
+        lagged, self._lags = self._lags, False
+        due = self.urgent or now >= self._post_at
         if due and (spoke.backlog < _MAX_IN_FLIGHT or self.urgent) and (messages := self._take()):
-            self._posted_at = now
+            self._post_at = next_post(now, self.world_size)
             for message in messages:
                 if isinstance(message, Write):
                     message.values = wire.packed(message.values)
                 self._closed |= isinstance(message, Closed)
             spoke.send(wire.encode(messages))
+            if spoke.is_relay and not (lagged or self.urgent):
+                self._lags = True
+                return
         listens = bool(self.extensions) and spoke.joined and not self._closed
         if listens := listens and now - self._listened_at >= self._plan.settings.listen_every:
             self._listened_at = now
-        for answer in map(wire.decode_answer, spoke.pump(listens or bool(self._waiters))):
+        letters = spoke.pump(listens or bool(self._waiters), self.urgent)
+        for answer in map(wire.decode_answer, letters):
             if answer.token.startswith(CALL):
                 self.extensions.call("called", topic=answer.token.removeprefix(CALL))
             else:

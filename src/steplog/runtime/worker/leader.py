@@ -8,13 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from itertools import groupby, repeat, starmap
+from typing import Any, NamedTuple
 
 from steplog._base.escaping import encodable
 from steplog._base.notices import Notices
 from steplog.merging.direct import DirectRows
 from steplog.merging.ledger.ledger import Ledger
-from steplog.merging.protocol.messages import Answer
+from steplog.merging.protocol.messages import Answer, Text
 from steplog.merging.protocol.outputs import AddressedAnswer, Noted, Output, Restarted
 from steplog.ranks import Hub, LinkError, find_link, get_world_size, ranks_started_here
 from steplog.runtime.plan import Plan
@@ -63,14 +64,15 @@ class Leader(Engine):
         self.outlet = outlet
         self._hub: Hub | None = None
         self._broken = False
-        self._merged_at = 0.0
+        self._merged_at = -math.inf
         self._held: list[_HeldAnswer] = []
         self._finished_at: float | None = None
         self._awaited: tuple[int, ...] = ()
-        self._for_outlet: deque[Callable[[Outlet], object]] = deque()
+        self._for_outlet: deque[Text | Callable[[Outlet], object]] = deque()
         self._direct = DirectRows(self._reducer, self.ledger)
-        #: When the chores were last done, steps last went past the ledger, and the ledger had work.
-        self._chores_at = self._passed_at = self._stirred_at = -math.inf
+        #: When the chores were last done, the stream last had entries, and the ledger had work.
+        self._chores_at = self._logged_at = -math.inf
+        self._stirred_at = time.monotonic()
 
     @property
     def urgent(self) -> bool:
@@ -86,8 +88,8 @@ class Leader(Engine):
             self._hub.send(others, wire.encode(Answer(CALL + topic)))
         self.extensions.call("called", topic=topic)
 
-    def to_outlet(self, call: Callable[[Outlet], object]) -> None:
-        """Make a call on the outlet, for a thread that must not take the store's lock.
+    def to_outlet(self, call: Text | Callable[[Outlet], object]) -> None:
+        """Store a line or make a call, for a thread that must not take the store's lock.
 
         A signal handler that found its thread holding that lock could not wait for the worker.
         """
@@ -99,10 +101,17 @@ class Leader(Engine):
 
     def call_outlet(self) -> None:
         """Make the calls that are waiting now."""
+        if (outlet := self.outlet) is None or not self._for_outlet:
+            return
+        waiting: list[Any] = []
         with contextlib.suppress(IndexError):  # Another thread is at it too.
-            for _ in range(len(self._for_outlet)):
-                assert self.outlet is not None
-                self._for_outlet.popleft()(self.outlet)
+            waiting += starmap(self._for_outlet.popleft, repeat((), len(self._for_outlet)))
+        for kind, calls in groupby(waiting, type):
+            if kind is Text:
+                outlet.add_own_texts(calls)
+            else:
+                for call in calls:
+                    call(outlet)
 
     def _look_for_ranks(self) -> None:
         """A lone process may become one of several ranks after it has opened its run."""
@@ -121,22 +130,31 @@ class Leader(Engine):
             )
 
     def _tick(self, now: float) -> float:
+        if self.world_size == 1 and self.outlet is not None and self._finished_at is None:
+            return self._tick_alone(self.outlet, now)
+        # In a large world a round costs milliseconds, however little has come.
+        interval = min(self.world_size / 4096, 0.2)
+        if not self.urgent and now < self._merged_at + interval:
+            return self._merged_at + interval - now
+        self._do_chores(now)
+        more = self._finished_at is None and self._fold()
+        self._merged_at = -math.inf if more else now
+        self._merge(now)
+        if more:
+            return 0
+        if self.world_size == 1:
+            return self._plan.settings.rest
+        timeline, rest = self.ledger.timeline, TICK
+        if self.link is not None and timeline.top == timeline.committed and not self._stream.size:
+            # The longer it has been quiet, the less likely it is that some rank is waiting.
+            rest = min(max(TICK, now - self._stirred_at, 2 * interval), _SLOWEST_POLL)
+        return max(rest, interval)
+
+    def _tick_alone(self, outlet: Outlet, now: float) -> float:
+        """Most of a lone rank's rounds only store plain steps. The others do everything."""
         rest = self._plan.settings.rest
-        if self.world_size > 1 or self.outlet is None or self._finished_at is not None:
-            self._do_chores(now)
-            # In a large world a round costs milliseconds, however little has come.
-            if self.urgent or now - self._merged_at >= min(self.world_size / 4096, 0.15):
-                more = self._finished_at is None and self._fold()
-                self._merged_at = 0.0 if more else now
-                self._merge(now)
-                if more:
-                    return 0
-            if self.world_size > 1:
-                # The longer it has been quiet, the less likely it is that some rank is waiting.
-                return min(max(TICK, (now - self._stirred_at) / 2), _SLOWEST_POLL, rest)
-            return rest
         has_chores = now - self._chores_at >= rest or self._stirred_at == self._chores_at
-        more, is_done = self._store_directly(self.outlet, now, has_chores)
+        more, is_done = self._store_directly(outlet, now, has_chores)
         if has_chores or not is_done or self.urgent:
             self._chores_at = now
             self._do_chores(now)
@@ -153,17 +171,16 @@ class Leader(Engine):
         """
         every, reducer = self._plan.log_every, self._reducer
         # The stall check takes the pace of slow steps from when it sees them.
-        is_slow = now - self._passed_at >= self._plan.settings.rest / 2
+        is_slow = now - self._logged_at >= self._plan.settings.rest / 2
         until = 0 if has_chores or is_slow else (reducer.passed // every + 1) * every
+        if self._stream.entries:
+            self._logged_at = now
         with self._folding:
-            if self._stream.entries:
-                self._passed_at = now
             entries, events, more = self._drain(until=until)
             batches, taken = self._direct.take(entries) if every == 1 else ([], 0)
             reducer.feed(entries[taken:], events)
             is_done = not reducer.has_messages and not (is_slow and taken)
-        if self._for_outlet:
-            self.call_outlet()
+        self.call_outlet()
         if batches:
             outlet.add_plain(batches)
         return more, is_done

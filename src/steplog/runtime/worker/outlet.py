@@ -15,6 +15,7 @@ from steplog.merging.protocol.messages import Status, Text, Write
 from steplog.merging.protocol.outputs import Begun, Merged, Output, PlainRows, Restarted, Said
 from steplog.runtime.plan import Config, Target
 from steplog.store.format.rows import Rows
+from steplog.store.format.schema import LogRecord
 from steplog.values import Histogram
 
 if TYPE_CHECKING:
@@ -123,6 +124,11 @@ class Outlet:
         """`ranks` are all who said it, if several did."""
         self.writer.add_log(
             text.time, text.step, rank, text.level, text.logger, text.message, ranks
+        )
+
+    def add_own_texts(self, texts: Iterable[Text]) -> None:
+        self.writer.add_logs(
+            [LogRecord(t.time, t.step, 0, t.level, t.logger, t.message) for t in texts]
         )
 
     def add_system(self, rows: Rows) -> None:

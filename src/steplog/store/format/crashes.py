@@ -59,24 +59,27 @@ class Crashes:
         lines = [line for crash in self.all() for line in crash.logs]
         if not lines:
             return records
-        wanted = {line.message for line in lines}
-        known = {
-            (rank, record.message, None if record.ranks else record.time)
-            for record in records
-            if record.message in wanted
-            for rank in record.ranks or (record.rank,)
-        }
-        # A line that stands for several ranks has the time of only one of them.
-        lacking = [
-            line
-            for line in lines
-            if known.isdisjoint((line.rank, line.message, time) for time in (line.time, None))
-        ]
-        lacking.sort(key=lambda line: line.time)
-        lacking.reverse()
-        merged = []
+        left, merged = lacking(lines, records)[::-1], []
         for record in records:
-            while lacking and lacking[-1].time < record.time:
-                merged.append(lacking.pop())
+            while left and left[-1].time < record.time:
+                merged.append(left.pop())
             merged.append(record)
-        return merged + lacking[::-1]
+        return merged + left[::-1]
+
+
+def lacking(lines: list[LogRecord], records: list[LogRecord]) -> list[LogRecord]:
+    """Return the lines of crash files that are not among the stored `records`, in order of time."""
+    wanted = {line.message for line in lines}
+    known = {
+        (rank, record.message, None if record.ranks else record.time)
+        for record in records
+        if record.message in wanted
+        for rank in record.ranks or (record.rank,)
+    }
+    # A line that stands for several ranks has the time of only one of them.
+    found = [
+        line
+        for line in lines
+        if known.isdisjoint((line.rank, line.message, time) for time in (line.time, None))
+    ]
+    return sorted(found, key=lambda line: line.time)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -153,8 +153,8 @@ class Attempt:
             self.list_parts()
         if contents is None:
             return
-        self._check_stream(LOGS)
-        self._check_stream(EVENTS)
+        self.check_stream(LOGS)
+        self.check_stream(EVENTS)
         for kind in () if self._checked_files else TYPES.values():
             if written := getattr(contents, kind.plural, 0):
                 found = 0
@@ -178,7 +178,7 @@ class Attempt:
         return self._records(EVENTS, Event)
 
     def _records(self, stream: str, record: type[N]) -> Iterator[N]:
-        self._check_stream(stream)
+        self.check_stream(stream)
         for _, file in stream_in(stream, sizes := self.files()):
             known = self._notes.get(file) or NoteFile(self.place, file, record)
             self._notes[file] = known.grown(sizes[file])
@@ -209,12 +209,13 @@ class Attempt:
             return self.points(name, start)  # What replaces them may lie past `stop`.
         return points.without_replaced()
 
-    def everything(self) -> dict[str, StoredPoints]:
-        """The points of all names, from one pass over the files."""
+    def everything(self, names: Container[str]) -> dict[str, StoredPoints]:
+        """The points of many names, from one pass over the files."""
         found: dict[str, list[StoredPoints]] = {}
         for part in self._parts.values():
             for name, points in part.everything():
-                found.setdefault(name, []).append(points)
+                if name in names:
+                    found.setdefault(name, []).append(points)
         return {
             name: StoredPoints.joined(found.pop(name)).without_replaced() for name in list(found)
         }
@@ -238,7 +239,8 @@ class Attempt:
                 MANIFEST, f"the rows up to its last step, {last:,}, are not all there"
             )
 
-    def _check_stream(self, stream: str) -> None:
+    def check_stream(self, stream: str) -> None:
+        """Report what the stream held at the attempt's end, and lacks now."""
         written = self.manifest.contents.sizes.get(stream, []) if self.manifest.contents else []
         for number, size in enumerate(written, 1):
             self._check_size(stream_name(stream, number), self.files(), size)

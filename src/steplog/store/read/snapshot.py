@@ -39,6 +39,7 @@ from steplog.store.read.series import Series, StoredPoints
 
 _DAMAGE_REPORTS = 1000
 _LOOKS = 100
+_FEW_NAMES = 100  # For more, one pass over the files beats a look into each file for each name.
 
 T = TypeVar("T")
 View = tuple[Attempt, Horizon]  # An attempt, and how much of it is visible.
@@ -210,11 +211,15 @@ class Snapshot:
         points = self.points(name)
         return (points if max_points is None else points.thinned(max_points)).as_series(name)
 
-    def everything(self) -> Iterator[tuple[str, StoredPoints]]:
-        """The visible points of all names, from one pass over the files. Use it inside `read`."""
+    def everything(self, names: list[str] | None = None) -> Iterator[tuple[str, StoredPoints]]:
+        """The visible points of all names, or of some of `names()`. Use it inside `read`."""
         views = self.views()
-        found = [(a.everything(), h) for a, h in views if not h.hides_all_from(None)]
-        for name in _visible_names(views):
+        if names is not None and len(names) <= _FEW_NAMES:
+            yield from ((name, _points(views, name, None, None)) for name in names)
+            return
+        wanted = dict.fromkeys(_visible_names(views) if names is None else names)
+        found = [(a.everything(wanted), h) for a, h in views if not h.hides_all_from(None)]
+        for name in wanted:
             parts = [points.pop(name).within(h) for points, h in found if name in points]
             yield name, StoredPoints.joined(parts).last_by_step()
 

@@ -31,6 +31,7 @@ from steplog.store.write.scribe import Scribe
 from steplog.store.write.sealing import Sealer
 from steplog.values import FOLDERS, TYPES, Record, Value, ValueType
 
+_LINES_AT_ONCE = 100  # The queue takes or drops them together.
 _QUEUE_BYTES = {"messages": 16 * 2**20, "events": 64 * 2**20}
 _QUEUE_BYTES |= {each.plural: each.queue_bytes for each in TYPES.values()}
 
@@ -137,12 +138,17 @@ class Writer:
         ranks: tuple[int, ...] = (),
     ) -> None:
         texts = encodable(level), encodable(logger), encodable(message)
-        self._add_line("messages", schema.LogRecord(time, int(step), int(rank), *texts, ranks))
+        self.add_logs([schema.LogRecord(time, int(step), int(rank), *texts, ranks)])
+
+    def add_logs(self, records: list[schema.LogRecord]) -> None:
+        """Their texts must be `encodable`."""
+        for start in range(0, len(records), _LINES_AT_ONCE):
+            self._add_lines("messages", records[start : start + _LINES_AT_ONCE])
 
     def add_event(self, event: schema.Event) -> None:
         fields = msgspec.structs.asdict(event)
         del fields["abandoned"]
-        self._add_line("events", fields)
+        self._add_lines("events", [fields])
 
     def set_config(
         self, config: Mapping[str, Any], updated: Mapping[str, float] | None = None
@@ -211,10 +217,10 @@ class Writer:
     def _forked(self) -> bool:
         return os.getpid() != self._pid
 
-    def _add_line(self, kind: str, record: object) -> None:
+    def _add_lines(self, kind: str, records: list[Any]) -> None:
         if not self._forked():
-            line = encode_lines([record])
-            self._queue.add(Item(kind, line, 1, {kind: len(line)}))
+            lines = encode_lines(records)
+            self._queue.add(Item(kind, lines, len(records), {kind: len(lines)}))
 
     def _keep(self, inline: Counter[str], kind: ValueType[Any, Any], value: Value) -> Record | None:
         """A value's record, if there is room. `inline` has the sizes of those in this batch."""
