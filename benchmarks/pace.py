@@ -2,10 +2,11 @@
 
 Paced steps: each way has a process of its own, and all run at the same time, each at its own phase,
 so that a change in the machine's speed reaches all alike. A step is a sleep, then a row of floats.
-The figure is the CPU time of the process and its children (W&B has one) over `SECONDS` that follow
+The figure is the CPU time of the process (for W&B, with its child's) over `SECONDS` that follow
 `WARM_UP`, less that of a loop that only sleeps. So it holds a default run's health checks and
 heartbeat, and leaves out starting, sealing and closing, which the topic `cost` includes. The JSON
-line is flushed. Afterwards each way's files are read back.
+line is flushed. Standard output is a file, except where a terminal is named.
+Afterwards each way's files are read back.
 
 An idle run has taken one step, and is open for `SECONDS`.
 
@@ -18,6 +19,7 @@ second kind of block without logging shows how far two equal loops differ on thi
 
 import os
 import statistics
+import subprocess
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -34,13 +36,20 @@ from benchmarks.table import Row
 
 WARM_UP, SECONDS = 3.0, 20.0
 PEERS = {"trackio": "trackio", "wandb": "W&B offline", "writer": "SummaryWriter"}
-WAYS = ("empty", "flushed", "log_dict", *PEERS)
+WAYS = ("empty", "flushed", "log_dict", "terminal", *PEERS)
 BLOCK, TURNS = 12, 40
 
 
-def _cpu_time() -> float:
-    children = psutil.Process().children(recursive=True)
+def _cpu_time(way: str) -> float:
+    children = psutil.Process().children(recursive=True) if way == "wandb" else []
     return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
+
+
+def _print_to_a_terminal() -> None:
+    screen, terminal = os.openpty()
+    subprocess.Popen(["cat"], stdin=screen, stdout=subprocess.DEVNULL)  # It ends with this process.
+    os.dup2(terminal, 1)
+    os.environ["TERM"] = "xterm"
 
 
 def paced(way: str, pace: float) -> Figures:
@@ -49,6 +58,8 @@ def paced(way: str, pace: float) -> Figures:
     os.chdir(way)
     early, steps = round(WARM_UP / pace), round(SECONDS / pace)
     prepared = workload.as_dicts(workload.values(early + steps))
+    if way == "terminal":
+        _print_to_a_terminal()
     log, close = (lambda step, row: None, lambda: None) if way == "empty" else ways.start(way)
     announce(f"{shared}/ready-{way}", time.monotonic())
     begin = max(receive(f"{shared}/ready-{each}") for each in WAYS)
@@ -57,8 +68,8 @@ def paced(way: str, pace: float) -> Figures:
         sleep_until(begin + step * pace)
         log(step, row)
         if step == early:
-            process, thread = _cpu_time(), time.thread_time()
-    thread, process = time.thread_time() - thread, _cpu_time() - process
+            process, thread = _cpu_time(way), time.thread_time()
+    thread, process = time.thread_time() - thread, _cpu_time(way) - process
     time.sleep(1)  # Closing is heavy, and the others are still being measured.
     close()
     if way != "empty":
@@ -74,14 +85,16 @@ def _all_paced(pace: float) -> Figures:
     return {"json": net["flushed"]} | {key: each / net["flushed"] for key, each in net.items()}
 
 
-def idle() -> Figures:
+def idle(on_terminal: bool) -> Figures:
+    if on_terminal:
+        _print_to_a_terminal()
     with sl.Run("run") as run:
         sl.log_averaged("loss", 1.0)
         run.step()
         time.sleep(WARM_UP)
         spent = time.process_time()
         time.sleep(SECONDS)
-        return {"share": (time.process_time() - spent) / SECONDS * 100}
+        return {str(on_terminal): (time.process_time() - spent) / SECONDS * 100}
 
 
 def bound_by_the_gil(turns: int) -> Figures:
@@ -133,7 +146,10 @@ def rows(options: Namespace) -> Iterator[Row]:
         yield Row(work, ours, "us", ("json", line), ratio_at_most=2)
         for way, name in PEERS.items():
             yield Row(work, ours, "us", (name, got[way] * line), times_less=4)
-    yield Row("an idle run, of a core", fresh(idle)()["share"], "%", at_most=0.2)
+        yield Row(f"{work}, on a terminal", got["terminal"] * line, "us", ("json", line))
+    got = together(partial(idle, False), partial(idle, True))
+    yield Row("an idle run, of a core", got["False"], "%", at_most=0.2)
+    yield Row("an idle run, of a core, on a terminal", got["True"], "%", at_most=0.2)
     got = fresh(bound_by_the_gil, TURNS * options.repeats)()
     for figure, label, target in (("", "a step", 1.01), (" p99", "p99 step", 1.05)):
         peer = ("no logging", got[f"none{figure}"])

@@ -67,7 +67,7 @@ def start(way: str) -> Way:
             sl.log_averaged(name, value)
         run.step()
 
-    return Way(log_dict if way == "log_dict" else calls, run.close)
+    return Way(calls if way == "calls" else log_dict, run.close)
 
 
 def check(way: str, steps: int) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from launch import ranks, stored
 from runtime.model.arithmetic import Model
 from runtime.model.scripts import WEIGHTED, Meter, script
-from single import Total
+from single import Total, tuned
 
 import steplog as sl
 
@@ -29,7 +29,9 @@ class Player:
 
     def __init__(self, rank, job, folder):
         self.rank, self.world_size, self.folder = rank, job.world_size, folder
-        self.run = sl.Run(folder / "run", log_every=job.log_every, loggers=[], timeout=60)
+        self.run = tuned(relay_from=3)(
+            folder / "run", log_every=job.log_every, loggers=[], timeout=60
+        )
         self.groups = []
         self.pause, self.barrier = time.sleep, dist.barrier
         self.step, self.rewind = self.run.step, self.run.rewind

@@ -23,8 +23,8 @@ from steplog.loggers.rates import StepRate
 
 REFRESH_SECONDS = 0.2
 PLAIN_SECONDS = 5.0
-#: How long after its row a plain line may come that is overdue.
-_LATE_SECONDS = 1.0
+#: Between layouts, which cost ten times a refresh: while rows come, and while none do.
+_BUSY_SECONDS, _QUIET_SECONDS = 0.5, 0.9
 _STOP_SECONDS = 2.0
 _MAX_ORDERED_NAMES = 100
 
@@ -63,6 +63,9 @@ class Display:
         self._rate = StepRate()
         self._stream = sys.stdout
         self._live = is_terminal(self._stream)
+        #: The last layout, and the room that it was made for.
+        self._lines: list[str] = []
+        self._room: tuple[int, int] | None = None
         self._notices = Notices()
         self._stop = Flag()
         self._thread = threading.Thread(target=self._refresh, name="steplog-progress", daemon=True)
@@ -111,14 +114,16 @@ class Display:
 
     def _refresh(self) -> None:
         self._draw_first()
-        pause = REFRESH_SECONDS
+        pause, busy = REFRESH_SECONDS, _BUSY_SECONDS if self._live else PLAIN_SECONDS
         while not self._stop.wait(pause):
             self._rate.see(*self._newest)
-            is_due = monotonic() - self._printed_at >= PLAIN_SECONDS
-            if self._live or (is_due and self._rows != self._printed_rows):
+            waited, is_new = monotonic() - self._printed_at, self._rows != self._printed_rows
+            if (is_new and waited >= busy) or (self._live and waited >= _QUIET_SECONDS):
                 self._draw(self._rows, self._status(final=False))
+            elif self._live:
+                self._draw(self._rows, None)
             if not self._live:
-                pause = max(self._printed_at + PLAIN_SECONDS - monotonic(), _LATE_SECONDS)
+                pause = max(self._printed_at + PLAIN_SECONDS - monotonic(), _QUIET_SECONDS)
 
     def _status(self, final: bool) -> Status:
         if final:
@@ -135,16 +140,21 @@ class Display:
             final=final,
         )
 
-    def _draw(self, rows: int, status: Status) -> None:
-        """`status` covers the first `rows` rows."""
-        self._printed_rows, self._printed_at = rows, monotonic()
+    def _draw(self, rows: int, status: Status | None) -> None:
+        """`status` covers the first `rows` rows. None repeats the last, if that still fits."""
         try:
-            if self._live:
+            stream = self._stream
+            room = screen.room(self, stream) if self._live else None
+            if status is None and room == self._room:
+                screen.show(self, stream, self._lines)
+                return
+            status = status or self._status(final=False)
+            self._printed_rows, self._printed_at = rows, monotonic()
+            if room is not None:
                 from steplog.loggers.console.panel import render
 
-                stream = self._stream
-                lines = render(status, *screen.room(self, stream), stream.encoding or "ascii")
-                (screen.leave if status.final else screen.show)(self, stream, lines)
+                self._lines, self._room = render(status, *room, stream.encoding or "ascii"), room
+                (screen.leave if status.final else screen.show)(self, stream, self._lines)
             else:
                 _print(status.plain_line())
         except Exception as error:
