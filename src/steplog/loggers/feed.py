@@ -119,6 +119,13 @@ class Feed:
                 "The store and other loggers are not affected.",
             )
 
+    def put_alike(self, steps: list[int], rows: list[dict[str, Any]], times: list[float]) -> None:
+        """As `put`, for rows that all have the same names and whose steps rise."""
+        if self._thread is None and len(rows) > 2:  # A display keeps only the newest values.
+            ends = slice(None, None, len(rows) - 1)
+            steps, rows, times = steps[ends], rows[ends], times[ends]
+        self.put(steps, rows, times)
+
     def restart(self, step: int | None) -> None:
         """Queue the news that an attempt goes on from `step`, or starts afresh if None."""
         with self._changed:

@@ -160,7 +160,10 @@ class Stream:
             entries, events, taken = self._resolved(entries, 3 * limit, impatient)
         del self.entries[:taken]
         kept, end = self._kept, len(entries)
-        kept += entries
+        if kept:
+            kept += entries
+        else:
+            kept = self._kept = entries
         lowest = max(0, end - 3 * _MAX_KEPT)
         while end > lowest and entries[end - 3] > 0:
             end -= 3

@@ -144,7 +144,7 @@ class Outlet:
             self.writer.add_plain(*rows)
             self._note_latest(rows.steps[-1], rows.values[-1])
             for feed in self._feeds:
-                feed.put(rows.steps, rows.values, rows.times)
+                feed.put_alike(rows.steps, rows.values, rows.times)
 
     def _note_latest(self, step: int, values: dict[str, Any]) -> None:
         if step > self._latest_step:
