@@ -36,7 +36,7 @@ from benchmarks.table import Row
 
 WARM_UP, SECONDS = 3.0, 20.0
 PEERS = {"trackio": "trackio", "wandb": "W&B offline", "writer": "SummaryWriter"}
-WAYS = ("empty", "flushed", "log_dict", "terminal", *PEERS)
+WAYS = ("empty", "flushed", "log_dict", "terminal", "write", *PEERS)
 BLOCK, TURNS = 12, 40
 
 
@@ -146,7 +146,8 @@ def rows(options: Namespace) -> Iterator[Row]:
         yield Row(work, ours, "us", ("json", line), ratio_at_most=2)
         for way, name in PEERS.items():
             yield Row(work, ours, "us", (name, got[way] * line), times_less=4)
-        yield Row(f"{work}, on a terminal", got["terminal"] * line, "us", ("json", line))
+        for way, how in (("terminal", "on a terminal"), ("write", "by run.write")):
+            yield Row(f"{work}, {how}", got[way] * line, "us", ("json", line))
     got = together(partial(idle, False), partial(idle, True))
     yield Row("an idle run, of a core", got["False"], "%", at_most=0.2)
     yield Row("an idle run, of a core, on a terminal", got["True"], "%", at_most=0.2)

@@ -67,7 +67,11 @@ def start(way: str) -> Way:
             sl.log_averaged(name, value)
         run.step()
 
-    return Way(calls if way == "calls" else log_dict, run.close)
+    def write(step: int, row: dict[str, float]) -> None:
+        run.step()
+        run.write(row)
+
+    return Way({"calls": calls, "write": write}.get(way, log_dict), run.close)
 
 
 def check(way: str, steps: int) -> None:
