@@ -23,9 +23,10 @@ from benchmarks.processes import Failed, Figures, announce, fresh, host_store, j
 from benchmarks.table import Row
 
 STALL_SECONDS = 30
+LOOPS = {0.0: "pure-Python loop", None: "Python and print", 0.005: "5 ms steps"}
 
 
-def train(rank: int, world_size: int, pause: float) -> None:
+def train(rank: int, world_size: int, pause: float | None) -> None:
     if world_size > 1:
         import torch.distributed as dist
 
@@ -36,7 +37,9 @@ def train(rank: int, world_size: int, pause: float) -> None:
         if pause:
             time.sleep(pause)
         else:
-            sum(i * i for i in range(1000))
+            sum(i * i for i in range(1000 if pause == 0 else 50_000))
+        if pause is None:  # This lets go of the GIL, too briefly for another thread to take it.
+            print(flush=True)
         sl.log_max("time", time.monotonic())
         run.step()
         if run.global_step == 20:
@@ -70,7 +73,7 @@ def _signal(calls: list[str], delay: float, number: int) -> tuple[float, float]:
             child.kill()
 
 
-def killed(world_size: int, pause: float, seed: int) -> Figures:
+def killed(world_size: int, pause: float | None, seed: int) -> Figures:
     calls = [f"train({rank}, {world_size}, {pause})" for rank in range(world_size)]
     moment, _ = _signal(calls, random.Random(seed).uniform(0.3, 1.3), signal.SIGKILL)
     # The time at which the slowest rank finished the step.
@@ -107,7 +110,7 @@ def stalled() -> Figures:
 
 def rows(options: Namespace) -> Iterator[Row]:
     for world_size, who, target in ((1, "1 rank", 0.1), (2, "2 ranks", 0.5)):
-        for pause, loop in ((0.0, "pure-Python loop"), (0.005, "5 ms steps")):
+        for pause, loop in LOOPS.items():
             seeds = range(2 * options.repeats)
             worst = max(fresh(killed, world_size, pause, seed)()["lost"] for seed in seeds)
             yield Row(f"lost at SIGKILL, {who}, {loop}", worst, "s", at_most=target)

@@ -205,3 +205,13 @@ def test_one_switch_turns_it_all_off(tmp_path):
     assert "steplog-health" not in outcome.value
     assert (reader.names(), reader.events(), outcome.stderr) == (["loss"], [], "")
     assert not list(Path(tmp_path).rglob("event-*"))
+
+
+def test_an_overflow_in_a_row_is_the_first_though_a_later_nan_comes_in_the_same_round(tmp_path):
+    with start(tmp_path) as run:
+        for value in (2.0, 800.0, 900.0, math.nan):
+            sl.log_averaged_exponent("ppl", value)
+            run.step()
+    assert [event.message for event in events(tmp_path, "nonfinite")] == [
+        '"ppl" first became inf at step 2 on rank 0.'
+    ]

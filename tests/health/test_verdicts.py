@@ -117,3 +117,13 @@ def test_a_real_gpu_gives_all_three_figures():
     assert figures["system/gpu_memory_gb"] >= held.nbytes / 1e9
     assert figures["system/gpu_power_w"] > 0
     assert 0 <= figures["system/gpu_percent"] <= 100
+
+
+def test_the_usual_step_is_by_when_steps_ended_and_not_when_they_were_seen():
+    stalls = Stalls(30.0)
+    for look in range(100):
+        step = look * 8 // 10
+        stalls.must_ask(step, look * 0.08, 1e9 + step * 0.1)
+    assert stalls.must_ask(step, 50)
+    stalls.add(0, Whereabouts("here", ""))
+    assert "steps take 0.1 s" in stalls.verdict({0: step}, step, 51).message

@@ -279,3 +279,13 @@ def test_what_a_dropped_rank_writes_on_abandoned_steps_stays_out_of_the_next_att
         slow.push(Write(step, step, 0.0, {"score": 1}))
     world.finish()
     assert [out.step for out in world.outputs if isinstance(out, Write)] == [2]
+
+
+def test_giving_a_rank_up_names_the_first_step_that_lacks_it():
+    world = World(2, timeout=5)
+    for rank, steps in zip(world.ranks, (9, 3), strict=True):
+        for _ in range(steps):
+            rank.step()
+    world.deliver()
+    world.advance(7)
+    assert "without rank 1: step 4 has waited" in world.warnings["dropped [1]"]

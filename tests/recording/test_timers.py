@@ -81,3 +81,17 @@ def test_a_rate_after_the_last_step_runs_until_the_close(tmp_path, clock):
     sl.log_rate("speed", 100)
     clock.ms += 500
     assert stored(run) == {"speed": {2: 200}}
+
+
+def test_the_time_that_a_run_takes_to_open_is_in_no_rate(tmp_path, monkeypatch):
+    clock = Clock(monkeypatch)
+
+    class Slow(sl.Callback):
+        def setup(self, trainer):
+            clock.ms += 900
+
+    run = start(tmp_path, loggers=[Slow()])
+    clock.ms += 100
+    sl.log_rate("tokens", 50)
+    run.step()
+    assert stored(run) == {"tokens": {1: 500}}

@@ -1,12 +1,14 @@
 """A worker with nothing to do sleeps, so all that must be stored has to wake it."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from single import Rows, start, stored
+from single import Rows, python, start, stored
 
 import steplog as sl
+from steplog._base import turns
 
 #: Longer than any test, so that only a nudge can start a round.
 ASLEEP = {"rest": 3600.0}
@@ -73,3 +75,37 @@ def test_a_nan_among_plain_steps_is_reported_without_a_further_step(tmp_path):
             until(lambda: len(rows.rows) == run.global_step)
         until(lambda: sl.open_run(tmp_path).events())
         assert [(e.kind, e.step) for e in sl.open_run(tmp_path).events()] == [("nonfinite", 6)]
+
+
+def test_a_loop_that_never_lets_another_thread_have_the_gil_is_still_stored(tmp_path):
+    script = """
+        import os, sys, time
+        import steplog as sl
+
+        run = sl.Run("run", health=False)
+        run.step()
+        run.flush()
+        sys.setswitchinterval(3600)
+        end = time.monotonic() + 4
+        while time.monotonic() < end:
+            sum(range(100_000))
+            sl.log_averaged("left", end - time.monotonic())
+            run.step()
+        os._exit(0)
+    """
+    python(script, tmp_path)
+    assert sl.open_run(tmp_path / "run").series("left").values[-1] < 3
+
+
+def test_a_thread_that_is_blocked_and_not_starved_costs_ever_fewer_sleeps(monkeypatch):
+    now, sleeps, turn = [time.monotonic() - 1000], [], turns.Turn()
+    clock = SimpleNamespace(monotonic=lambda: now[0], sleep=sleeps.append)
+    monkeypatch.setattr(turns, "time", clock)
+    turn.expect(now[0])
+    for _ in range(30_000):  # steps of 1 ms
+        now[0] += 0.001
+        if now[0] >= turns.late_at:
+            turns.give_way()
+    turn.take()
+    assert 30 < len(sleeps) < 45
+    assert sum(sleeps) < 0.025

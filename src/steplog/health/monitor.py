@@ -44,7 +44,7 @@ class Monitor(Extension):
         self._system: system.System | None = None
         self._sample_due = self._opened + self._settings.first_sample / 2
         self._compiled = system.compiler()
-        self._grouped_at = -math.inf
+        self._grouped_at, self._zero = -math.inf, session.book.zero
 
         #: By era, since a rank may go back to a checkpoint before the others do.
         self._firsts: dict[int, nonfinite.Firsts] = {}
@@ -59,8 +59,10 @@ class Monitor(Extension):
     # Every rank.
 
     def tick(self, now: float) -> None:
-        if self._session.book.stopped_at is not None:
-            self._grouped_at = now
+        book = self._session.book
+        # A group that has come and gone since the last look has moved the clock's zero.
+        if book.stopped_at is not None or book.zero != self._zero:
+            self._grouped_at, self._zero = now, book.zero
         if now >= self._sample_due and not self._stop.is_set():
             self._sample_due = math.inf  # until this one is over
             self._sampler = threading.Thread(
@@ -155,7 +157,7 @@ class Monitor(Extension):
             self._store_samples(leader)
         if self._stalls is None:
             return
-        if self._stalls.must_ask(timeline.committed, now):
+        if self._stalls.must_ask(timeline.committed, now, timeline.windows.now.time):
             leader.call_all(self.topic)
         if self._stalls.is_asking:
             passed = {rank: timeline.passed[rank] for rank in ledger.counted_on()}

@@ -107,8 +107,9 @@ class Firsts:
         bad = np.flatnonzero(~finite)
         for at in np.sort(bad[np.unique(rows.ids[bad], return_index=True)[1]]).tolist():
             name = rows.names[rows.ids[at]]
-            if name not in self._waiting and name not in self._reported:
-                step = int(rows.steps[rows.offsets.searchsorted(at, "right") - 1])
+            step = int(rows.steps[rows.offsets.searchsorted(at, "right") - 1])
+            held = self._waiting.get(name)
+            if name not in self._reported and (held is None or step < held.step):
                 rank = 0 if self._world_size == 1 else int(rows.high_rank[at])
                 ranks = [rank] if rank >= 0 else []
                 self._waiting[name] = _Waiting(step, float(rows.numbers[at]), now, ranks=ranks)

@@ -58,7 +58,7 @@ class Stalls:
     def __init__(self, floor: float) -> None:
         self._floor = floor
         self._step: int | None = None
-        self._since = 0.0
+        self._since = self._ended = 0.0
         self._gaps: deque[float] = deque(maxlen=101)
         self._longest = 0.0
         self._ask_at: float | None = None
@@ -68,15 +68,19 @@ class Stalls:
     def _limit(self) -> float:
         return max(self._floor, TIMES_USUAL * statistics.median(self._gaps), 2 * self._longest)
 
-    def must_ask(self, step: int, now: float) -> bool:
-        """Take the step that all ranks have finished; say whether to ask them where they are."""
+    def must_ask(self, step: int, now: float, ended: float | None = None) -> bool:
+        """Take the step that all ranks have finished; say whether to ask them where they are.
+
+        `ended` is when it did, on any one clock. Without it, that is taken to be `now`.
+        """
         if step != self._step:
+            before, self._ended = self._ended, now if ended is None else ended
             if self._step is not None and step > self._step:
                 gap = (now - self._since) / (step - self._step)
                 # Not the first step, which holds the start-up; nor a pause that has been reported.
                 if self._gaps and self._ask_at is not None:
                     self._longest = max(self._longest, gap)
-                self._gaps.append(gap)
+                self._gaps.append(min(max(self._ended - before, 0) / (step - self._step), 2 * gap))
             self._step, self._since, self._asked_at = step, now, None
             self._ask_at = now + self._limit() if self._gaps else None
         if self._ask_at is None or now < self._ask_at or self._asked_at is not None:

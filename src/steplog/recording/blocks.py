@@ -19,7 +19,9 @@ class ValueBlock:
     Each element counts as a float with a weight of 1, logged by `kind`'s function.
     """
 
-    def __init__(self, names: Iterable[str], kind: Kind = Kind.AVERAGE, priority: float = 100):
+    def __init__(
+        self, names: Iterable[str], kind: Kind = Kind.AVERAGE, priority: float = 100
+    ) -> None:
         self._names, self._kind, self._priority = tuple(names), kind, priority
         #: The scope that was last logged into, and the names' codes for each of its books.
         self._declared: tuple[Scope | None, list[tuple[float, ...]]] = (None, [])

@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from steplog import devices, ranks
+from steplog._base import turns
 from steplog._base.notices import general
 from steplog._base.settings import DEFAULT
 from steplog.health import monitor_of
@@ -128,6 +129,7 @@ class Run:
             self._make_current()
             self._session.start()
             signals.watch(self._closer)
+            self._session.book.zero = time.perf_counter_ns()  # Opening is no training time.
         except BaseException as error:  # Nobody gets the run, so nobody else could close it.
             self._closer.close(error)
             raise
@@ -240,6 +242,8 @@ class Run:
         is_crowded = len(stream.entries) + stream.unlisted > self._crowded
         if is_crowded or stream.busy_since or stream.abandoned:
             (session.engine or session.bind()).make_room()
+        if time.monotonic() >= turns.late_at:
+            turns.give_way()
         if signals.terminating:
             signals.stand_still()
 

@@ -276,7 +276,8 @@ class Ledger:
         step, waited = oldest
         behind = [rank for rank in ranks if passed[rank] < step and rank not in moved]
         if behind and waited >= self._timeout + _DROP_GRACE:
-            self.drop(behind, f"step {step} has waited more than {self._timeout:g} s")
+            first = min(map(passed.__getitem__, behind)) + 1
+            self.drop(behind, f"step {first} has waited more than {self._timeout:g} s")
             return self._advance_timeline(now)
         if behind and waited >= self._settings.patience and now - self._stale_checked >= 0.5:
             self._stale_checked = now

@@ -33,7 +33,7 @@ class Extension:
             self._stream.push(Note(self.topic, payload))
 
     def tick(self, now: float) -> None:
-        """Called on every round, with the monotonic time."""
+        """Called about once a second or more often, with the monotonic time."""
 
     def observe(self, finished: Finished) -> bytes | None:
         """See this rank's finished values. A payload returned reaches rank 0 before they do."""
@@ -45,7 +45,7 @@ class Extension:
         """On rank 0: take a rank's note."""
 
     def stored(self, rows: Rows) -> None:
-        """On rank 0: see rows on their way to the store."""
+        """On rank 0: see rows on their way to the store, but for those of `merging.direct`."""
 
     def grown(self) -> None:
         """On rank 0: this lone process has started other ranks, so the world size has changed."""

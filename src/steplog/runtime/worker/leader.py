@@ -33,8 +33,8 @@ _STATE_PATIENCE = 5.0
 _LINGER = 5.0
 #: Calls on the outlet that may wait for the worker. Beyond them the caller makes them itself.
 _MAX_CALLS = 100_000
-#: Seconds between looks for other ranks' messages, at most.
-_SLOWEST_POLL = 0.3
+#: Seconds between looks for other ranks' messages.
+_QUICKEST_POLL, _SLOWEST_POLL = 0.002, 0.3
 
 
 class _HeldAnswer(NamedTuple):
@@ -64,7 +64,7 @@ class Leader(Engine):
         self.outlet = outlet
         self._hub: Hub | None = None
         self._broken = False
-        self._merged_at = -math.inf
+        self._merged_at = self._answered_at = -math.inf
         self._held: list[_HeldAnswer] = []
         self._finished_at: float | None = None
         self._awaited: tuple[int, ...] = ()
@@ -148,7 +148,8 @@ class Leader(Engine):
         if self.link is not None and timeline.top == timeline.committed and not self._stream.size:
             # The longer it has been quiet, the less likely it is that some rank is waiting.
             rest = min(max(TICK, now - self._stirred_at, 2 * interval), _SLOWEST_POLL)
-        return max(rest, interval)
+        # What one rank has just been told, another may be about to ask.
+        return max(min(rest, now - self._answered_at + _QUICKEST_POLL), interval)
 
     def _tick_alone(self, outlet: Outlet, now: float) -> float:
         """Most of a lone rank's rounds only store plain steps. The others do everything."""
@@ -278,6 +279,7 @@ class Leader(Engine):
             if item.reply.topic == "flush" and item.gates and self.outlet is not None:
                 answer = item.reply.answer
                 answer.error = answer.error or self.outlet.loss(item.reply.ranks)
+            self._answered_at = now
             if 0 in item.reply.ranks:
                 self._waiters.deliver(item.reply.answer)
             if self._hub is not None and (others := [rank for rank in item.reply.ranks if rank]):

@@ -14,6 +14,7 @@ from typing import Protocol
 
 from steplog._base.process import at_fork
 from steplog._base.threads import Bell, Flag
+from steplog._base.turns import Turn
 
 #: Seconds between rounds while there is work: a kill loses little more than this.
 TICK = 0.08
@@ -43,7 +44,7 @@ class Worker:
         self._engines: list[Served] = []
         #: Held by the thread that serves. One that is started meanwhile ends at once.
         self._serving = threading.Lock()
-        self._bell = Bell()
+        self._bell, self._turn = Bell(), Turn()
         self._nudged = self._dozing = False
         self._thread: threading.Thread | None = None
 
@@ -61,6 +62,7 @@ class Worker:
         self._nudged = True
         if self._dozing:
             self._dozing = False
+            self._turn.expect(time.monotonic())
             self._bell.ring()
 
     def join(self, timeout: float) -> None:
@@ -97,9 +99,14 @@ class Worker:
             self._dozing = rest > TICK
             if self._nudged:  # during the round
                 rest = min(rest, TICK)
-            if self._bell.wait(max(start + rest - time.monotonic(), rest / 2)):
+            now = time.monotonic()
+            pause = max(start + rest - now, rest / 2)
+            if rest <= TICK:
+                self._turn.expect(now + pause)
+            if self._bell.wait(pause):
                 poll = _FASTEST
             self._dozing = False
+            self._turn.take()
 
     def _round(self) -> tuple[float, bool]:
         """Tick every engine. Return the shortest rest, and whether a call is waiting."""

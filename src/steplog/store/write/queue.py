@@ -7,12 +7,14 @@ newest is dropped. A value that travels in its row's line still counts against i
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from steplog._base.notices import Notices
 from steplog._base.threads import Bell
+from steplog._base.turns import Turn
 from steplog.store.write.columns import Columns
 from steplog.values import Value
 
@@ -44,6 +46,7 @@ class WriteQueue:
         self.lock = threading.RLock()
         #: Rung when there is something for the writer's thread to do.
         self.bell = Bell()
+        self._turn = Turn()
         self.closed = False
         self.inbox: list[Item | Barrier] = []
         self.taken: deque[Item | Barrier] = deque()
@@ -77,6 +80,7 @@ class WriteQueue:
                 for kind, size in item.sizes.items():
                     self._bytes[kind] += size
                 self._waiting[item.kind] += item.count
+                self._turn.expect(time.monotonic())
                 self.bell.ring()
                 return True
         self._say("closed", f"The run in {self.dir} is closed: later {item.kind} are not stored.")
@@ -94,6 +98,7 @@ class WriteQueue:
         with self.lock:
             self.taken.extend(self.inbox)
             self.inbox.clear()
+            self._turn.take()
 
     def done(self, item: Item, written: bool) -> None:
         with self.lock:
