@@ -5,8 +5,8 @@ so that a change in the machine's speed reaches all alike. A step is a sleep, th
 The figure is the CPU time of the process (for W&B, with its child's) over `SECONDS` that follow
 `WARM_UP`, less that of a loop that only sleeps. So it holds a default run's health checks and
 heartbeat, and leaves out starting, sealing and closing, which the topic `cost` includes. The JSON
-line is flushed. Standard output is a file, except where a terminal is named.
-Afterwards each way's files are read back.
+line is flushed. Standard output is a file, except where a terminal is named. Afterwards each way's
+files are read back.
 
 An idle run has taken one step, and is open for `SECONDS`.
 
