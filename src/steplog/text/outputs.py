@@ -21,7 +21,7 @@ _PATIENCE = 1.0
 _CLEAR_LINE = "\r\x1b[K"
 
 
-class _Turn:
+class _PrintLock:
     """Held while printing, and across a fork: a child must not inherit a stream in mid-write."""
 
     def __init__(self) -> None:
@@ -41,8 +41,12 @@ class _Turn:
         self.lock, self.forked = threading.RLock(), True
 
 
-_turn = _Turn()
-at_fork(before=_turn.take, after_in_parent=_turn.give_back, after_in_child=_turn.start_afresh)
+_printing = _PrintLock()
+at_fork(
+    before=_printing.take,
+    after_in_parent=_printing.give_back,
+    after_in_child=_printing.start_afresh,
+)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -57,7 +61,7 @@ def show(stream: TextIO | None, text: str, *, guest: bool = False) -> None:
     if stream is None:
         return
     try:
-        _turn.take()
+        _printing.take()
         tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
         if tqdm is None or not is_terminal(stream):
             _write(stream, text)
@@ -70,7 +74,7 @@ def show(stream: TextIO | None, text: str, *, guest: bool = False) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
         raise
     finally:
-        _turn.give_back()
+        _printing.give_back()
 
 
 def _write(stream: TextIO, text: str) -> None:
@@ -91,9 +95,9 @@ def _write(stream: TextIO, text: str) -> None:
 @contextlib.contextmanager
 def _clear_of_bars(tqdm: Any, stream: TextIO, guest: bool) -> Iterator[str]:
     """Take tqdm's bars off the screen meanwhile. Gives what to write before the text."""
-    if _turn.forked or not getattr(tqdm, "_instances", None):
+    if _printing.forked or not getattr(tqdm, "_instances", None):
         # Another process may have a bar on this line. It draws it again at its next update.
-        yield _CLEAR_LINE if guest or _turn.forked else ""
+        yield _CLEAR_LINE if guest or _printing.forked else ""
     else:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(RuntimeError):
