@@ -228,9 +228,11 @@ def test_closing_leaves_no_keys_and_tells_the_spokes(store):
     hub.send([2, 3], b"unread" * 10_000)
     hub.flush()
     hub.close()
+    assert not sender.has_unposted
     sender.send(b"too late")
     with pytest.raises(LinkError, match="closed"):
         sender.pump(False)
+    assert sender.has_unposted
     with pytest.raises(LinkError, match="closed"):
         until(lambda: waiter.pump(True))
     assert keys(store) == []

@@ -38,12 +38,17 @@ class StoreSpoke:
         self._budget = wire.epoch_budget(world_size)
         self._frames: deque[bytes] = deque()
         self._delivered = 0  # The sequence number of the first queued frame.
+        self._posted = 0  # That of the first frame that this spoke has never appended.
         self._epoch = 0
         self._spent = 0
         self.backlog = 0
 
         self._letters = 0
         self._empty_pumps = 0
+
+    @property
+    def has_unposted(self) -> bool:
+        return bool(self._frames) and self._posted < self._delivered + len(self._frames)
 
     @property
     def joined(self) -> bool:
@@ -130,6 +135,7 @@ class StoreSpoke:
             epoch = self._epoch
             self._keys.append(names.inbox(epoch), b"".join(batch))
             self._spent += sum(map(len, batch))
+            self._posted = max(self._posted, self._delivered + len(own))
             self._follow_epoch(names)
             if self._epoch == epoch:
                 self._confirm(self._delivered + len(own))

@@ -39,6 +39,10 @@ class Spoke(Protocol):
         """Bytes not yet certainly delivered. The sender bounds its memory by watching this."""
 
     @property
+    def has_unposted(self) -> bool:
+        """Whether some message has certainly not reached the store."""
+
+    @property
     def joined(self) -> bool:
         """Whether rank 0 has answered this spoke's greeting."""
 

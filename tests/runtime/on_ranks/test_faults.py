@@ -1,5 +1,6 @@
 """Ranks that lag, fail, die or never come."""
 
+import contextlib
 import os
 import signal
 
@@ -9,6 +10,7 @@ from launch import ranks, stored, until
 from single import tuned
 
 import steplog as sl
+from steplog.ranks.link import Connection
 
 
 def steps(run, count):
@@ -189,6 +191,27 @@ def test_close_after_an_exception_does_not_wait_for_an_absent_rank_0(tmp_path):
         dist.barrier()
 
     ranks(2, train, timeout=60)
+
+
+def test_a_failing_rank_reports_no_loss_if_rank_0_closes_right_upon_its_last_post(tmp_path):
+    def train(rank):
+        append = Connection.append
+
+        def append_and_dawdle(self, key, value):
+            append(self, key, value)
+            if b"bad batch" in value:
+                until(lambda: sl.open_run(tmp_path).status == "failed")
+
+        Connection.append = append_and_dawdle
+        with contextlib.suppress(KeyError), sl.Run(tmp_path, loggers=[]) as run:
+            steps(run, 2)
+            if rank:
+                raise KeyError("bad batch")
+        dist.barrier()
+
+    _, second = ranks(2, train)
+    assert second.stderr == ""
+    assert stored(tmp_path) == {"ranks": {1: 2, 2: 2}}
 
 
 def test_the_others_train_on_when_rank_0_dies(tmp_path):

@@ -42,7 +42,8 @@ class Follower(Engine):
         try:
             self._post(now)
         except LinkError as error:
-            if not self.closing or not self._closed or (self.spoke and self.spoke.backlog):
+            # Rank 0 may go as soon as it has the last post. If it goes without, it says so itself.
+            if not self.closing or not self._closed or (self.spoke and self.spoke.has_unposted):
                 self._notices.tell(
                     f"Rank 0 cannot be reached: {error}. What this rank logs from now on is lost."
                 )
