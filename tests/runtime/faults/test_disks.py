@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import subprocess
 import threading
@@ -93,9 +94,11 @@ def test_close_counts_what_a_full_disk_did_not_take(tmp_path, outage):
             run.flush()
         return warnings
 
-    assert "2,000 rows" in ranks(1, main)[0].value[-1]
+    unsaved = re.search(r"([\d,]+) rows", ranks(1, main)[0].value[-1])[1]
     points = stored(tmp_path / "run")
     assert points == counted(max(10, len(points["loss"])))
+    # The journal's last block still takes some rows. A write that half fits counts as unsaved.
+    assert 1800 < 2010 - len(points["loss"]) <= int(unsaved.replace(",", "")) <= 2000
 
 
 def test_an_unwritable_folder_is_written_once_it_allows_it(tmp_path):
