@@ -81,20 +81,37 @@ def test_an_outage_warns_once_fails_flush_and_is_written_afterwards(tmp_path, ou
     assert sl.open_run(tmp_path / "run").status == "finished"
 
 
-def test_close_counts_what_a_full_disk_did_not_take(tmp_path, outage):
+def last_warning_of_closing_in(outage, disk, log):
+    """Store 10 steps, then call `log(run)` and close while the disk is full."""
+
     def main(rank):
         warnings = heard()
-        run = start(tmp_path / "run")
+        run = start(disk / "run")
         train(run, 10)
         run.flush()
-        with outage(tmp_path):
-            train(run, 2000)
+        with outage(disk):
+            log(run)
             run.close()
         with pytest.raises(RuntimeError, match="could not be saved"):
             run.flush()
         return warnings
 
-    unsaved = re.search(r"([\d,]+) rows", ranks(1, main)[0].value[-1])[1]
+    return ranks(1, main)[0].value[-1]
+
+
+def test_close_counts_what_a_full_disk_did_not_take(tmp_path, outage):
+    def log(run):
+        # The first row is more than the journal's last block has room for.
+        sl.log_dict({f"layer {index}": index for index in range(5000)})
+        train(run, 2000)
+
+    assert "2,000 rows" in last_warning_of_closing_in(outage, tmp_path, log)
+    assert stored(tmp_path / "run") == counted(10)
+
+
+def test_rows_that_a_full_disk_still_takes_are_whole_and_the_rest_counted(tmp_path, outage):
+    warning = last_warning_of_closing_in(outage, tmp_path, lambda run: train(run, 2000))
+    unsaved = re.search(r"([\d,]+) rows", warning)[1]
     points = stored(tmp_path / "run")
     assert points == counted(max(10, len(points["loss"])))
     # The journal's last block still takes some rows. A write that half fits counts as unsaved.
