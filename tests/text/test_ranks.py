@@ -135,5 +135,7 @@ def test_an_old_or_damaged_crash_file_does_not_speak_for_a_new_attempt(tmp_path)
     ranks(2, work, check=False)
     assert len(list(tmp_path.glob("crash-0001-*.json"))) == 1
     (tmp_path / "crash-0002-00.json").write_text("{")
-    with sl.Run(tmp_path, loggers=[]), pytest.warns(RuntimeWarning, match="damaged"):
-        assert sl.open_run(tmp_path).error is None
+    with sl.Run(tmp_path, loggers=[]) as run:
+        run.flush()  # The new attempt's manifest is on disk.
+        with pytest.warns(RuntimeWarning, match="damaged"):
+            assert sl.open_run(tmp_path).error is None
