@@ -135,9 +135,9 @@ def rows(options: Namespace) -> Iterator[Row]:
         for count in (NAMES // 10, NAMES):
             fresh(store, folder := os.path.join(top, str(count)), count)()
             for how in [("table", ""), *exports]:
-                ways[count, *how] = fresh(read, folder, count, *how)
+                ways[(count, *how)] = fresh(read, folder, count, *how)
         got = {key: each["seconds"] for key, each in medians(ways, options.repeats).items()}
     for how in exports:
-        work, seconds = "export, {} {}".format(*how), got[NAMES, *how]
+        work, seconds = "export, {} {}".format(*how), got[(NAMES, *how)]
         yield Row(work, seconds, "s", ("table()", got[NAMES, "table", ""]), ratio_at_most=3)
-        yield Row(work, seconds, "s", ("a tenth", got[NAMES // 10, *how]), ratio_at_most=12)
+        yield Row(work, seconds, "s", ("a tenth", got[(NAMES // 10, *how)]), ratio_at_most=12)

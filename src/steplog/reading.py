@@ -5,7 +5,6 @@ Every call takes a new snapshot of the run, and what it returns is the caller's 
 
 from __future__ import annotations
 
-import logging
 import operator
 import os
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from steplog._base.python310 import level_names
 from steplog.analysis.filter import hint
 from steplog.analysis.labels import label
 from steplog.store.format.files import open_folder
@@ -101,7 +101,7 @@ class RunReader:
 
     def logs(self, level: str | int | None = None, rank: int | None = None) -> list[LogRecord]:
         """The messages of all attempts, as written, at `level` or above."""
-        levels = logging.getLevelNamesMapping()
+        levels = level_names()
         least = levels.get(level, levels.get(level.upper())) if isinstance(level, str) else level
         if level is not None and not isinstance(least, int):
             raise ValueError(f"logs: unknown level {level!r}. Pass a number or one of {[*levels]}.")

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from enum import StrEnum
+from enum import Enum
 from typing import Annotated
 
 import typer
@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 
-class Format(StrEnum):
+class Format(str, Enum):
     csv = "csv"
     jsonl = "jsonl"
     parquet = "parquet"
@@ -165,7 +165,7 @@ def export(
     """Write a run's values as CSV, JSON Lines or Parquet."""
     from steplog.cli.exporting import export_run
 
-    export_run(run, output, format, wide, names or [], force)
+    export_run(run, output, format and format.value, wide, names or [], force)
 
 
 def report(

@@ -35,7 +35,10 @@ class Printer:
         self.terminal = sys.stdout.isatty()
         self.width = max(console.width, 40)
         # Under LC_ALL=C, Python writes UTF-8 although the terminal may not read it.
-        encodings = console.encoding, "utf-8" if os.name == "nt" else locale.getencoding()
+        encodings = (
+            console.encoding,
+            "utf-8" if os.name == "nt" else locale.nl_langinfo(locale.CODESET),
+        )
         self.unicode = not ascii and all(e.lower().startswith("utf") for e in encodings)
         self._color = console.color_system is not None and not console.no_color
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 
-class Service(StrEnum):
+class Service(str, Enum):
     tensorboard = "tensorboard"
     wandb = "wandb"
     mlflow = "mlflow"
@@ -56,7 +56,7 @@ def sync(
     if reader.status == "running" and not running:
         raise ValueError(
             f"{shown} is still running, so a logger of its own may be sending the same "
-            f"rows to {to}. If it has none, pass --running."
+            f"rows to {to.value}. If it has none, pass --running."
         )
     folder = Path(dir or reader.path).expanduser().absolute()
     if folder.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):

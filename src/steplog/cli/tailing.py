@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
+from steplog._base.python310 import level_names
 from steplog.cli.arguments import find_run
 from steplog.cli.errors import say
 from steplog.cli.screen import Printer, as_json
@@ -24,7 +25,7 @@ _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 def tail_run(
     path: str, follow: bool, last: int | None, level: str | None, ranks: list[int], json: bool
 ) -> None:
-    levels, screen = logging.getLevelNamesMapping(), Printer()
+    levels, screen = level_names(), Printer()
     least = _least(level, levels)
     run = find_run(path, or_newest=True)
 

@@ -97,7 +97,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
     def finish(self) -> None:
         # The run stays open: `end_training` often stands in a `finally`, and closing here would
         # store a failed run as finished.
-        if sys.exception() is None and self._adapter.live:
+        if sys.exc_info()[1] is None and self._adapter.live:
             try:
                 self.tracker.flush()
             except (RuntimeError, TimeoutError) as error:

@@ -10,7 +10,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
 from types import MemberDescriptorType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from typing_extensions import Self
 
 from .data import ATOMS, MAX_DEPTH, plain
 from .restoring import describe, is_array, recreate, restore

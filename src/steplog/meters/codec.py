@@ -4,6 +4,7 @@ What JSON lacks is written as a tag: an object whose only key starts with `$`. A
 that shape is itself written as a `$dict` tag, so no data is ever mistaken for one.
 """
 
+import base64
 import binascii
 import math
 from typing import Any
@@ -77,9 +78,9 @@ def _decode(value: Any) -> Any:
         case "$int", str():
             return int(body, 16)
         case "$bytes", str():
-            return binascii.a2b_base64(body, strict_mode=True)
+            return base64.b64decode(body, validate=True)
         case "$str", str():
-            return binascii.a2b_base64(body, strict_mode=True).decode("utf-8", "surrogatepass")
+            return base64.b64decode(body, validate=True).decode("utf-8", "surrogatepass")
         case "$tuple", list():
             return tuple(_decode(body))
         case "$dict", list() if all(type(pair) is list for pair in body):

@@ -6,9 +6,10 @@ rejected observation leaves its meter unchanged.
 
 import math
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from .base import BaseMeter
 from .data import MAX_DEPTH, plain, plain_within

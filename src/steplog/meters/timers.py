@@ -5,7 +5,9 @@ nanoseconds are.
 """
 
 import time
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from .base import BaseMeter
 from .scalars import safe_round, scalar

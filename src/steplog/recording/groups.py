@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from steplog import ranks
 from steplog.merging.protocol.messages import GroupId, Left, Release

@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from steplog import devices
 from steplog.meters import Kind

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from steplog._base.python310 import add_note
 from steplog.merging.protocol.specs import MAX_NAMES
 
 MAX_NAME_LENGTH = 1024
@@ -18,7 +19,7 @@ def named(error: Exception, call: str, name: object) -> Exception:
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{call}({quoted(name)}): {error.args[0]}",)
     else:
-        error.add_note(f"in {call}({quoted(name)})")
+        add_note(error, f"in {call}({quoted(name)})")
     return error
 
 

@@ -10,9 +10,12 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from steplog._base.process import is_multiprocessing_child
+from steplog._base.python310 import add_note, level_names
 from steplog.text import lines, router, uncaught
 from steplog.text.handlers import Handler, is_torch
 from steplog.text.outputs import AppendedFile
@@ -219,7 +222,7 @@ def _name(call: str, argument: str, name: object) -> str:
 
 
 def _level(call: str, argument: str, level: object) -> int:
-    number = logging.getLevelNamesMapping().get(level.upper()) if isinstance(level, str) else level
+    number = level_names().get(level.upper()) if isinstance(level, str) else level
     if not isinstance(number, int) or isinstance(number, bool) or number < 0:
         raise ValueError(
             f'{call}: {argument} must be "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL" or a '
@@ -232,7 +235,7 @@ def _zone(tz: object) -> datetime.tzinfo | None:
     if tz is None or isinstance(tz, datetime.tzinfo):
         return tz
     if tz == "UTC":  # Which needs no time zone database.
-        return datetime.UTC
+        return datetime.timezone.utc
     import zoneinfo
 
     if isinstance(tz, str):
@@ -250,7 +253,7 @@ def _open(call: str, argument: str, path: object) -> AppendedFile:
     try:
         return AppendedFile(path)
     except OSError as error:
-        error.add_note(f"{call}: pass a {argument} that can be appended to, not {path!r}.")
+        add_note(error, f"{call}: pass a {argument} that can be appended to, not {path!r}.")
         raise
 
 

@@ -6,7 +6,6 @@ outlives an evaluation job is still the one to follow.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from steplog._base.python310 import level_names
 from steplog.store.format.crashes import lacking
 from steplog.store.format.schema import LogRecord
 from steplog.store.read.attempt import Attempt
@@ -50,7 +50,7 @@ class Filter:
 
 class Pages:
     def __init__(self, reader: Reader, wanted: Filter) -> None:
-        self._wanted, self._levels = wanted, logging.getLevelNamesMapping()
+        self._wanted, self._levels = wanted, level_names()
         self._files = reader.look(_files)
 
     def page(self, limit: int, before: str, after: str, step: int | None) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 
 from starlette.datastructures import QueryParams
+
+from steplog._base.python310 import level_names
 
 _STEPS = -(2**63), 2**63 - 1
 
@@ -54,7 +55,7 @@ class Params:
         return self.text("x", "(?s)step|time|elapsed|series:.*", expected) or "step"
 
     def level(self) -> int:
-        levels = logging.getLevelNamesMapping()
+        levels = level_names()
         pattern = "(?i)[0-9]{1,9}|" + "|".join(map(re.escape, levels))
         text = self.text("level", pattern, "a level such as WARNING").upper()
         return int(text) if text.isdecimal() else levels.get(text, 0)

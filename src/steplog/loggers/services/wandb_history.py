@@ -86,7 +86,8 @@ def _mark(value: Any) -> float:
         value = value.get("sha256") or [int(n) for n in value.get("values") or ()]
     elif isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity"):
         return float(value)
-    return float(int.from_bytes(hashlib.sha256(str(value).encode(errors="replace")).digest()[:6]))
+    digest = hashlib.sha256(str(value).encode(errors="replace")).digest()
+    return float(int.from_bytes(digest[:6], "big"))
 
 
 def bins(histogram: Histogram) -> tuple[list[int], list[float]]:

@@ -36,4 +36,4 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         """Return a number, exact in a float64, that every rank derives alike without talking."""
         identity = (self.name, self.describe(), self.replicas, self.nested)
         digest = hashlib.blake2b(msgspec.msgpack.encode(identity), digest_size=7).digest()
-        return int.from_bytes(digest) >> 3
+        return int.from_bytes(digest, "big") >> 3

@@ -12,10 +12,11 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 import numpy as np
+from typing_extensions import Self
 
 from steplog.store.format.schema import (
     Event,
