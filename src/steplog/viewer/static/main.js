@@ -2,8 +2,8 @@
 // each part then works out for itself whether it has anything to do.
 
 import { catalog, watchCatalog } from "./data/catalog.js";
-import { store, watchRuns } from "./data/runs.js";
-import { onState, state, update } from "./data/state.js";
+import { shown, store, watchRuns } from "./data/runs.js";
+import { link, onState, state, update } from "./data/state.js";
 import { chartsTab } from "./tabs/charts-tab.js";
 import { empty, fill, h, iconButton, setText } from "./widgets/dom.js";
 import { plural } from "./widgets/format.js";
@@ -30,7 +30,7 @@ const KEYS = [
   ["Enter", "Open the logs at this step"],
 ];
 
-const open = (tab) => update({ tab }, { remember: true });
+const open = (tab) => update({ tab });
 const buttons = Object.entries(TABS).map(([name, [label]]) =>
   h("button", { "data-tab": name, onclick: () => open(name) }, label),
 );
@@ -112,8 +112,15 @@ function render() {
   if (any) tabs.get(name)?.render();
 }
 
+/** While the page follows the newest runs, its address names them, so a copied link keeps them. */
+function nameRunsInLink() {
+  const run = state.picked ? [] : shown().map((entry) => entry.run.id);
+  link(run.length ? { picked: true, run } : {});
+}
+
 function changed() {
   if (store.loaded) refreshCatalog();
+  nameRunsInLink();
   render();
 }
 

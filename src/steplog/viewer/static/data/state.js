@@ -1,88 +1,93 @@
 // Everything that the user chose, kept in the URL's fragment: a link or a reload gives the same
 // view. A value at its default is left out, and one that cannot be read falls back to it.
-
-const DEFAULTS = {
-  tab: "charts",
-  theme: "",
-  // Runs. Until `picked` is set, the newest are shown.
-  picked: false,
-  run: [],
-  find: "",
-  group: "",
-  sort: "",
-  descending: false,
-  stat: "last",
-  columns: "",
-  // Charts.
-  filter: "",
-  media: "",
-  at: "",
-  x: "step",
-  smooth: 0.3,
-  band: true,
-  hidden: false,
-  zoom: [],
-  pin: [],
-  log: [],
-  wide: [],
-  toggled: [],
-  // Logs.
-  of: "",
-  level: "",
-  rank: "",
-  search: "",
-  step: "",
-  follow: true,
-  // Config.
-  key: "",
-  differing: false,
-};
+//
+// A change of a `step` key, such as the tab or the zoom, is a step in the browser's history. Back
+// undoes it and keeps all other choices. Those are undone only by going back to the page as it was
+// opened, so that Back never leaves the site straight after a change.
 
 export const state = {};
+const rules = new Map();
 const listeners = [];
 
-function read() {
-  const params = new URLSearchParams(location.hash.slice(1));
-  const found = {};
-  for (const [key, fallback] of Object.entries(DEFAULTS)) {
-    const text = params.get(key);
-    if (Array.isArray(fallback)) found[key] = params.getAll(key);
-    else if (text === null) found[key] = fallback;
-    else if (typeof fallback === "boolean") found[key] = text === "1";
-    else if (typeof fallback === "number") found[key] = Number.isFinite(+text) ? +text : fallback;
-    else found[key] = text;
-  }
-  const zoom = found.zoom.map(Number);
-  found.zoom = zoom.length === 2 && zoom.every(Number.isFinite) && zoom[0] < zoom[1] ? zoom : [];
-  found.smooth = Math.min(Math.max(found.smooth, 0), 1);
-  return found;
+// What a history entry holds. `fragment` also has the keys of modules that are not loaded yet.
+// Choices pass between the entries of one `visit`, and an `opened` one came from an address.
+let entry = arrived();
+let linked = {};
+
+function arrived() {
+  return history.state ?? { fragment: location.hash.slice(1), visit: Math.random(), opened: true };
 }
 
-function url() {
-  const params = new URLSearchParams();
-  for (const [key, value] of Object.entries(state)) {
-    if (Array.isArray(value)) for (const item of value) params.append(key, item);
-    else if (value !== DEFAULTS[key]) params.set(key, typeof value === "boolean" ? +value : value);
+/**
+ * Adds keys to `state`, each with its default: a text, a number, a boolean, or [] for a list of
+ * texts. Call it as the module loads. `clean` may correct a value that was read from a link.
+ */
+export function declare(defaults, { step = false, clean = (value) => value } = {}) {
+  for (const [key, fallback] of Object.entries(defaults)) {
+    if (rules.has(key)) throw new Error(`The state already has the key "${key}".`);
+    rules.set(key, { fallback, step, clean });
   }
-  const fragment = params.toString().replaceAll("%2F", "/");
-  return location.pathname + location.search + (fragment && `#${fragment}`);
+  Object.assign(state, read(Object.keys(defaults)));
 }
+
+function read(keys) {
+  const params = new URLSearchParams(entry.fragment);
+  const parsed = (key, fallback) => {
+    const text = params.get(key);
+    if (Array.isArray(fallback)) return params.getAll(key);
+    if (text === null) return fallback;
+    if (typeof fallback === "boolean") return text === "1";
+    if (typeof fallback === "number") return Number.isFinite(+text) ? +text : fallback;
+    return text;
+  };
+  return Object.fromEntries(
+    keys.map((key) => [key, rules.get(key).clean(parsed(key, rules.get(key).fallback))]),
+  );
+}
+
+function written(values) {
+  const params = new URLSearchParams(entry.fragment);
+  for (const [key, value] of Object.entries(values)) {
+    params.delete(key);
+    if (Array.isArray(value)) for (const item of value) params.append(key, item);
+    else if (value !== rules.get(key).fallback)
+      params.set(key, typeof value === "boolean" ? +value : value);
+  }
+  return params.toString().replaceAll("%2F", "/");
+}
+
+function save(method) {
+  const fragment = written(linked);
+  history[method](entry, "", location.pathname + location.search + (fragment && `#${fragment}`));
+}
+
+const differs = (a, b) => JSON.stringify(a) !== JSON.stringify(b);
 
 function apply(changes) {
-  const keys = Object.keys(changes).filter(
-    (k) => JSON.stringify(changes[k]) !== JSON.stringify(state[k]),
-  );
+  const keys = Object.keys(changes).filter((key) => differs(changes[key], state[key]));
   for (const key of keys) state[key] = changes[key];
   return keys;
 }
 
 const announce = (keys) => keys.length && listeners.forEach((listener) => listener(keys));
 
-/** Changes the state. With `remember`, the browser's Back button undoes the change. */
-export function update(changes, { remember = false } = {}) {
+/** Changes the state. A change that the page makes by itself is `quiet`: it is never a step. */
+export function update(changes, { quiet = false } = {}) {
   const keys = apply(changes);
-  if (keys.length) history[remember ? "pushState" : "replaceState"](null, "", url());
+  if (!keys.length) return;
+  const step = keys.some((key) => rules.get(key).step);
+  const push = !quiet && (step || entry.opened);
+  if (push) entry = { ...entry, opened: false, visit: step ? entry.visit : Math.random() };
+  entry.fragment = written(state);
+  save(push ? "pushState" : "replaceState");
   announce(keys);
+}
+
+/** Puts `values` into the address alone: a copied link has them, but not this page or a reload. */
+export function link(values) {
+  if (!differs(values, linked)) return;
+  linked = values;
+  save("replaceState");
 }
 
 export function toggle(key, item) {
@@ -94,5 +99,34 @@ export function toggle(key, item) {
 
 export const onState = (listener) => listeners.push(listener);
 
-apply(read());
-addEventListener("popstate", () => announce(apply(read())));
+addEventListener("popstate", () => {
+  const left = entry;
+  entry = arrived();
+  const restored = [...rules.keys()].filter((k) => rules.get(k).step || entry.visit !== left.visit);
+  const keys = apply(read(restored));
+  entry.fragment = written(state);
+  save("replaceState");
+  announce(keys);
+});
+
+function range(texts) {
+  const ends = texts.map(Number);
+  return ends.length === 2 && ends.every(Number.isFinite) && ends[0] < ends[1] ? ends : [];
+}
+
+// The keys that several modules share. The zoom is in the units of x, so both are steps.
+declare({ tab: "charts", x: "step" }, { step: true });
+declare({ zoom: [] }, { step: true, clean: range });
+declare({ smooth: 0.3 }, { clean: (value) => Math.min(Math.max(value, 0), 1) });
+declare({ theme: "" });
+// Runs. Until `picked` is set, the newest are shown.
+declare({ picked: false, run: [], find: "", group: "" });
+declare({ sort: "", descending: false, stat: "last", columns: "" });
+// Charts and media.
+declare({ filter: "", media: "", at: "", band: true, hidden: false });
+declare({ pin: [], log: [], wide: [], toggled: [] });
+// Logs, which a chart can open.
+declare({ of: "", level: "", rank: "", search: "", step: "", follow: true });
+// Config.
+declare({ key: "", differing: false });
+save("replaceState");
