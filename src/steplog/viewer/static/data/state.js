@@ -15,7 +15,14 @@ let entry = arrived();
 let linked = {};
 
 function arrived() {
-  return history.state ?? { fragment: location.hash.slice(1), visit: Math.random(), opened: true };
+  if (history.state) return history.state;
+  const params = new URLSearchParams(location.hash.slice(1));
+  // Older links name the run of the Logs tab with `of`, which is the Media tab's key.
+  if (params.get("tab") === "logs" && params.has("of") && !params.has("logs")) {
+    params.set("logs", params.get("of"));
+    params.delete("of");
+  }
+  return { fragment: params.toString(), visit: Math.random(), opened: true };
 }
 
 /**
@@ -97,6 +104,12 @@ export function toggle(key, item) {
   });
 }
 
+/** Opens the Logs tab at the lines of `step`, in the given attempt if it is an abandoned one. */
+export function showLogs(run, step, attempt = "") {
+  const unfiltered = { search: "", level: "", rank: "", follow: false };
+  update({ tab: "logs", logs: run.id, step: `${step}`, attempt: `${attempt}`, ...unfiltered });
+}
+
 export const onState = (listener) => listeners.push(listener);
 
 addEventListener("popstate", () => {
@@ -123,10 +136,10 @@ declare({ theme: "" });
 declare({ picked: false, run: [], find: "", group: "" });
 declare({ sort: "", descending: false, stat: "last", columns: "" });
 // Charts and media.
-declare({ filter: "", media: "", at: "", band: true, hidden: false });
+declare({ filter: "", media: "", of: "", at: "", band: true, hidden: false });
 declare({ pin: [], log: [], wide: [], toggled: [] });
 // Logs, which a chart can open.
-declare({ of: "", level: "", rank: "", search: "", step: "", follow: true });
+declare({ logs: "", level: "", rank: "", search: "", step: "", attempt: "", follow: true });
 // Config.
 declare({ key: "", differing: false });
 save("replaceState");

@@ -35,7 +35,7 @@ function row(line, focus) {
 }
 
 export function logsTab() {
-  const [runChoice, level] = [choice("of", { step: "" }, { class: "labels" }), choice("level")];
+  const [runChoice, level] = [choice("logs", { step: "" }, { class: "labels" }), choice("level")];
   const page = (label, direction) =>
     h("button.more", { hidden: true, onclick: () => ask(direction) }, label);
   const [older, newer] = [page("Older lines", "before"), page("Newer lines", "after")];
@@ -58,7 +58,7 @@ export function logsTab() {
 
   // The window is a list of pages, each with the cursors of its two ends, so either end can be cut.
   let [pages, asked, seen, wanted, lastTop] = [[], null, null, null, 0];
-  const current = () => store.byId.get(state.of) ?? shown()[0]?.run;
+  const current = () => store.byId.get(state.logs || state.of) ?? shown()[0]?.run;
 
   function ask(direction) {
     wanted = direction;
