@@ -211,11 +211,11 @@ def test_rows_outlive_a_damaged_manifest(job, tmp_path):
 def test_a_newer_format_is_refused(job, tmp_path):
     job(tmp_path / "new").close()
     job(tmp_path / "old").close()
-    (tmp_path / "new/attempt-0001/manifest.json").write_text('{"format_version":2,"status":[]}')
+    (tmp_path / "new/attempt-0001/manifest.json").write_text('{"format_version":99,"status":[]}')
     for call in (open_run, check_run_dir):
-        with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
             call(tmp_path / "new")
-    with pytest.warns(RuntimeWarning, match="format version 2"):
+    with pytest.warns(RuntimeWarning, match="format version 99"):
         assert [run.name for run in list_runs(tmp_path)] == ["old"]
 
 

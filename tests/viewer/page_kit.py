@@ -1,6 +1,7 @@
 """What the page's tests stand on: run folders, a server, a browser, and the pixels it drew."""
 
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -23,6 +24,7 @@ QUIET = [
     "--disable-gpu",
     "--no-first-run",
 ]
+PATIENCE = 30_000  # In ms. Only a failing test waits this long.
 START = 1_700_000_000.0
 
 
@@ -102,3 +104,33 @@ def ink(card):
     """Where a chart shows a run's colour: axes, grid and labels are grey."""
     pixels = np.asarray(PIL.Image.open(io.BytesIO(card.locator(".plot").screenshot())), int)
     return np.ptp(pixels[..., :3], axis=2) > 70
+
+
+def expect(locator):
+    return importlib.import_module("playwright.sync_api").expect(locator)
+
+
+def card(page, name):
+    found = page.locator(".tab:not([hidden]) .card:not(.loading)")
+    found = found.filter(has=page.get_by_role("heading", name=name, exact=True))
+    found.wait_for()
+    return found
+
+
+def press(page, name, *keys):
+    card(page, name).locator(".surface").focus()
+    for key in keys:
+        page.keyboard.press(key)
+    return page.locator(".tooltip")
+
+
+def ready(page, charts):
+    expect(page.locator("body")).to_have_attribute("data-ready", str(charts))
+
+
+def eventually(page, condition):
+    for _ in range(PATIENCE // 100):
+        if condition():
+            return
+        page.wait_for_timeout(100)
+    pytest.fail("the page never came to show it")

@@ -15,7 +15,7 @@ import numpy as np
 from steplog._base.escaping import encodable
 from steplog.importers.points import SourcePoints
 from steplog.store.format.schema import (
-    FORMAT_VERSION,
+    FIRST_FORMAT,
     MANIFEST,
     Manifest,
     Start,
@@ -53,7 +53,7 @@ def write_attempt(
     config, nonfinite = pack_config(points.config)
     part = data[first:stop]
     manifest = Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=FIRST_FORMAT,
         name=encodable(name),
         status="finished" if stop == len(data) else "interrupted",
         created=float(part["time"].min()),

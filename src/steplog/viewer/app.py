@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from steplog._base.escaping import encodable
-from steplog.viewer.api import Api
+from steplog.viewer import api
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.entries import explain
 from steplog.viewer.guard import AccessGuard
@@ -39,7 +39,7 @@ _MEDIA_TYPES = mimetypes.MimeTypes()  # Python's own table alone.
 def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> Starlette:
     if token == "":
         raise ValueError("The token is empty. Pass a secret, or None for no token.")
-    api, scripts = Api(catalog), _bokeh_scripts()
+    scripts = _bokeh_scripts()
     # Only what is listed here is served: no path of a request ever reaches the file system.
     files = {f"static/{f.relative_to(_STATIC).as_posix()}": f for f in _STATIC.rglob("*")}
     files |= {"": _STATIC / "index.html"} | {f"bokeh/{name}": scripts / name for name in _BUNDLES}
@@ -62,9 +62,7 @@ def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> S
         finally:
             catalog.close()
 
-    routes = [
-        Route(f"/api/{name}", _endpoint(getattr(api, name))) for name in (*api.ROUTES, "image")
-    ]
+    routes = [Route(f"/api/{name}", _endpoint(one)) for name, one in api.methods(catalog).items()]
     return Starlette(
         routes=[*routes, Route("/{path:path}", file)],
         middleware=[Middleware(AccessGuard, token, list(allow_hosts))],

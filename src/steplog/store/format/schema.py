@@ -18,7 +18,8 @@ import numpy as np
 from steplog._base.escaping import Spelled, encodable, spell
 from steplog.values import FOLDERS, TYPES, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The highest that can be read.
+FIRST_FORMAT = 1  # What an attempt writes until it needs more, so that older releases open it.
 MANIFEST = "manifest.json"
 IMAGES = "images"
 ROWS, LOGS, EVENTS = "journal", "log", "event"  # The streams of numbered files.

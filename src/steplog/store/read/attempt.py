@@ -16,7 +16,7 @@ from steplog.store.format import roles
 from steplog.store.format.files import Folder
 from steplog.store.format.schema import (
     EVENTS,
-    FORMAT_VERSION,
+    FIRST_FORMAT,
     LOGS,
     MANIFEST,
     PROVISIONAL,
@@ -60,7 +60,7 @@ class Attempt:
     ) -> None:
         self.number = number
         # Until it is read, and if it is damaged: an attempt that hides nothing and is lost.
-        self.manifest = Manifest(format_version=FORMAT_VERSION)
+        self.manifest = Manifest(format_version=FIRST_FORMAT)
         self.exists = False  # False between the writer's mkdir and its first file.
         self.is_listed = False  # Whether `parts` are those of this snapshot.
         self._folder, self._report = folder, report

@@ -62,7 +62,7 @@ class Writer:
         run, notices = Path(os.path.abspath(dir)), Notices(warn)
         self._pid, self._say = os.getpid(), notices.say
         first = schema.Manifest(
-            format_version=schema.FORMAT_VERSION,
+            format_version=schema.FIRST_FORMAT,
             name=name and encodable(name),
             created=time.time(),
             heartbeat_timeout=settings.lost_after,

@@ -1,0 +1,1 @@
+"""The routes below `api/`, one file for each subject. Its docstring specifies them."""

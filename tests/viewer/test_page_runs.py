@@ -1,0 +1,81 @@
+"""Choosing and comparing runs on the page."""
+
+import re
+
+from viewer.page_kit import (
+    START,
+    expect,
+    press,
+    write_attempt,
+)
+
+
+def test_the_table_shows_differing_settings_and_sorts_filters_and_selects(visit, sweep):
+    page = visit(sweep, "tab=runs")
+    names = page.locator("tbody th")
+    heads = ["Run", "Status", "Step", "train/loss", "val/acc", "lr", "seed", "Started"]
+    expect(page.locator("thead span")).to_have_text(heads)
+    page.get_by_role("button", name="train/loss").click()
+    expect(names).to_have_text(["lr1-s0", "lr1-s1", "lr10-s0", "lr10-s1"])
+    first = page.locator("tbody tr").first.locator("td.number")
+    expect(first).to_have_text(["100", "1", "20"])
+    page.get_by_label("Values").select_option("best")
+    expect(first).to_have_text(["100", "1", "39"])
+    page.get_by_label("Filter the table").fill("lr>2 s1")
+    expect(names).to_have_text(["lr10-s1"])
+    page.get_by_label("Filter the table").fill("width=64 lr=1")
+    expect(names).to_have_text(["lr1-s0", "lr1-s1"])
+    page.get_by_label("Filter the table").fill("")
+    expect(names).to_have_count(4)
+    names.first.click()
+    page.keyboard.press("5")
+    expect(page.locator(".config thead .who")).to_have_text(["lr10-s1", "lr10-s0", "lr1-s1"])
+    expect(page.locator(".config .differs th")).to_have_text(["lr", "seed"])
+
+
+def test_the_best_value_goes_the_servers_way_unless_the_column_says_another(visit, tmp_path):
+    names = "val/acc_norm", "val/cross_entropy", "margin"
+    write_attempt(tmp_path / "a", [(s, dict.fromkeys(names, v)) for s, v in enumerate([1, 9, 5])])
+    page = visit(tmp_path, "tab=runs&stat=best&columns=val|margin")
+    cells = page.locator("tbody td.number")
+    expect(cells).to_have_text(["2", "9", "1", "5"])
+    expect(page.locator("thead small")).to_have_text(["max", "min", "last"])
+    page.get_by_label("Metric columns").fill("acc:min|entropy|margin:max")
+    expect(cells).to_have_text(["2", "1", "1", "9"])
+    expect(page.locator("thead small")).to_have_text(["min", "min", "max"])
+
+
+def test_a_term_that_is_not_understood_says_so_beside_the_filter(visit, sweep):
+    page = visit(sweep, "find=lr+>+2+sede=1")
+    expect(page.locator("aside .doubts")).to_contain_text("No run has the key 'sede'")
+    expect(page.locator(".run")).to_have_count(0)
+    page.keyboard.press("2")
+    expect(page.locator(".toolbar .doubts")).to_contain_text("Did you mean 'seed'?")
+    page.get_by_label("Filter the table").fill("lr > 2 seed==1")
+    expect(page.locator("tbody th")).to_have_text(["lr10-s1"])
+    expect(page.locator(".doubts:visible")).to_have_count(0)
+
+
+def test_long_names_of_runs_and_series_show_what_tells_them_apart(visit, tmp_path):
+    series = [f"grad_norm/layer_{i}/self_attention.query_key_value.weight" for i in (10, 11)]
+    runs = [f"llama_finetune_on_everything_warmup_cosine_wd0.1_seed{i}" for i in (1, 0)]
+    for i, run in enumerate(runs):
+        write_attempt(tmp_path / run, [(1, dict.fromkeys(series, 2 - i))], created=START - i)
+    page = visit(tmp_path)
+
+    def check(selector, *parts):
+        found = page.locator(selector)
+        expect(found).to_have_text([re.compile(f"….*{part}") for part in parts])
+        assert found.evaluate_all("all => all.every((e) => e.scrollWidth <= e.clientWidth)")
+
+    check(".run .name", "seed1", "seed0")
+    check(".card .prefix", "layer_10/", "layer_11/")
+    press(page, series[0], "End")
+    check(".tooltip .who > :last-child", "seed1", "seed0")
+    page.keyboard.press("2")
+    check("tbody .who span", "seed1", "seed0")
+    check("thead [data-key^=metric]", "layer_10/", "layer_11/")
+    page.keyboard.press("5")
+    check(".history .who > :last-child", "seed1", "seed0")
+    page.locator("aside").evaluate("list => list.style.width = '500px'")
+    expect(page.locator(".run .name")).to_have_text(runs)
