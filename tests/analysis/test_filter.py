@@ -49,6 +49,10 @@ def kept(text, runs=RUNS):
         'run.name="SGD (old"': "c",
         "run.tag=best": "a",
         "run.tag!=best": "bcd",
+        "tag=best tag=long": "a",
+        "tag!=best": "bcd",
+        "tag!=old": "abcd",
+        "tag=bes": "",
         "lr > 1e-3": "b",
         "lr>=1e-3 optim.lr <0.01": "a",
         "lr==0.001": "a",
@@ -129,7 +133,18 @@ def test_a_pattern_that_would_take_hours_is_given_up():
     assert (passed, "too long to match" in problem) == ([False], True)
 
 
-def test_a_run_without_tags_lacks_the_key_tag():
+def test_tags_are_text_and_need_not_be_in_use():
+    runs = {
+        "a": Candidate("a", "0", "lost", {}, tags=["1.10", "for the paper"]),
+        "b": Candidate("b", "1", "lost", {}, tags=["1.1", "None"]),
+    }
+    expected = {"tag=1.1": "b", "run.tag!=1.10": "b", "tag='for the paper'": "a", "tag=None": "b"}
+    assert {text: kept(text, runs) for text in expected} == expected
+    untagged = {"c": Candidate("c", "2", "lost", {})}
+    assert (kept("tag=best", untagged), kept("tag!=old", untagged)) == ("", "c")
+
+
+def test_a_run_without_tags_lacks_the_key_tag_where_only_configs_have_it():
     runs = {
         "a": Candidate("a", "0", "lost", {"tag": 1}),
         "b": Candidate("b", "1", "lost", {"tag": 2}),

@@ -1,4 +1,4 @@
-"""Which runs pass a filter, and which series a pattern names. docs/viewer.md has the grammar."""
+"""Which runs pass a filter, and which series a pattern names. docs/sweeps.md has the grammar."""
 
 from __future__ import annotations
 
@@ -118,6 +118,9 @@ def _comparing(key: str, relation: str, text: str, runs: Sequence[Candidate]) ->
     named = [False] * len(runs)
     with suppress(ValueError):  # Sweeps often name a folder `lr=0.1`, and pass no config.
         named = _naming(key + relation + text, runs) if None in held else named
+    # Runs without tags pass `tag!=old`, unless `tag` is only known here as a config's key.
+    if key == "tag" and (any(run.tags for run in runs) or not any(held)):
+        held = [() if its is None and not n else its for its, n in zip(held, named, strict=True)]
     if runs and all(values is None for values in held) and not any(named):
         keys = [*{name: None for run in runs for name in run.config}, *_OWN_KEYS]
         keys = [*dict.fromkeys([*keys, *(name.rpartition(".")[2] for name in keys)])]
@@ -134,10 +137,12 @@ def _comparing(key: str, relation: str, text: str, runs: Sequence[Candidate]) ->
     if key in ("status", "run.status") and wanted not in (*_STATUSES, *seen):
         raise ValueError(f"There is no such status. {hint(text, _STATUSES)}")
 
-    test = _test(relation, wanted, text)
+    test, as_tag = _test(relation, wanted, text), _test(relation, _unquoted(text), text)
     return [
-        by_name if values is None else any(map(test, values)) != (relation == "!=")
-        for values, by_name in zip(held, named, strict=True)
+        by_name
+        if values is None
+        else any(map(as_tag if values is run.tags else test, values)) != (relation == "!=")
+        for run, values, by_name in zip(runs, held, named, strict=True)
     ]
 
 
@@ -155,9 +160,13 @@ def _values(run: Candidate, key: str) -> Collection[Any] | None:
     return own.get(f"run.{key}") or None
 
 
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
 def _literal(text: str) -> Any:
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-        return text[1:-1]
+    if (inner := _unquoted(text)) != text:
+        return inner
     if text.startswith(("[", "{")):
         with suppress(ValueError):
             return json.loads(text)
