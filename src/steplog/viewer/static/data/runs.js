@@ -28,6 +28,9 @@ export const store = {
   epoch: 0,
 };
 
+/** What the runs are grouped by: nothing, `seeds`, or some of `key:KEY`. */
+export const grouping = () => [state.group].flat().filter(Boolean);
+
 /** Starts to poll. Gives a function to call after a change of the state or of `room`. */
 export function watchRuns(changed) {
   const rows = new Map();
@@ -122,7 +125,7 @@ export function shown() {
     ? [...new Set(state.run)].flatMap((id) => store.byId.get(id) ?? []).slice(0, MOST_SHOWN)
     : store.matching
         .filter((run) => run.status !== "unreadable")
-        .slice(0, state.group ? 4 * NEWEST : NEWEST);
+        .slice(0, grouping().length ? 4 * NEWEST : NEWEST);
   // A run keeps the colour of its age when others come and go, unless an older one has it.
   const [slots, taken, entries] = [new Map(), new Set(), []];
   for (const run of runs.sort((a, b) => a.age - b.age)) {

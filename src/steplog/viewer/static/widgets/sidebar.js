@@ -1,7 +1,7 @@
 // The list of runs beside every tab. It is also the charts' legend.
 
-import { flip, MOST_SHOWN, pick, room, shown, store } from "../data/runs.js";
-import { state, update } from "../data/state.js";
+import { flip, grouping, MOST_SHOWN, pick, room, shown, store } from "../data/runs.js";
+import { update } from "../data/state.js";
 import { choice, search } from "./controls.js";
 import { debounce, field, h, letters, refill, setOptions, setText } from "./dom.js";
 import { ago, count, plural } from "./format.js";
@@ -87,13 +87,13 @@ export function sidebar(resized) {
       doubt.render();
       const keys = new Set([
         ...store.differing.slice(0, 200),
-        ...(state.group.startsWith("key:") ? [state.group.slice(4)] : []),
+        ...grouping().flatMap((by) => (by.startsWith("key:") ? by.slice(4) : [])),
       ]);
       const byKey = [...keys].map((key) => [`key:${key}`, key]);
       setOptions(
         group,
         [["", "No groups"], ["seeds", "Seeds of one config"], ...byKey],
-        state.group,
+        grouping()[0] ?? "",
       );
       refill(summary, `${count(entries.size)} of ${plural(store.all.length, "run")}`);
       summary.title =
