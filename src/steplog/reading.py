@@ -64,6 +64,16 @@ class RunReader:
         return self._run.snapshot().config
 
     @property
+    def tags(self) -> list[str]:
+        """Those of `Run(tags=...)` and `steplog tag`, in the order added."""
+        return self._run.snapshot().tags
+
+    @property
+    def notes(self) -> str | None:
+        """The newest of `Run(notes=...)` and `steplog tag --note`."""
+        return self._run.snapshot().notes
+
+    @property
     def damage(self) -> list[str]:
         """What ended attempts lack, and what calls have skipped so far, each with its file."""
         with suppress(OSError):

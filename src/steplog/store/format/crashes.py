@@ -11,6 +11,7 @@ import msgspec
 
 from steplog._base.files import write_whole
 from steplog.store.format.files import Folder
+from steplog.store.format.loose import LooseFiles
 from steplog.store.format.schema import LogRecord
 
 _NAME = re.compile(r"crash-[0-9]+-[0-9a-f]+\.json")
@@ -34,25 +35,15 @@ def write(run: Path, rank: int, logs: list[LogRecord], error: str | None) -> Non
     write_whole(path, msgspec.json.encode(Crash(logs[-1].time, rank, error, logs)))
 
 
-class Crashes:
-    """The crash files of one run folder. Each is read once, since none ever changes."""
+class Crashes(LooseFiles[Crash]):
+    """The crash files of one run folder."""
 
     def __init__(self, folder: Folder, report: Callable[[str, str], None]) -> None:
-        self._folder, self._report = folder, report
-        self._read: dict[str, Crash | None] = {}
+        super().__init__(folder, report, _NAME, Crash)
 
     def all(self) -> list[Crash]:
         """Oldest first."""
-        names = crashes_in(self._folder.files())
-        self._read = {name: self._read[name] for name in names if name in self._read}
-        for name in names:
-            if name not in self._read:
-                try:
-                    self._read[name] = msgspec.json.decode(self._folder.read(name), type=Crash)
-                except ValueError as error:
-                    self._read[name] = None
-                    self._report(f"{self._folder}/{name}", f"the file is damaged ({error})")
-        return sorted(filter(None, self._read.values()), key=lambda crash: crash.time)
+        return sorted(self.records(), key=lambda crash: crash.time)
 
     def merged_into(self, records: list[LogRecord]) -> list[LogRecord]:
         """Add the lines that `records` lack, each before the first record that is later."""

@@ -184,6 +184,8 @@ class Contents(_FileCounts):  # type: ignore[misc]
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int
     name: str | None = None
+    tags: list[str] | None = None  # None, like `notes`, if the attempt was given none.
+    notes: str | None = None
     status: Status = "running"
     tentative: bool = False  # The status was noted ahead of an end that may not come.
     created: float = 0.0

@@ -20,7 +20,7 @@ from steplog._base.settings import Settings
 from steplog.store.format.files import without_password
 from steplog.store.format.schema import attempt_name
 from steplog.store.mirror.attempts import Attempts, Identity, Local, identity
-from steplog.store.mirror.crash_files import CrashFiles
+from steplog.store.mirror.loose_files import LooseCopies
 from steplog.store.mirror.remote import Remote
 from steplog.store.mirror.upload import Upload
 
@@ -124,7 +124,7 @@ class Mirror:
         self._attempts.survey(remote)
         self._attempts.place(remote, self._attempts.local())
         self._surveyed.set()
-        crashes = CrashFiles(remote, self._dir)
+        loose = LooseCopies(remote, self._dir)
         chores: Iterator[None] | None = None
         while not self._closing.is_set():
             now = time.monotonic()
@@ -132,8 +132,8 @@ class Mirror:
             if not self._send_own(remote):  # The writer is about to make its folder.
                 self._closing.wait(min(retry, every))
                 continue
-            crashes.send()
-            chores = chores or self._chores(remote, crashes, closing=False)
+            loose.send()
+            chores = chores or self._chores(remote, loose, closing=False)
             for _ in chores:
                 if time.monotonic() >= due or self._woken.is_set():
                     break
@@ -145,7 +145,7 @@ class Mirror:
         self._send_own(remote)
         self._sent_own = True
         self._attempts.survey(remote)
-        for _ in self._chores(remote, crashes, closing=True):
+        for _ in self._chores(remote, loose, closing=True):
             self._check()
 
     def _send_own(self, remote: Remote) -> bool:
@@ -165,11 +165,11 @@ class Mirror:
         self._beat = time.monotonic()
         return bool(own)
 
-    def _chores(self, remote: Remote, crashes: CrashFiles, closing: bool) -> Iterator[None]:
+    def _chores(self, remote: Remote, loose: LooseCopies, closing: bool) -> Iterator[None]:
         """Send what other attempts left, agree on numbers, and fetch what is only on the mirror."""
-        self._chore = "the crash files"
-        crashes.send()
-        yield from crashes.fetch()
+        self._chore = "the crash files and tags"
+        loose.send()
+        yield from loose.fetch()
         attempts = self._attempts.local()
         self._attempts.place(remote, attempts)
         # A writer of this process may still be syncing after its last manifest.
@@ -183,7 +183,7 @@ class Mirror:
             for number in self._attempts.to_copy(refresh=closing):
                 self._chore = f"the local copy of the mirror's {attempt_name(number)}"
                 yield from self._attempts.copy(remote, number)
-        crashes.send()  # Again: other ranks write theirs while this one closes.
+        loose.send()  # Again: other ranks write theirs while this one closes.
         self._chore, self._transferred = "", closing
         for attempt in self._attempts.local():  # Again, since their folders may have moved.
             if attempt.identity in {each.identity for each in finished}:

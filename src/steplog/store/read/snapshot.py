@@ -22,6 +22,7 @@ from steplog.store.format import roles
 from steplog.store.format.crashes import Crashes
 from steplog.store.format.files import Folder
 from steplog.store.format.hiding import Horizon
+from steplog.store.format.loose import LooseFiles
 from steplog.store.format.schema import (
     GROUP,
     PROVISIONAL,
@@ -33,6 +34,7 @@ from steplog.store.format.schema import (
     attempt_name,
     attempts_in,
 )
+from steplog.store.format.tags import EDIT_NAME, Description, TagEdit, described
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.parts import Moved
 from steplog.store.read.series import Series, StoredPoints
@@ -60,6 +62,7 @@ class StoredRun:
         self.folder, self.settings = folder, settings
         self.lock = threading.RLock()  # Around all reading, since snapshots share parsed files.
         self.crashes = Crashes(folder, self._report)
+        self.edits = LooseFiles(folder, self._report, EDIT_NAME, TagEdit)
         self.damage: dict[str, None] = {}  # What has been found so far.
         self._defers, self._warns = defers, warns
         self._known: dict[str, Attempt] = {}
@@ -149,6 +152,20 @@ class Snapshot:
     def config(self) -> dict[str, Any]:
         """The caller's own copy."""
         return roles.config(self.manifests)
+
+    @functools.cached_property
+    def description(self) -> Description:
+        with self.run.lock:
+            return described(self.manifests, self.run.edits.records())
+
+    @property
+    def tags(self) -> list[str]:
+        """The caller's own copy, in the order added."""
+        return list(self.description.tags)
+
+    @property
+    def notes(self) -> str | None:
+        return self.description.notes
 
     @property
     def created(self) -> float:

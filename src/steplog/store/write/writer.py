@@ -159,6 +159,10 @@ class Writer:
             times = {encodable(key): when for key, when in (updated or {}).items()}
             self._manifest.change(config=packed, config_nonfinite=nonfinite, config_updates=times)
 
+    def describe(self, tags: list[str] | None, notes: str | None) -> None:
+        if not self._forked():
+            self._manifest.change(tags=tags, notes=notes)
+
     def set_rank_count(self, count: int) -> None:
         if not self._forked():
             self._manifest.change(world_size=count)
