@@ -31,6 +31,8 @@ class Overview:
     git_commit: str | None
     health: Health | None
     dropped: dict[str, int]  # What the writers of all attempts could not store, by kind.
+    tags: list[str]
+    notes: str | None
 
     @property
     def condition(self) -> str:
@@ -53,6 +55,8 @@ def overview(run: Snapshot) -> Overview:
         git_commit=trained.git_commit,
         health=found.health if found else None,
         dropped=dict(sum((Counter(m.dropped) for m in run.manifests), Counter())),
+        tags=run.tags,
+        notes=run.notes,
     )
 
 

@@ -12,10 +12,12 @@ from steplog.loggers import Callback
 
 
 class Config(NamedTuple):
-    """A run's config, masked, and when `update_config` last set each key."""
+    """A run's config, masked, when `update_config` last set each key, and its tags and notes."""
 
     values: dict[str, Any]
     updated: dict[str, float]
+    tags: list[str] | None = None
+    notes: str | None = None
 
 
 class Target(msgspec.Struct, frozen=True):

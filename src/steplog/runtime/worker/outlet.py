@@ -62,7 +62,7 @@ class Outlet:
     def _new_writer(self, after: threading.Event | None, *, side: bool) -> Writer:
         from steplog.store.write.writer import Writer  # here, since most ranks never write
 
-        return Writer(
+        writer = Writer(
             self._target.dir,
             name=self._target.name,
             config=self._config.values,
@@ -75,10 +75,13 @@ class Outlet:
             side=side,
             settings=self._settings,
         )
+        writer.describe(self._config.tags, self._config.notes)
+        return writer
 
     def set_config(self, config: Config) -> None:
         self._config = config
-        self.writer.set_config(*config)
+        self.writer.set_config(config.values, config.updated)
+        self.writer.describe(config.tags, config.notes)
 
     def grow(self, world_size: int) -> None:
         self._world_size = world_size
