@@ -1,0 +1,1 @@
+// Which cards there are, in which sections and in what order. No DOM.
