@@ -197,7 +197,7 @@ def _connection(preload):
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(theirs.fileno()), *preload],
+                [sys.executable, __file__, str(theirs.fileno()), *preload],
                 env=_environment(),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

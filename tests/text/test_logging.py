@@ -108,7 +108,7 @@ def test_a_time_zone_changes_only_the_timestamps(tmp_path, name):
         began = time.time()
         sl.get_logger(name).info("x")
         assert (time.tzname, os.environ.get("TZ"), logging.Formatter.converter) == before
-    moment = datetime.fromisoformat((tmp_path / "log").read_text()[:29])
+    moment = datetime.fromisoformat((tmp_path / "log").read_text()[:29].replace(",", "."))
     assert moment.utcoffset() == timedelta(hours=5, minutes=30)
     assert began - 0.002 <= moment.timestamp() <= time.time()
 

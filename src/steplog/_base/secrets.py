@@ -45,13 +45,13 @@ _SWITCH = re.compile(r"(?:allow|disable|enable|has|is|needs?|requires?|skip|use|
 #: What stands where a credential could: a switch, a reference to one, or a special token.
 _PLACEHOLDER = re.compile(
     r"true|false|none|null|yes|no|on|off|auto|always|never|optional|required|(?:en|dis)abled|"
-    r"\s*|\*+|\?\?\?|\$\{.*\}|\$(?-i:[A-Z_]+)|<.*>|\[[\w ]*\]|\{\w*\}",
+    r"\s*|\*|\?\?\?|\$\{.*\}|\$(?-i:[A-Z_]+)|<.*>|\[[\w ]*\]|\{\w*\}",
     re.IGNORECASE,
 )
 #: A random key may start with a slash too, but it has capitals and no dot.
 _PATH = re.compile(r"(?:~|\.\.?|[A-Z]:)[/\\].*|/[^A-Z]*|/[^.]*\..*|\S*\.(?:json|pem|key|txt|ya?ml)")
 _ORDINARY = re.compile(r".{,7}|[A-Z]?[a-z]{,12}|[\d.]{,15}")
-_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)[A-Za-z0-9]{16}")
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)[A-Za-z0-9]{16}")
 
 _SHAPES = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -61,20 +61,20 @@ _SHAPES = re.compile(
       | wandb_v1_\w{30,} | dapi[0-9a-f]{32} | pypi-AgE[\w-]{30,}
       | xox[abprs]-\d[\w-]{10,} | (?<=hooks\.slack\.com/services/)[\w/]{20,}
       | A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9]) | AIza[\w-]{35}  # AWS, Google
-      | (?<![_-])eyJ[\w-]{8,}+\.eyJ[\w-]++\.[\w-]*          # JSON Web Token
-      | (?<=Bearer\ )(?=[A-Za-z]*+[\d_])[\w.~+/=-]{12,}
+      | (?<![_-])eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*          # JSON Web Token
+      | (?<=Bearer\ )(?=[A-Za-z]*[\d_])[\w.~+/=-]{12,}
       | -----BEGIN\ [A-Z ]{,20}PRIVATE\ KEY-----(?s:.*?)(?:-----END\ [A-Z ]{,32}-----|\Z)
     )""",
     re.VERBOSE | re.ASCII,
 )
 #: A user, a colon, and what may hold a password: not a drive, a port, a query or an image's digest.
 _URL = re.compile(
-    r"""://(?![A-Za-z]:[/\\]) ([^/:\s"'\[]*+) : (?!\d+[/?#,;]|(?:\$?\{\w*\}|\$[A-Z_]+|<\w+>|port)/)
-        ((?:(?!://|@sha256:|/[^/?\s]*+\?\w+=)[^\s"])*+)""",
+    r"""://(?![A-Za-z]:[/\\]) ([^/:\s"'\[]*) : (?!\d+[/?#,;]|(?:\$?\{\w*\}|\$[A-Z_]+|<\w+>|port)/)
+        ((?:(?!://|@sha256:|/[^/?\s]*\?\w+=)[^\s"])*)""",
     re.VERBOSE,
 )
 _AT_HOST = re.compile(
-    r"""@(?=[\w.-]*(?:\.[a-z]{2,}\b|:\d)|(?:\d+\.){3}\d|localhost\b|\[)[^/@]*+(?!@)"""
+    r"""@(?=[\w.-]*(?:\.[a-z]{2,}\b|:\d)|(?:\d+\.){3}\d|localhost\b|\[)[^/@]*(?![^/])"""
 )
 
 #: In a text: `--name value`, `name=value`, `name='value'`, `"name": "value"`.
@@ -82,8 +82,8 @@ _NAMING = re.compile(rf"""({_LAST_WORD})(?:\\?["'])?( ?[=:] ?| +)""", re.IGNOREC
 _NAME = re.compile(r"[\w.-]*\Z")
 _LONGEST_NAME = 64
 _VALUE = re.compile(
-    r"""b?'((?:[^'\\]|\\.)*+)'|b?"((?:[^"\\]|\\.)*+)"|\\"([^"\\]*+)\\"|"""
-    r"""(?:Bearer |Basic )?((?:\$\{[^\s}]{,200}\}|[^\s,;&)'"])++)"""
+    r"""b?'((?:[^'\\]|\\.)*)'|b?"((?:[^"\\]|\\.)*)"|\\"([^"\\]*)\\"|"""
+    r"""(?:Bearer |Basic )?((?:\$\{[^\s}]{,200}\}|[^\s,;&)'"])+)"""
 )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from steplog._base.python310 import method_name
+
 
 def _until_torch_is_loaded() -> int:
     global graph_task
@@ -35,12 +37,18 @@ def call_lazy(function: Callable[[], Any]) -> Any:
     The recomputation does not call it, and must save the same tensors as the first run.
     """
     engine = sys.modules.get("torch._C._autograd")
-    hooks = getattr(engine, "_top_saved_tensors_default_hooks", None)
-    if hooks is None or hooks(False) is None:
+    if engine is None or not _may_be_in_a_checkpoint(engine):
         return function()
     torch = sys.modules["torch"]
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
         return function()
+
+
+def _may_be_in_a_checkpoint(engine: Any) -> bool:
+    if hasattr(engine, "_top_saved_tensors_default_hooks"):
+        return engine._top_saved_tensors_default_hooks(False) is not None
+    # An older torch tells only whether hooks may be set, which `torch.func.grad` forbids.
+    return bool(engine._saved_tensors_hooks_is_enabled())
 
 
 def is_recomputing() -> bool:
@@ -59,7 +67,7 @@ def is_recomputing() -> bool:
         if code.co_name == "recompute_fn" and "checkpoint" in code.co_filename:
             return True
         # The reentrant kind: torch's CheckpointFunction, and DeepSpeed's and Megatron's like it.
-        if code.co_name == "backward" and "checkpoint" in code.co_qualname.lower():
+        if code.co_name == "backward" and "checkpoint" in method_name(frame).lower():
             return True
         frame = frame.f_back
     return False

@@ -14,7 +14,8 @@ class _Patches:
     """What has been changed in an object. It stands as that object's `__getstate__`."""
 
     def __init__(self, target: Any) -> None:
-        self._own = target.__getstate__
+        # `object` has no `__getstate__` before Python 3.11.
+        self._own = getattr(target, "__getstate__", vars(target).copy)
         #: The methods that others had put on the instance, which copies keep.
         self._before = {name: value for name, value in vars(target).items() if callable(value)}
         #: By name, each method as it was before it was wrapped.
@@ -28,7 +29,7 @@ class _Patches:
 
 
 def _patches(target: Any) -> _Patches:
-    if not isinstance(state := target.__getstate__, _Patches):
+    if not isinstance(state := getattr(target, "__getstate__", None), _Patches):
         state = target.__getstate__ = _Patches(target)
     return state
 

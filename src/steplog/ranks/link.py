@@ -71,10 +71,16 @@ def _connect(store: Any) -> Any:
     inner = store
     while hasattr(inner, "underlying_store"):
         inner = inner.underlying_store
-    if hasattr(inner, "port"):
-        # `clone` would redial a dead server, noisily, for the group's whole timeout.
+    if has_server := hasattr(inner, "port"):
+        # torch would redial a dead server, noisily, for the group's whole timeout.
         socket.create_connection((inner.host, inner.port), _CONNECT_SECONDS).close()
-    return store.clone()
+    if hasattr(store, "clone"):  # From torch 2.8 on.
+        return store.clone()
+    if not has_server:
+        return store  # A FileStore can be shared, as it holds no lock while it waits.
+    # This leaves out the group's prefixes, which Python cannot read. `wire` does not rely on them.
+    client = sys.modules["torch.distributed"].TCPStore
+    return client(inner.host, inner.port, timeout=inner.timeout, wait_for_workers=False)
 
 
 def _append(store: Any, key: str, value: bytes) -> None:
@@ -138,7 +144,19 @@ def find_link() -> Link | None:
     """The default process group's link, else JAX's, or None while there is neither. No I/O."""
     if (group := world_group()) is None:
         return _find_jax_link()
-    return _links.get(group) or _links.setdefault(group, Link(group.get_group_store()))
+    if (link := _links.get(group)) is None and (store := _store_of(group)) is not None:
+        link = _links.setdefault(group, Link(store))
+    return link
+
+
+def _store_of(group: Any) -> Any:
+    """None if another thread has just destroyed the group."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    try:
+        return sys.modules["torch.distributed.distributed_c10d"]._get_process_group_store(group)
+    except KeyError:
+        return None
 
 
 def _find_jax_link() -> Link | None:

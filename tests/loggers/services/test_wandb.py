@@ -133,7 +133,7 @@ def test_rows_wait_for_a_server_that_is_down_at_the_start(server, monkeypatch, c
         try:
             return init(settings=settings, **options)
         finally:
-            failed.append(sys.exception())
+            failed.append(sys.exc_info()[1])
             server.down = None
 
     monkeypatch.setattr(wandb, "init", impatient_once)

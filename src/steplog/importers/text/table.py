@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from steplog._base.python310 import from_iso_format
 from steplog._base.escaping import encodable
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import SourceError, shown
@@ -152,7 +152,7 @@ def _unix_seconds(name: str, values: list[Any], points: SourcePoints) -> np.ndar
         return None
     try:
         if isinstance(values[0], str):
-            dates = list(map(datetime.fromisoformat, values))
+            dates = list(map(from_iso_format, values))
             seconds = np.array([date.timestamp() for date in dates])
             if any(date.tzinfo is None for date in dates):
                 points.notes.append(f"{shown(name)} has no time zone: read as local time.")
