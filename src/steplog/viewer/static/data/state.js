@@ -133,7 +133,7 @@ declare({ zoom: [] }, { step: true, clean: range });
 declare({ smooth: 0.3 }, { clean: (value) => Math.min(Math.max(value, 0), 1) });
 declare({ theme: "" });
 // Runs. Until `picked` is set, the newest are shown.
-declare({ picked: false, run: [], find: "", group: "" });
+declare({ picked: false, run: [], find: "", group: [] });
 declare({ sort: "", descending: false, stat: "last", columns: "" });
 // Charts and media.
 declare({ filter: "", media: "", of: "", at: "", band: true, hidden: false });
