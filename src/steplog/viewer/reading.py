@@ -32,6 +32,7 @@ class Reader:
         self._tracks: dict[tuple[str, int | None], Slot[Track]] = {}
         self._kept: Snapshot | None = None
         self._gaps: tuple[str, ...] = ()
+        self.dotted_config: dict[str, Any] = {}  # As of the last `describe`.
         self._types: Slot[dict[str, str]] = Slot(settings)
 
     @property
@@ -79,6 +80,7 @@ class Reader:
         with self.run.lock:
             self._kept, run = None, self.run.snapshot()
             self._gaps, facts = run.gaps, overview(run)
+            self.dotted_config = dict(leaves(run.config))
             return {
                 **{
                     k: getattr(facts, k) for k in ("name", "status", "health", "step", "world_size")
@@ -86,7 +88,9 @@ class Reader:
                 "created": facts.created or None,
                 "updated": facts.updated or None,
                 "attempts": [attempt.number for attempt in run.attempts],
-                "config": dict(leaves(spelled(run.config))),
+                "config": spelled(self.dotted_config),
+                "tags": run.tags,
+                "notes": run.notes,
                 "error": run.error,
             }
 
