@@ -196,6 +196,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     process_start: float | None = None  # Seconds after boot.
     git_commit: str | None = None
     world_size: int = 1
+    log_every: int | None = None  # The steps in a window, where that is known.
     append: bool = False
     role: str | None = None  # Where it is known. See roles.py.
     # Other attempts are known by their `created`, since a mirror may change their numbers.

@@ -52,6 +52,7 @@ class Writer:
         taken: Callable[[], int] = lambda: 0,
         updated: Mapping[str, float] | None = None,
         side: bool = False,
+        log_every: int | None = None,
         settings: Settings = DEFAULT,
     ) -> None:
         """`after` is a barrier of the attempt before, which must take its number first.
@@ -68,6 +69,7 @@ class Writer:
             heartbeat_timeout=settings.lost_after,
             pid=self._pid,
             world_size=int(rank_count),
+            log_every=log_every,
             append=bool(append),
             role=schema.SIDE if side else None,
         )
