@@ -1,16 +1,21 @@
-"""Printing from steplog's own threads, which must never wait for the console.
+"""steplog's own printing, and listening to everyone's.
 
-Its pipe may be full, or its lock may be held by a thread that a signal handler has interrupted.
+Its own threads must never wait for the console: the pipe may be full, or its lock may be held by a
+thread that a signal handler has interrupted.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from typing import Any, TextIO
 
 from steplog._base import threads
 from steplog._base.process import at_fork
 
 _errands: threads.Errands
+#: The threads of the user's that are inside `say`.
+_saying: set[int] = set()
 
 
 def _start_afresh() -> None:
@@ -26,5 +31,39 @@ def say(write: Callable[[], object]) -> None:
     """Call `write`, which prints or logs. A thread of the user's does so itself."""
     if threads.is_ours():
         _errands.run(write)
-    else:
+    elif (thread := threading.get_ident()) in _saying:
         write()
+    else:
+        try:
+            _saying.add(thread)
+            write()
+        finally:
+            _saying.discard(thread)
+
+
+def is_own_output() -> bool:
+    """Say whether what this thread writes now is steplog's, which stores its lines itself."""
+    return threading.get_ident() in _saying or threads.is_ours()
+
+
+class WriteHook:
+    """Stands in for one stream's `write`, which it keeps as `write`.
+
+    The method is replaced, not `sys.stdout`, since logging handlers hold the stream itself.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._attributes = vars(stream)
+        self._had_own_write = "write" in self._attributes
+        self.write: Callable[[Any], int] = stream.write
+        self.active = True
+        self._attributes["write"] = self
+
+    def remove(self) -> None:
+        """A hook that another has wrapped stays, and passes text on, until that one goes."""
+        self.active = False
+        while isinstance(top := self._attributes.get("write"), WriteHook) and not top.active:
+            if top._had_own_write:
+                self._attributes["write"] = top.write
+            else:
+                del self._attributes["write"]

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 from steplog import meters, ranks
+from steplog._base.console import say
 from steplog._base.notices import general
 from steplog.recording import writes
 from steplog.recording.compile.tracing import outside_graph
@@ -64,7 +65,7 @@ def _default_session(call: str) -> Session | None:
 def _print(text: str) -> None:
     router.write(logging.INFO, "steplog", text)
     try:
-        outputs.show(sys.stdout, text + "\n")
+        say(lambda: outputs.show(sys.stdout, text + "\n"))
     except (OSError, ValueError) as error:
         with contextlib.suppress(Exception):
             general.say("console", f"Cannot print ({error}); lines are still stored.")

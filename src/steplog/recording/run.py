@@ -7,7 +7,7 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -27,20 +27,24 @@ from steplog.recording.compile.registry import shield
 from steplog.recording.compile.tracing import outside_graph
 from steplog.recording.config import as_config, masked
 from steplog.runtime import process, scope
-from steplog.runtime.plan import Config, Plan, Target
+from steplog.runtime.plan import Plan, Target
+from steplog.runtime.printed import Printed, Tap
 from steplog.runtime.session import Session
 from steplog.runtime.shutdown import signals
 from steplog.runtime.shutdown.closing import Closer
 from steplog.runtime.stream import END
 from steplog.runtime.texts import RunLines, Texts
 from steplog.runtime.waiting import FOLDER_TOKEN
+from steplog.runtime.worker.extensions import Extension
 from steplog.runtime.worker.thread import worker
-from steplog.store.format.paths import check_run_dir, new_run_dir
+from steplog.store.format.paths import check_run_dir, default_root, new_run_dir
 from steplog.text import router
 
 _MAX_STEP = 2**53 - 1
 #: Stands for `math.inf`, which the threading module's waits refuse.
 _MAX_TIMEOUT = threading.TIMEOUT_MAX / 2
+
+outside_graph(Tap.__call__)  # `print` calls it, also from a compiled function.
 
 
 def _whole(call: str, argument: str, value: Any, least: int) -> int:
@@ -79,6 +83,9 @@ class Run:
         local: Ignore the other ranks: for a run that only this process opens.
         timeout: Seconds that a call waits for other ranks, and that a rank may lag.
         health: Store `system/` series, and report NaNs, stalls and stragglers.
+        tags: Words to find the run by.
+        notes: Free text about the run.
+        capture_output: Store what the script prints, on each rank, as text lines.
     """
 
     #: Tests set others, in a subclass.
@@ -97,6 +104,9 @@ class Run:
         local: bool = False,
         timeout: float = 600.0,
         health: bool = True,
+        tags: Iterable[str] = (),
+        notes: str | None = None,
+        capture_output: bool = False,
     ) -> None:
         if dir is not None and not isinstance(dir, str | os.PathLike):
             raise TypeError(f"Run: dir must be a path or None, got {dir!r:.60}.")
@@ -109,7 +119,7 @@ class Run:
         if not local:
             ranks.get_rank()  # A launcher's malformed setting must raise before the run is current.
         log_every, callbacks = _whole("Run", "log_every", log_every, 1), _callbacks(loggers)
-        folder = new_run_dir(os.environ.get("STEPLOG_DIR") or "runs", name) if dir is None else dir
+        folder = new_run_dir(default_root(), name) if dir is None else dir
         check_run_dir(folder)
         self._dir, self._folder_made = Path(os.path.abspath(os.path.expanduser(folder))), False
         if mirror is not None:
@@ -119,15 +129,22 @@ class Run:
         self._target = Target(self._dir, dir is None, name, mirror, append, callbacks, self)
         timeout = float(min(timeout, _MAX_TIMEOUT))
         plan = Plan(self._target, bool(local), log_every, timeout, self._settings)
-        self._session = Session(plan, [monitor_of, Texts] if health else [Texts])
+        extensions: list[Callable[..., Extension]] = [monitor_of, Texts] if health else [Texts]
+        if capture_output:  # It listens from the start, while the rank may not be known yet.
+            extensions.append(lambda *_: printed)
+        self._session = Session(plan, extensions)
+        printed = Printed(self._session)
         #: The masked keys that have been named.
         self._masked: set[str] = set()
         self._crowded = 3 * plan.settings.max_entries
         self._configure(config, "Run")
+        self._describe(tags, notes)
 
         self._closer = Closer(self._session)
         try:
             router.add_sink(RunLines(self._session))
+            if capture_output:
+                printed.start()
             self._make_current()
             self._session.start()
             signals.watch(self._closer)
@@ -145,13 +162,23 @@ class Run:
         session, changes = self._session, as_config(config, call)
         values, keys = masked(changes, call, session.config.values)
         times = dict.fromkeys(changes if overrides else (), time.time())
-        session.configure(Config(values, session.config.updated | times))
+        session.configure(
+            session.config._replace(values=values, updated=session.config.updated | times)
+        )
         new = [key for key in keys if key not in self._masked]
         if new and (session.plan.local or not ranks.get_rank()):
             from steplog._base.secrets import describe_masking
 
             self._masked.update(new)
             session.notices.tell(describe_masking(new))
+
+    def _describe(self, tags: Iterable[str] | None, notes: str | None, call: str = "Run") -> None:
+        """Replace the tags and notes that this attempt was given."""
+        from steplog.store.format.tags import checked_notes, checked_tags
+
+        listed = [] if tags is None else checked_tags(tags, call)
+        notes = None if notes is None else checked_notes(notes, call)
+        self._session.configure(self._session.config._replace(tags=listed or None, notes=notes))
 
     @property
     def _name(self) -> str | None:

@@ -10,6 +10,11 @@ from pathlib import Path
 from steplog.store.format.schema import NewerFormatError, attempts_in, read_manifest
 
 
+def default_root() -> str:
+    """Where runs go, and are looked for, if no folder is named."""
+    return os.environ.get("STEPLOG_DIR") or "runs"
+
+
 def new_run_dir(root: str | os.PathLike[str], name: str | None) -> Path:
     """A path under `root` that no other run has. Nothing is created."""
     slug = re.sub(r"[^\w.]+", "-", name or "")[:48].strip("-.")
