@@ -108,13 +108,13 @@ def read(folder: str, count: int, shape: str, suffix: str) -> Figures:
     import pyarrow.json
     import pyarrow.parquet
 
-    from steplog.cli.exporting import export_run
+    from steplog.cli.exporting import export_runs
 
     spent = time.process_time()
     if shape == "table":
         table = sl.open_run(folder).table()
     else:
-        export_run(folder, f"out.{suffix}", None, shape == "wide", [], False)
+        export_runs([folder], f"out.{suffix}", None, shape == "wide", [], False)
     spent = time.process_time() - spent
     if shape != "table":
         readers = {"csv": pyarrow.csv.read_csv, "jsonl": pyarrow.json.read_json}

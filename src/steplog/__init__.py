@@ -66,11 +66,11 @@ from steplog.recording.timers import (
 from steplog.values import Histogram, Image
 
 if _typing.TYPE_CHECKING:
-    from steplog.reading import list_runs, open_run
+    from steplog.reading import list_runs, load_table, open_run
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("list_runs", "open_run"):  # The reader loads on first use.
+        if name not in ("list_runs", "load_table", "open_run"):  # The reader loads on first use.
             raise AttributeError(f"module 'steplog' has no attribute {name!r}")
         from steplog import reading
 
@@ -122,6 +122,7 @@ __all__ = [
     "group",
     "initialize_distributed_training",
     "list_runs",
+    "load_table",
     "log",
     "logAccuracy",
     "log_accuracy",

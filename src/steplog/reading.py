@@ -1,4 +1,4 @@
-"""`open_run`, `list_runs`, and the reader that they give.
+"""`open_run`, `list_runs`, the reader that they give, and `load_table`.
 
 Every call takes a new snapshot of the run, and what it returns is the caller's own copy.
 """
@@ -13,14 +13,15 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from steplog._base.python310 import level_names
-from steplog.analysis.filter import hint
+from steplog.analysis.filter import choose, hint
 from steplog.analysis.labels import label
 from steplog.store.format.files import open_folder
+from steplog.store.format.paths import default_root
 from steplog.store.format.schema import Event, LogRecord, Status
 from steplog.store.read.messages import level_number, ranks_of
 from steplog.store.read.search import runs_below
 from steplog.store.read.series import Series, StoredPoints, long_table
-from steplog.store.read.snapshot import StoredRun
+from steplog.store.read.snapshot import Snapshot, StoredRun
 
 if TYPE_CHECKING:
     import pyarrow
@@ -128,7 +129,7 @@ class RunReader:
 
     def table(self) -> pyarrow.Table:
         """All visible numeric points as step, time, name and value, in order of step."""
-        return self._run.snapshot().read(lambda run: long_table(run.everything()))
+        return _table(self._run.snapshot(), None)
 
     def plot(self, names: str | Iterable[str] | None = None) -> figure:
         """A Bokeh figure of these series, or of the first ten numeric ones outside system/."""
@@ -172,3 +173,48 @@ def open_run(path_or_url: str | os.PathLike[str]) -> RunReader:
 def list_runs(root: str | os.PathLike[str]) -> list[RunReader]:
     """Open the runs at or below `root`, sorted by path. One that cannot be opened warns."""
     return [RunReader(found.run) for found in runs_below(root)]
+
+
+def load_table(
+    *paths: str | os.PathLike[str],
+    names: str | Iterable[str] | None = None,
+    where: str | None = None,
+) -> pyarrow.Table:
+    """The numeric points of all runs at or below `paths` that pass the filter `where`.
+
+    The columns are run, label, step, time, name, value, and `config.<key>` for each key. `names`
+    takes names, or patterns such as "val/*". With no path, it reads `$STEPLOG_DIR` or `./runs`.
+    """
+    import pyarrow
+
+    from steplog.analysis.survey import count_names, survey
+    from steplog.analysis.tables import RunColumns
+
+    runs: dict[str, Snapshot] = {}
+    for path in paths or [default_root()]:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"load_table: expected paths, got {path!r:.60}. For a list, pass *paths."
+            )
+        if paths[1:] and os.path.isfile(path):  # As from a glob.
+            continue
+        if not (found := runs_below(path)):
+            raise FileNotFoundError(f"load_table: there is no run at or below {os.fspath(path)}.")
+        runs |= {run.run.folder.identity(): run for run in found}
+    if not isinstance(where, str | None):
+        raise TypeError(f'load_table: where takes a filter such as "lr>1e-4", got {where!r:.60}.')
+    chosen = survey(list(runs.values()), where=where or "")
+    if not chosen:  # The columns are still there.
+        beside = RunColumns(survey(list(runs.values()), series=False))
+        return beside.around(long_table([]), 0)
+    patterns = [names] if isinstance(names, str) else None if names is None else list(names)
+    wanted = [] if patterns == [] else choose(list(count_names(chosen)), patterns or [])
+    beside, tables = RunColumns(chosen), []
+    for i, one in enumerate(chosen):
+        own = [*filter({*one.names}.__contains__, wanted)]
+        tables.append(beside.around(_table(one.run, own), i))
+    return pyarrow.concat_tables(tables)
+
+
+def _table(run: Snapshot, names: list[str] | None) -> pyarrow.Table:
+    return run.read(lambda _: long_table(run.everything(names)))

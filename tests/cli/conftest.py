@@ -14,7 +14,7 @@ from steplog.store.write.writer import Writer
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    for name in ("FORCE_COLOR", "NO_COLOR", "STEPLOG_TRACEBACK"):
+    for name in ("FORCE_COLOR", "NO_COLOR", "STEPLOG_TRACEBACK", "STEPLOG_DIR"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -106,7 +106,7 @@ def test_damage_goes_to_stderr_and_the_rest_is_read(cli, store, command):
         ("ls runs -m val/los", "Did you mean 'val/loss'"),
         ("ls runs -s lr", "Did you mean 'opt.lr'"),
         ("tail runs/a -l loud", "Unknown level 'loud'"),
-        ("export runs", "holds 3 runs"),
+        ("tag runs", "holds 3 runs"),
         ("export runs/a -o a.xlsx", "--format"),
         ("export runs/a -o runs/a/a.csv --force", "inside a run"),
         ("export runs/a -o runs/b/attempt-0001/a.csv", "inside a run"),

@@ -10,7 +10,7 @@ import pytest
 
 import steplog as sl
 from steplog._base.settings import Settings
-from steplog.cli.exporting import export_run
+from steplog.cli.exporting import export_runs
 
 READERS = {
     "csv": lambda path: pd.read_csv(path, engine="pyarrow"),
@@ -24,8 +24,8 @@ def test_both_layouts_hold_the_exact_values_across_batches(store, format):
     a, b = [-i / 7 for i in range(2500)], [2.0**53, None, 1e-300] * 500
     store("run", {"a": a, "b": b, "other": [1]})
     small = Settings(export_cells=1000)
-    export_run("run", f"long.{format}", None, False, ["[ab]"], False, small)
-    export_run("run", f"wide.{format}", None, True, ["a", "b"], False, small)
+    export_runs(["run"], f"long.{format}", None, False, ["[ab]"], False, small)
+    export_runs(["run"], f"wide.{format}", None, True, ["a", "b"], False, small)
     long, wide = READERS[format](f"long.{format}"), READERS[format](f"wide.{format}")
     expected = pd.DataFrame({"a": pd.Series(a), "b": pd.Series(b)}).rename(index=lambda i: i + 1)
     for found in (long.pivot(index="step", columns="name", values="value"), wide.set_index("step")):

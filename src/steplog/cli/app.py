@@ -1,7 +1,6 @@
 """The commands and their options. Each imports what it needs only when it runs."""
 
 import io
-import os
 import sys
 from collections.abc import Callable
 from enum import Enum
@@ -14,6 +13,7 @@ import steplog
 from steplog.cli.errors import guarded
 from steplog.cli.importing import import_
 from steplog.cli.syncing import sync
+from steplog.store.format.paths import default_root
 
 app = typer.Typer(
     add_completion=False,
@@ -42,12 +42,18 @@ Names = Annotated[
     list[str] | None,
     Option("--metric", "-m", metavar="NAME", help="A name, or a pattern like 'val/*'. Repeatable."),
 ]
+Where = Annotated[
+    list[str] | None,
+    Option(
+        "--where", "-w", metavar="FILTER", help="Only runs that pass, as in 'lr>1e-4 tag=best'."
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print strict JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
 
 
 def _or_default(paths: list[str] | None) -> list[str]:
-    return paths or [os.environ.get("STEPLOG_DIR") or "runs"]
+    return paths or [default_root()]
 
 
 def _one(path: str | None) -> str:
@@ -86,6 +92,7 @@ def view(
 
 def ls(
     paths: Paths = None,
+    where: Where = None,
     metrics: Annotated[
         list[str] | None,
         Option(
@@ -111,7 +118,7 @@ def ls(
     """List runs: status, step, best value, differing config."""
     from steplog.cli.listing import list_them
 
-    list_them(_or_default(paths), metrics or [], brief, sort, reverse, json)
+    list_them(_or_default(paths), " ".join(where or []), metrics or [], brief, sort, reverse, json)
 
 
 def show(
@@ -149,7 +156,10 @@ def tail(
 
 
 def export(
-    run: Annotated[str, Argument(metavar="RUN", help="A run's folder or URL.")],
+    paths: Annotated[
+        list[str], Argument(metavar="PATH", help="Runs, or folders or URLs with runs.")
+    ],
+    where: Where = None,
     output: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="The file to write; - is stdout.")
     ] = "-",
@@ -162,10 +172,11 @@ def export(
     names: Names = None,
     force: Force = False,
 ) -> None:
-    """Write a run's values as CSV, JSON Lines or Parquet."""
-    from steplog.cli.exporting import export_run
+    """Write the values of runs as one table: CSV, JSON Lines or Parquet."""
+    from steplog.cli.exporting import export_runs
 
-    export_run(run, output, format and format.value, wide, names or [], force)
+    kind = format.value if format else None
+    export_runs(paths, output, kind, wide, names or [], force, where=" ".join(where or []))
 
 
 def report(
@@ -183,7 +194,25 @@ def report(
     write_report(_or_default(paths), output, names or [], title, force)
 
 
-_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, export, report, import_, sync]
+def tag(
+    runs: Annotated[list[str], Argument(metavar="RUN", help="Runs' folders or URLs.")],
+    add: Annotated[
+        list[str] | None, Option("--add", "-a", metavar="TAG", help="Add a tag. Repeatable.")
+    ] = None,
+    remove: Annotated[
+        list[str] | None, Option("--remove", metavar="TAG", help="Remove a tag. Repeatable.")
+    ] = None,
+    note: Annotated[
+        str | None, Option("--note", metavar="TEXT", help="Replace the notes; '' removes them.")
+    ] = None,
+) -> None:
+    """Change or print the tags and notes of runs."""
+    from steplog.cli.tagging import tag_runs
+
+    tag_runs(runs, add or [], remove or [], note)
+
+
+_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, tag, export, report, import_, sync]
 app.callback()(_options)
 for _command in _COMMANDS:
     app.command(_command.__name__.rstrip("_"))(guarded(_command))

@@ -32,12 +32,16 @@ def find_runs(paths: Sequence[str]) -> list[Snapshot]:
     return list(runs.values())
 
 
-def find_run(path: str, *, or_newest: bool) -> Snapshot:
+def run_or_runs(path: str) -> list[Snapshot]:
+    """The run at `path`, or else those below it."""
     try:
-        return StoredRun(open_folder(path)).snapshot()
+        return [StoredRun(open_folder(path)).snapshot()]
     except (FileNotFoundError, NotADirectoryError):
-        runs = find_runs([path])
-    if not runs:
+        return find_runs([path])
+
+
+def find_run(path: str, *, or_newest: bool) -> Snapshot:
+    if not (runs := run_or_runs(path)):
         raise ValueError(no_runs([path]))
     newest = max(runs, key=lambda run: run.updated)
     if len(runs) > 1:
@@ -51,6 +55,10 @@ def find_run(path: str, *, or_newest: bool) -> Snapshot:
 def no_runs(paths: Sequence[str]) -> str:
     cure = "`steplog view` shows other tools' logs, and `steplog import` converts them"
     return f"There are no runs in {', '.join(paths)}. {cure}."
+
+
+def none_passes(runs: Sequence[Snapshot], where: str) -> str:
+    return f"No run passes the filter {where!r}, of {len(runs):,} found."
 
 
 def place(path: str) -> str:

@@ -14,7 +14,7 @@ from steplog.analysis.configs import abridged, differing
 from steplog.analysis.filter import hint
 from steplog.analysis.labels import natural
 from steplog.analysis.survey import Compared, count_names, measure, survey
-from steplog.cli.arguments import find_runs, no_runs
+from steplog.cli.arguments import find_runs, no_runs, none_passes
 from steplog.cli.errors import say
 from steplog.cli.screen import GAP, Cell, Printer, ago, as_json, status_style
 from steplog.display.summary import Config, best_cell, setting
@@ -24,13 +24,19 @@ _LEAST_RUN_WIDTH = 16
 
 
 def list_them(
-    paths: list[str], metrics: list[str], brief: bool, sort: str, reverse: bool, json: bool
+    paths: list[str],
+    where: str,
+    metrics: list[str],
+    brief: bool,
+    sort: str,
+    reverse: bool,
+    json: bool,
 ) -> None:
     if brief and metrics:
         raise ValueError("--brief reads no series. Leave out either it or --metric.")
-    entries = survey(find_runs(paths), series=not brief)
+    entries = survey(runs := find_runs(paths), series=not brief, where=where)
     if not entries:
-        say(no_runs(paths))
+        say(none_passes(runs, where) if runs and where else no_runs(paths))
         if json:
             print("[]")
         return
@@ -99,7 +105,9 @@ def _print(entries: list[Compared], wanted: list[Goal], sort: str) -> None:
     screen = Printer()
     varied = sorted(differing(entry.config for entry in entries), key=lambda key: key != sort)
     keys, notes = abridged(varied)
-    header, fixed = ["run", "status", "step", "updated", *map(str, wanted), *keys], 4 + len(wanted)
+    tagged = any(entry.facts.tags for entry in entries)
+    header = ["run", "status", "step", "updated", *map(str, wanted), *["tags"] * tagged]
+    header, fixed = [*header, *keys], len(header)
     header = screen.fit_all(header, _SETTING_WIDTH) if screen.terminal else header
     rows: list[list[Cell]] = [[(text, "bold") for text in header]]
     for entry in entries:
@@ -108,6 +116,7 @@ def _print(entries: list[Compared], wanted: list[Goal], sort: str) -> None:
         row = [(entry.label, ""), (entry.facts.condition, style), (step, "")]
         row.append((ago(entry.facts.updated), "dim"))
         row += [(best_cell(b.value, b.last) if b else "-", "") for b in map(entry.best.get, wanted)]
+        row += [(", ".join(entry.facts.tags) or "-", "")] * tagged
         row += [(setting(entry.config, key), "") for key in keys]
         rows.append(row)
     widths = screen.widths(rows)
@@ -117,7 +126,7 @@ def _print(entries: list[Compared], wanted: list[Goal], sort: str) -> None:
         widths[0] = min(widths[0], max(room, _LEAST_RUN_WIDTH))
         while len(widths) > fixed and sum(widths) + GAP * (len(widths) - 1) > screen.width:
             widths.pop()
-    screen.table(rows, widths, right=range(2, fixed))
+    screen.table(rows, widths, right=range(2, fixed - tagged))
     if left := [*keys[len(widths) - fixed :], *notes]:
         note = f"Also differing (see --json): {', '.join(left)}"
         if screen.terminal:
