@@ -49,7 +49,8 @@ def _default_session(call: str) -> Session | None:
     if process.forked_from_run:
         general.say(
             f"forked {os.getpid()}",
-            f"{call} was called in a forked process: it prints, but the run does not store it.",
+            f"{call} was called in a forked process: it prints, but the run does not store it. "
+            "To store it, first call steplog.attach(dir, name) in this process.",
         )
         return None
     with process.lock:

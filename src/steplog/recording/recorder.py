@@ -42,7 +42,8 @@ def active(function: str) -> Scope | None:
         general.say(
             f"forked {os.getpid()}",
             f"{function}() was called in a forked process, such as a DataLoader worker, and values "
-            "logged there are not stored. Return them with the batch, and log them in the parent.",
+            "logged there are not stored. Return them with the batch, and log them in the parent. "
+            "Or, as in an actor, first call steplog.attach(dir, name) in this process.",
         )
     elif scope is None:
         general.say(

@@ -236,7 +236,7 @@ class Run:
             general.say(
                 f"forked {os.getpid()}",
                 f"{call} was called in a forked process, where it does nothing: the run belongs to "
-                "the parent.",
+                "the parent. To log from here, use the run that steplog.attach(dir, name) returns.",
             )
             return False
         if self._session.closed:
@@ -305,7 +305,10 @@ class Run:
     def _ask(self, call: str, topic: Topic) -> Answer:
         session = self._session
         if session.inherited:
-            raise RuntimeError(f"{call} was called in a forked process. Call it in the parent.")
+            raise RuntimeError(
+                f"{call} was called in a forked process. Call it in the parent, or on the run that "
+                "steplog.attach(dir, name) returns here."
+            )
         if session.closed:
             signals.stand_still()
             if (last := self._closer.last_answer(call, topic)) is not None:

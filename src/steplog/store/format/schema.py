@@ -169,6 +169,14 @@ class Start(msgspec.Struct, frozen=True):
     window_start: Step | None = None
 
 
+class Attachment(msgspec.Struct, frozen=True):
+    """Marks an attempt that `attach` opened."""
+
+    name: str | None = None  # Its series are below this. Without one, it uses the trainer's steps.
+    step: Step = 0  # Where it took up: its name's last step, or else the trainer's.
+    mirrors: bool = False  # It sends itself to a mirror.
+
+
 _FileCounts: Any = msgspec.defstruct(
     "_FileCounts", [(folder, int, 0) for folder in FOLDERS], frozen=True, kw_only=True
 )
@@ -199,6 +207,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     log_every: int | None = None  # The steps in a window, where that is known.
     append: bool = False
     role: str | None = None  # Where it is known. See roles.py.
+    attached: Attachment | None = None
     # Other attempts are known by their `created`, since a mirror may change their numbers.
     beside: list[float] | None = None  # The earlier trainers that were seen alive.
     outlived: float | None = None  # The newest later attempt that was seen.

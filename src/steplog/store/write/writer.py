@@ -53,17 +53,19 @@ class Writer:
         updated: Mapping[str, float] | None = None,
         side: bool = False,
         log_every: int | None = None,
+        attached: schema.Attachment | None = None,
         settings: Settings = DEFAULT,
     ) -> None:
         """`after` is a barrier of the attempt before, which must take its number first.
 
         `taken` gives the highest attempt number used elsewhere, and may block for a while.
         `updated` is as for `set_config`. `side` makes it a side job, whatever it finds.
+        `attached` needs format 2, since other rules say which of its points are visible.
         """
         run, notices = Path(os.path.abspath(dir)), Notices(warn)
         self._pid, self._say = os.getpid(), notices.say
         first = schema.Manifest(
-            format_version=schema.FIRST_FORMAT,
+            format_version=2 if attached else schema.FIRST_FORMAT,
             name=name and encodable(name),
             created=time.time(),
             heartbeat_timeout=settings.lost_after,
@@ -71,7 +73,8 @@ class Writer:
             world_size=int(rank_count),
             log_every=log_every,
             append=bool(append),
-            role=schema.SIDE if side else None,
+            role=schema.SIDE if side or attached else None,
+            attached=attached,
         )
         self._file_numbers = {folder: itertools.count(1) for folder in FOLDERS}
         self._packer = Packer()
