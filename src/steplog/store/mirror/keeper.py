@@ -4,6 +4,8 @@
 - Only `last_number` and `close` wait, each up to a limit.
 - This run's new rows come first. Older attempts are sent and fetched in the time between.
 - After a fault nothing is assumed: a new connection asks the mirror what it has.
+- The trainer also sends the live attaches in its folder. One that was given a mirror itself sends
+  only what has its name, and fetches nothing, since a folder may have many of them.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from steplog._base.backoff import backoff
 from steplog._base.notices import Notices
 from steplog._base.settings import Settings
 from steplog.store.format.files import without_password
-from steplog.store.format.schema import attempt_name
+from steplog.store.format.schema import Attachment, attempt_name
 from steplog.store.mirror.attempts import Attempts, Identity, Local, identity
 from steplog.store.mirror.loose_files import LooseCopies
 from steplog.store.mirror.remote import Remote
@@ -29,10 +31,15 @@ class Mirror:
     """Mirrors the attempts that this process opens in `dir` from now on, and completes the rest."""
 
     def __init__(
-        self, url: str, dir: Path, warn: Callable[[str], None], settings: Settings
+        self,
+        url: str,
+        dir: Path,
+        warn: Callable[[str], None],
+        settings: Settings,
+        attached: Attachment | None = None,
     ) -> None:
         self._url, self._dir, self._notices, self._settings = url, dir, Notices(warn), settings
-        self._shown = without_password(url)
+        self._shown, self._attached = without_password(url), attached
         self._pid, self._opened = os.getpid(), time.time()
         self._hold_until = time.monotonic() + settings.mirror_start
         self._surveyed, self._closing = threading.Event(), threading.Event()
@@ -153,7 +160,9 @@ class Mirror:
         attempts = self._attempts.local()
         self._attempts.place(remote, attempts)
         own = [attempt for attempt in attempts if self._is_own(attempt)]
-        for attempt in reversed(own):  # The newest one's `start` hides what the others abandoned.
+        guests = [] if self._attached else list(filter(_is_guest, attempts))
+        # The newest one's `start` hides what the others abandoned.
+        for attempt in [*reversed(own), *guests]:
             if attempt.identity in self._complete:
                 continue
             upload = self._upload(remote, attempt)
@@ -175,11 +184,11 @@ class Mirror:
         # A writer of this process may still be syncing after its last manifest.
         busy = [a for a in attempts if a.may_be_written or (self._is_own(a) and not closing)]
         finished = [a for a in attempts if a not in busy and not a.is_copy]
-        finished = [a for a in finished if a.identity not in self._complete]
+        finished = [a for a in finished if a.identity not in self._complete and self._cares(a)]
         for attempt in finished:
             self._chore = f"what the earlier {attempt.path.name} left unsent"
             yield from self._upload(remote, attempt).send(attempt.path)
-        if self._attempts.renumber(busy):
+        if not self._attached and self._attempts.renumber(busy):
             for number in self._attempts.to_copy(refresh=closing):
                 self._chore = f"the local copy of the mirror's {attempt_name(number)}"
                 yield from self._attempts.copy(remote, number)
@@ -199,7 +208,7 @@ class Mirror:
                 self._attempts.forget()
                 raise FileNotFoundError(f"its {attempt_name(number)} was removed or replaced")
             self._uploads[attempt.identity] = Upload(remote, attempt_name(number), manifest)
-            if number != attempt.number and self._is_own(attempt):
+            if number != attempt.number and self._is_own(attempt) and not self._attached:
                 self._say(
                     "renumbered",
                     f"{self._shown} has earlier attempts that were not known when this one opened. "
@@ -209,7 +218,12 @@ class Mirror:
         return self._uploads[attempt.identity]
 
     def _is_own(self, attempt: Local) -> bool:
-        return attempt.in_this_process and attempt.manifest.created >= self._opened
+        is_new = attempt.in_this_process and attempt.manifest.created >= self._opened
+        return is_new and attempt.manifest.attached == self._attached
+
+    def _cares(self, attempt: Local) -> bool:
+        own, other = self._attached, attempt.manifest.attached
+        return own is None or (other is not None and other.name == own.name)
 
     def _check(self) -> None:
         if self._abandoned:
@@ -218,6 +232,12 @@ class Mirror:
     def _say(self, cause: str, message: str) -> None:
         if not self._abandoned:
             self._notices.say(cause, message)
+
+
+def _is_guest(attempt: Local) -> bool:
+    """Whether it is a live attach that relies on the trainer's mirror."""
+    attached = attempt.manifest.attached
+    return attached is not None and not attached.mirrors and attempt.may_be_written
 
 
 class _Abandoned(Exception):
