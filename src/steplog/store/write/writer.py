@@ -168,6 +168,16 @@ class Writer:
         if not self._forked():
             self._manifest.change(tags=tags, notes=notes)
 
+    def rename(self, name: str) -> None:
+        if not self._forked():
+            self._manifest.change(name=encodable(name))
+
+    def write_again_from(self, step: int) -> None:
+        """For a script that never steps: hide the points of earlier attempts from `step` on."""
+        if not self._forked():
+            start = schema.Start(step - 1 if step > 0 else None)
+            self._manifest.change(start=start, role=schema.WRITER)
+
     def set_rank_count(self, count: int) -> None:
         if not self._forked():
             self._manifest.change(world_size=count)
