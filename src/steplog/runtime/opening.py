@@ -56,5 +56,5 @@ def open_engine(
         return Follower(plan, who, stream, waiters, notices)
     outlet = None
     if plan.target is not None:
-        outlet = Outlet(plan.target, config, who.world_size, notices, plan.settings)
+        outlet = Outlet(plan, config, who.world_size, notices)
     return Leader(plan, who, stream, waiters, notices, outlet)

@@ -9,11 +9,10 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from steplog._base.notices import Notices
-from steplog._base.settings import Settings
 from steplog.loggers import Feed, Logger
 from steplog.merging.protocol.messages import Status, Text, Write
 from steplog.merging.protocol.outputs import Begun, Merged, Output, PlainRows, Restarted, Said
-from steplog.runtime.plan import Config, Target
+from steplog.runtime.plan import Config, Plan
 from steplog.store.format.rows import Rows
 from steplog.store.format.schema import LogRecord
 from steplog.values import Histogram
@@ -30,9 +29,8 @@ _MERGED_FIELDS = Rows.__annotations__.keys() - {"source"}
 class Outlet:
     """Called by the worker, except where a method says otherwise. Only `close` waits."""
 
-    def __init__(
-        self, target: Target, config: Config, world_size: int, notices: Notices, settings: Settings
-    ) -> None:
+    def __init__(self, plan: Plan, config: Config, world_size: int, notices: Notices) -> None:
+        target, settings, self._log_every = plan.target, plan.settings, plan.log_every
         self._target, self._config, self._world_size = target, config, world_size
         self._warn, self._settings = notices.tell, settings
         self._mirror: Mirror | None = None
@@ -73,6 +71,7 @@ class Outlet:
             warn=self._warn,
             taken=self._mirror.last_number if self._mirror else lambda: 0,
             side=side,
+            log_every=self._log_every,
             settings=self._settings,
         )
         writer.describe(self._config.tags, self._config.notes)
