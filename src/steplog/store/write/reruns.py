@@ -79,7 +79,9 @@ class Reruns:
         name = None if own.append or self._mixed else next(filter(self._mixes, self._written), None)
         if name is not None:
             self._mixed = True
-            afresh = self._starts_over() and not own.beside  # A live job's points must stay.
+            # A resumed script may repeat a header at step 0. A live job's points must stay.
+            from_first = min(self._written[name]) <= self._firsts[name]
+            afresh = from_first and self._starts_over() and not own.beside
             self._warn(name, afresh)
             if afresh:
                 return {"role": WRITER, "start": Start()}
