@@ -32,6 +32,8 @@ class Target(msgspec.Struct, frozen=True):
     callbacks: list[Callback]
     #: What the callbacks' hooks are given.
     run: Any
+    #: It neither closes this process's other runs in the folder, nor is closed by them.
+    shares_folder: bool = False
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -45,7 +45,8 @@ class Closer:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._folder = session.plan.target and os.path.realpath(session.plan.target.dir)
+        target = session.plan.target
+        self._folder = os.path.realpath(target.dir) if target and not target.shares_folder else None
         self._lock = threading.RLock()
         self._is_closing = self._has_told = self._is_finalized = False
         #: How this rank closed, whether after an exception, and what cut closing short.
