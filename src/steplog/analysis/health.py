@@ -29,7 +29,8 @@ def verdict(run: Snapshot) -> Verdict | None:
 
 
 def _verdict(run: Snapshot) -> Verdict | None:
-    events = {attempt: list(attempt.events()) for attempt in run.attempts}
+    attempts = [attempt for attempt in run.attempts if not attempt.manifest.attached]
+    events = {attempt: list(attempt.events()) for attempt in attempts}
     if not any(events.values()):
         return None
     owners = set(map(run.attempt_of, roles.owners(run.manifests)))

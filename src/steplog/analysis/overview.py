@@ -13,6 +13,7 @@ from steplog.store.format import roles
 from steplog.store.format.files import without_password
 from steplog.store.format.hiding import Horizon
 from steplog.store.format.schema import Status
+from steplog.store.read.attempt import Attempt
 from steplog.store.read.snapshot import Snapshot
 
 
@@ -68,10 +69,38 @@ class HiddenSteps(NamedTuple):
 
 
 def hidden_steps(run: Snapshot) -> Iterator[HiddenSteps]:
-    views = run.horizons()
+    """Of the trainer's attempts and side jobs, but not of attaches."""
+    views = [view for view in run.horizons() if not view[0].manifest.attached]
     for i, (attempt, horizon) in enumerate(views):
         if horizon == Horizon() or (last := attempt.last_step()) is None or last <= horizon.step:
             continue
         later = (a for a, _ in views[i + 1 :] if Horizon().behind(a.manifest).step == horizon.step)
         after = None if horizon.hides_all_from(None) else horizon.step
         yield HiddenSteps(attempt.number, after, last, next(later).number)
+
+
+class Attached(NamedTuple):
+    """The attaches of one name, as of the newest; or one attach that has no name."""
+
+    name: str | None
+    attempts: list[int]
+    status: Status
+    last_step: int | None
+    error: str | None  # The last, also if it has restarted since.
+
+
+def attached(run: Snapshot) -> list[Attached]:
+    """Those in trouble first, and else as they first opened. Wholly hidden ones are left out."""
+    alike: dict[str | int, list[Attempt]] = {}
+    for attempt, horizon in run.horizons():
+        if (own := attempt.manifest.attached) and not horizon.hides_all_from(None):
+            alike.setdefault(own.name or attempt.number, []).append(attempt)
+    found = []
+    for key, attempts in alike.items():
+        newest_first, numbers = attempts[::-1], [attempt.number for attempt in attempts]
+        steps = (attempt.last_step() for attempt in newest_first)
+        step = next((step for step in steps if step is not None), None)
+        error = next(filter(None, (attempt.manifest.error for attempt in newest_first)), None)
+        name = key if isinstance(key, str) else None
+        found.append(Attached(name, numbers, attempts[-1].status, step, error))
+    return sorted(found, key=lambda one: (one.status not in ("failed", "lost"), not one.error))

@@ -51,6 +51,9 @@ class Claims:
     def __contains__(self, name: str) -> bool:
         return name in self._claims
 
+    def __len__(self) -> int:
+        return len(self._claims)
+
     def check(self, name: str, source: str, what: str, pending: int = 0) -> bool:
         """Raise unless `name` is free or already means this; say whether it is new.
 

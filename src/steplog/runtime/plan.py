@@ -9,6 +9,7 @@ import msgspec
 
 from steplog._base.settings import DEFAULT, Settings
 from steplog.loggers import Callback
+from steplog.store.format.schema import Attachment
 
 
 class Config(NamedTuple):
@@ -34,6 +35,7 @@ class Target(msgspec.Struct, frozen=True):
     run: Any
     #: It neither closes this process's other runs in the folder, nor is closed by them.
     shares_folder: bool = False
+    attached: Attachment | None = None
 
 
 class Plan(msgspec.Struct, frozen=True):

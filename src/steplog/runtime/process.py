@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable
 
@@ -21,7 +22,12 @@ lock = threading.RLock()
 @functools.cache
 def count_forks() -> None:
     """Not at import: `step()` is slower in a process that has counted one."""
-    at_fork(after_in_child=_start_afresh)
+    at_fork(before=_finish_imports, after_in_child=_start_afresh)
+
+
+def _finish_imports() -> None:
+    """NumPy loads this when the worker first needs it. A child forked meanwhile would hang on it."""
+    importlib.import_module("numpy.ma")
 
 
 def _start_afresh() -> None:

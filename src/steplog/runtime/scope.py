@@ -169,7 +169,7 @@ main: Any = _Nowhere
 main_id = threading.main_thread().ident
 _lock = threading.RLock()
 _scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
-#: The open runs' frames, oldest first. Threads that have no frame of their own use the last.
+#: The open runs' frames: attaches first, then oldest first. Threads without a frame use the last.
 _runs: list[Frame] = []
 #: For each `shared_with_new_threads` block: its thread's frames, and the threads older than it.
 _shared: dict[object, tuple[list[Frame], list[threading.Thread]]] = {}
@@ -282,6 +282,22 @@ def open_run(session: Session) -> None:
         _runs.append(frame)
         _invalidate()
         _share()
+
+
+def open_attach(session: Session) -> bool:
+    """Make an attach current, but for no thread that has opened a `Run`. Say if it is for this one.
+
+    Threads that have opened neither still prefer a `Run`.
+    """
+    frame = Frame(session, session.book)
+    with _lock:
+        trainers = [each.session for each in _runs if not each.session.is_attach]
+        if is_free := not any(own.session in trainers for own in thread.frames):
+            thread.frames.append(frame)
+        _runs.insert(len(_runs) - len(trainers), frame)
+        _invalidate()
+        _share()
+    return is_free
 
 
 def close(session: Session) -> None:

@@ -92,6 +92,10 @@ class Session:
         return self._closed or self.inherited
 
     @property
+    def is_attach(self) -> bool:
+        return self.plan.target is not None and self.plan.target.attached is not None
+
+    @property
     def rank(self) -> int:
         """0 until it is known."""
         return self.engine.rank if self.engine else 0

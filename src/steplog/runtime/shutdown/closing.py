@@ -18,6 +18,8 @@ import threading
 import time
 import traceback
 
+from msgspec.structs import replace
+
 from steplog._base.escaping import encodable
 from steplog.loggers.base import Callback, call_hook
 from steplog.merging.protocol.messages import Answer, Closed, Text, Topic
@@ -41,12 +43,16 @@ _HURRIED_MIRROR = 3.5
 
 
 class Closer:
-    """Closes one session. Making it closes this process's earlier run in the same folder."""
+    """Closes one session. Making it closes this process's earlier run in the same folder.
+
+    An attach neither closes another run, nor is closed by one.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         target = session.plan.target
-        self._folder = os.path.realpath(target.dir) if target and not target.shares_folder else None
+        owns_folder = target and not (target.shares_folder or target.attached)
+        self._folder = os.path.realpath(target.dir) if target and owns_folder else None
         self._lock = threading.RLock()
         self._is_closing = self._has_told = self._is_finalized = False
         #: How this rank closed, whether after an exception, and what cut closing short.
@@ -126,6 +132,9 @@ class Closer:
         if session.closed:
             return
         outcome = _outcome(error, session.step)
+        target = session.plan.target
+        if outcome.error and target and target.attached and (name := target.attached.name):
+            outcome.error = replace(outcome.error, message=f"In {name}:\n{outcome.error.message}")
         failed = self._hurried = outcome.status != "finished"
         if self._signalled and (not failed or isinstance(error, SystemExit)):
             outcome = Closed("interrupted")

@@ -246,14 +246,20 @@ class Leader(Engine):
             if isinstance(output, Restarted):
                 self.extensions.call("restarting", now)
             if isinstance(output, AddressedAnswer):
+                self._note_step()  # before the barrier of a flush
                 self._held.append(_HeldAnswer(output, self._gates(output, now)))
             elif isinstance(output, Noted):
                 topic, payload = output.note.topic, output.note.payload
                 self.extensions.call("receive", output.rank, payload, now, topic=topic)
             elif self.outlet is not None and (rows := self.outlet.take(output)) is not None:
                 self.extensions.call("stored", rows)
+        self._note_step()
         if self.outlet is not None:
             self.outlet.pass_on()
+
+    def _note_step(self) -> None:
+        if self.outlet is not None:
+            self.outlet.note_step(self.ledger.timeline.committed)
 
     def _gates(self, reply: AddressedAnswer, now: float) -> list[tuple[threading.Event, float]]:
         if self.outlet is None or reply.answer.awaited:

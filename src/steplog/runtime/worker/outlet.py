@@ -13,8 +13,9 @@ from steplog.loggers import Feed, Logger
 from steplog.merging.protocol.messages import Status, Text, Write
 from steplog.merging.protocol.outputs import Begun, Merged, Output, PlainRows, Restarted, Said
 from steplog.runtime.plan import Config, Plan
+from steplog.runtime.worker.placing import placing_of
 from steplog.store.format.rows import Rows
-from steplog.store.format.schema import LogRecord
+from steplog.store.format.schema import Event, LogRecord
 from steplog.values import Histogram
 
 if TYPE_CHECKING:
@@ -30,14 +31,18 @@ class Outlet:
     """Called by the worker, except where a method says otherwise. Only `close` waits."""
 
     def __init__(self, plan: Plan, config: Config, world_size: int, notices: Notices) -> None:
+        assert plan.target is not None
         target, settings, self._log_every = plan.target, plan.settings, plan.log_every
         self._target, self._config, self._world_size = target, config, world_size
         self._warn, self._settings = notices.tell, settings
+        self._placing = placing_of(target.attached)
         self._mirror: Mirror | None = None
         if target.mirror is not None:
             from steplog.store.mirror import keeper
 
-            self._mirror = keeper.Mirror(target.mirror, target.dir, self._warn, settings)
+            self._mirror = keeper.Mirror(
+                target.mirror, target.dir, self._warn, settings, target.attached
+            )
         self.latest: dict[str, Any] = {}
         self.writer = self._new_writer(None, side=False)
         self._earlier: list[Writer] = []
@@ -72,6 +77,7 @@ class Outlet:
             taken=self._mirror.last_number if self._mirror else lambda: 0,
             side=side,
             log_every=self._log_every,
+            attached=self._target.attached,
             settings=self._settings,
         )
         writer.describe(self._config.tags, self._config.notes)
@@ -103,12 +109,15 @@ class Outlet:
                 self.add_text(output.rank, output.text)
             case Begun():
                 self.begun = True
-                self.writer.begin(output.step, output.window_start)
+                self._placing.note_move(rewound=False)
+                if self._target.attached is None:
+                    self.writer.begin(output.step, output.window_start)
                 if not self._target.append:
                     self.pass_on()
                     for feed in self._feeds:
                         feed.restart(output.step)
             case Restarted():
+                self._placing.note_move(rewound=True)
                 self.pass_on()
                 self._highest_step = max(self._highest_step, self._latest_step)
                 self._latest_step = -1
@@ -133,8 +142,18 @@ class Outlet:
             [LogRecord(t.time, t.step, 0, t.level, t.logger, t.message) for t in texts]
         )
 
-    def add_system(self, rows: Rows) -> None:
+    def add_event(self, event: Event) -> None:
+        self.writer.add_event(self._placing.event(event))
+
+    def note_step(self, step: int) -> None:
+        """All ranks have finished `step`, whether or not it has a row."""
+        if (marker := self._placing.marker(step)) is not None and step > self._latest_step:
+            self.writer.add_rows(marker)
+
+    def add_system(self, sampled: Rows) -> None:
         """Store rows that are not the user's, and so stay out of `latest`."""
+        if (rows := self._placing.system(sampled)) is None:
+            return
         self.writer.add_rows(rows)
         if self._feeds:
             steps = rows.steps.tolist()
@@ -142,7 +161,7 @@ class Outlet:
 
     def add_plain(self, batches: list[PlainRows]) -> None:
         """Store rows that follow all that has been taken, and give them to the loggers."""
-        for rows in batches:
+        for rows in map(self._placing.plain, batches):
             self.writer.add_plain(*rows)
             self._note_latest(rows.steps[-1], rows.values[-1])
             for feed in self._feeds:
@@ -155,13 +174,14 @@ class Outlet:
             self.latest = self.latest | values
 
     def _add(self, rows: Rows, after: int | None = None) -> Rows:
+        taken, rows = rows, self._placing.rows(rows)
         self.writer.add_rows(rows, after)
         steps = rows.steps.tolist()
         self._note_latest(steps[-1], rows.values[-1])
         if self._feeds and not rows.provisional:
             places = steps if after is None else [after]
             self._committed.append((places, steps, rows.values, rows.times.tolist()))
-        return rows
+        return taken
 
     def pass_on(self) -> None:
         """Give the loggers the rows taken so far, with groups and writes among the windows."""

@@ -2,7 +2,7 @@
 
 Status, error, step, config, name and world size are the trainer's. A side job is
 
-- an attempt whose manifest says so;
+- an attempt whose manifest says so, as that of every attach does;
 - one with `append` that opened beside a live trainer;
 - one that finishes without stepping, in a folder that has a trainer.
 
@@ -45,7 +45,8 @@ def same_process(one: Manifest, other: Manifest) -> bool:
 
 
 def trainers(manifests: Manifests) -> list[Manifest]:
-    """All but the side jobs; or all, if there is nothing else."""
+    """All but the side jobs; or else all but the attaches; or else all."""
+    everyone, manifests = manifests, [m for m in manifests if not m.attached]
     times = _Overlaps(manifests)
     has_trainer = any(stepped(m) and displaces(m) for m in manifests)
     has_rows = any(m.last_step is not None for m in manifests)
@@ -57,7 +58,7 @@ def trainers(manifests: Manifests) -> list[Manifest]:
         if not (m.append and any(times.may_overlap(earlier, m) for earlier in found)):
             found.append(m)
             has_trainer |= stepped(m)
-    return found or list(manifests)
+    return found or list(manifests or everyone)
 
 
 def owners(manifests: Manifests) -> list[Manifest]:
@@ -74,9 +75,9 @@ def owners(manifests: Manifests) -> list[Manifest]:
 
 def speaker(manifests: Manifests) -> Manifest:
     """The attempt whose status is the run's: the newest trainer, unless another outlives it."""
-    times = _Overlaps(manifests)
-    left: list[Manifest] = []
-    for m in trainers(manifests):
+    times, counted = _Overlaps(manifests), trainers(manifests)
+    left = counted if counted[0].attached else []  # Attaches do not succeed one another.
+    for m in () if left else counted:
         outlives = times.overlap if displaces(m) else times.may_overlap
         left = [*(earlier for earlier in left if outlives(earlier, m)), m]
     running = [m for m in left if status(m) == "running"]
@@ -111,7 +112,7 @@ def name(manifests: Manifests) -> str | None:
 
 def step(manifests: Manifests, reached: Callable[[Manifest], int | None]) -> int | None:
     """The trainer's last visible step. `reached` gives an attempt's own."""
-    own = set(map(id, owners(manifests)))
+    own = {id(m) for m in owners(manifests) if not m.attached}
     steps, horizon = [], Horizon()
     for m in reversed(manifests):
         if id(m) in own and not horizon.hides_all_from(None) and (last := reached(m)) is not None:
@@ -128,7 +129,7 @@ def config(manifests: Manifests) -> dict[str, Any]:
     shown: dict[str, Any] = {}
     added: dict[str, Any] = {}  # Updates that no later `config=` repeats, so a resume keeps them.
     times: dict[str, float] = {}
-    for m in manifests:
+    for m in _as_updated(manifests):
         values = unpack_config(m) if id(m) in giving or m.config_updates else {}
         afresh = displaces(m) and m.start is not None and m.start.step is None
         if id(m) in giving and (afresh or values.keys() - m.config_updates.keys()):
@@ -140,6 +141,20 @@ def config(manifests: Manifests) -> dict[str, Any]:
                 shown[key] = added[key] = values[key]
                 times[key] = when
     return shown
+
+
+def _as_updated(manifests: Manifests) -> list[Manifest]:
+    """With each attach after the attempts that opened before its last `update_config`."""
+    others = [(place, m.created) for place, m in enumerate(manifests) if not m.attached]
+
+    def rank(place: int) -> tuple[int, bool]:
+        m = manifests[place]
+        if not (m.attached and m.config_updates):
+            return place, False
+        when = max(m.config_updates.values())
+        return max([place, *(other for other, created in others if created < when)]), True
+
+    return [manifests[place] for place in sorted(range(len(manifests)), key=rank)]
 
 
 class _Overlaps:

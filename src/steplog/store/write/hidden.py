@@ -70,7 +70,7 @@ def _search(run: Folder, number: int, manifest: Manifest) -> Iterator[bool]:
             earlier = schema.decode_manifest(folder.read(MANIFEST), name)
             horizon = horizon.behind(earlier)
             last = earlier.last_step
-            if earlier.ended and (last is None or last <= own.closing_step):
+            if earlier.attached or (earlier.ended and (last is None or last <= own.closing_step)):
                 continue
         files = folder.files()
         segments = dict(schema.segments_in(files))

@@ -17,9 +17,9 @@ from steplog.store.format.schema import MANIFEST, SIDE, TRAINER, Manifest, Start
 from steplog.store.write.columns import Columns
 from steplog.store.write.disk import AttemptFiles
 from steplog.store.write.hidden import HidingNotice
-from steplog.store.write.neighbours import Neighbours
+from steplog.store.write.neighbours import Forerunners, Neighbours
 from steplog.store.write.queue import WriteQueue
-from steplog.store.write.reruns import Reruns
+from steplog.store.write.reruns import Reruns, SharedNames
 
 
 class LiveManifest:
@@ -33,8 +33,9 @@ class LiveManifest:
         #: The final status and error, once the attempt is closed.
         self.ending: dict[str, Any] = {}
         self.hiding = HidingNotice(queue.dir, notices.say)
-        self._neighbours = Neighbours(queue.dir, notices.say)
+        self._neighbours = (Forerunners if first.attached else Neighbours)(queue.dir, notices.say)
         self._reruns: Reruns | None = None
+        self._shared: SharedNames | None = None
         self._changes, self._changes_written = 1, 0
         self._next_heartbeat, self._interrupted_until = 0.0, -math.inf
 
@@ -81,6 +82,12 @@ class LiveManifest:
     def judge(self, files: AttemptFiles, columns: Columns, names: list[str]) -> None:
         """Learn the role of an attempt that has not stepped from the rows that it has written."""
         with suppress(OSError, ValueError):  # The rows are written, and must not be tried again.
+            if (attached := self.now.attached) is not None:
+                if attached.name is None:
+                    earlier = self._neighbours.manifests
+                    self._shared = self._shared or SharedNames(self._dir, earlier, names, self._say)
+                    self._shared.check()
+                return
             if self._reruns is None:
                 earlier = {n: m for n, m in self._neighbours.manifests.items() if n < files.number}
                 self._reruns = Reruns(self._dir, earlier, names, self._say)

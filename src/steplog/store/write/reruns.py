@@ -27,6 +27,42 @@ from steplog.store.write.sealing import import_pyarrow
 _PROBES = 8  # Names whose last step is looked up.
 
 
+def _listed(dir: Path, number: int) -> Attempt:
+    folder = LocalFolder(str(dir / attempt_name(number)))
+    if segments_in(folder.files()):
+        import_pyarrow()
+    attempt = Attempt(number, folder, lambda file, problem: None)
+    attempt.read_manifest()
+    attempt.list_parts()
+    return attempt
+
+
+class SharedNames:
+    """Tells an attach without a name that it writes one of the trainer's series."""
+
+    def __init__(
+        self,
+        dir: Path,
+        earlier: dict[int, Manifest],
+        names: Sequence[str],
+        say: Callable[[object, str], None],
+    ) -> None:
+        """As for `Reruns`. Only what the newest trainer has stored by now is compared."""
+        self._names, self._say, self._checked = names, say, 0
+        trained = [n for n, m in earlier.items() if m.start or m.role == WRITER]
+        self._taken = set(_listed(dir, max(trained)).firsts() if trained else ())
+
+    def check(self) -> None:
+        new = self._names[self._checked :]
+        self._checked += len(new)
+        if name := next(filter(self._taken.__contains__, new), None):
+            self._say(
+                "shared name",
+                f"attach: the trainer also stores {name!r}. The series holds the points of both, "
+                "and the trainer's where they share a step. To keep them apart, use another name.",
+            )
+
+
 class Reruns:
     """The writer's thread makes this at the first rows of an attempt that has not stepped."""
 
@@ -91,12 +127,7 @@ class Reruns:
         return {"role": WRITER} if self._settled else {}
 
     def _learn(self, number: int) -> None:
-        folder = LocalFolder(str(self._dir / attempt_name(number)))
-        if segments_in(folder.files()):
-            import_pyarrow()
-        attempt = Attempt(number, folder, lambda file, problem: None)
-        attempt.read_manifest()
-        attempt.list_parts()
+        attempt = _listed(self._dir, number)
         for name, (step, _) in attempt.firsts().items():
             self._firsts[name] = min(step, self._firsts.get(name, step))
         self._top = max(self._top, attempt.last_step() or 0)
