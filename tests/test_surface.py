@@ -7,6 +7,7 @@ PUBLIC = """
     AverageMeter AveragedExponentMeter BaseMeter CachedLambda Callback DelayedScalar
     DistributionMeter FrequencyMeter GatherMeter Histogram Image LastMeter Logger MaxMeter MinMeter
     ProgressLogger RateMeter Run ShardSampler ShardedNormMeter StdMeter StopwatchMeter SummedMeter
+    attach
     cached_lambda get_device get_rank get_world_size group initialize_distributed_training list_runs
     log logAccuracy log_accuracy log_averaged log_averaged_exponent log_dict log_distribution
     log_event_end log_event_occurence log_event_occurrence log_event_start log_gathered log_last

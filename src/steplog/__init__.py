@@ -39,6 +39,7 @@ from steplog.ranks import (
     get_world_size,
     initialize_distributed_training,
 )
+from steplog.recording.attaching import attach
 from steplog.recording.console import log, log_accuracy, logAccuracy
 from steplog.recording.groups import group
 from steplog.recording.objects import log_distribution, log_gathered, log_meter
@@ -113,6 +114,7 @@ __all__ = [
     "SummedMeter",
     "TensorBoardLogger",
     "WandbLogger",
+    "attach",
     "cached_lambda",
     "configure_logging",
     "get_device",

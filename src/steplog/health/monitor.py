@@ -188,5 +188,5 @@ class Monitor(Extension):
         if not findings or leader.outlet is None:
             return
         for finding in findings:
-            leader.outlet.writer.add_event(Event(time=time.time(), **vars(finding)))
+            leader.outlet.add_event(Event(time=time.time(), **vars(finding)))
         self._session.notices.tell(as_warning(findings))

@@ -38,6 +38,7 @@ from steplog.runtime.waiting import FOLDER_TOKEN
 from steplog.runtime.worker.extensions import Extension
 from steplog.runtime.worker.thread import worker
 from steplog.store.format.paths import check_run_dir, default_root, new_run_dir
+from steplog.store.format.schema import Attachment
 from steplog.text import router
 
 _MAX_STEP = 2**53 - 1
@@ -90,6 +91,8 @@ class Run:
 
     #: Tests set others, in a subclass.
     _settings = DEFAULT
+    #: Set by the subclass that `attach` makes.
+    _attached: Attachment | None = None
 
     def __init__(
         self,
@@ -126,7 +129,9 @@ class Run:
             from steplog.store.mirror.remote import check_mirror_url
 
             mirror = check_mirror_url(mirror, self._dir)
-        self._target = Target(self._dir, dir is None, name, mirror, append, callbacks, self)
+        self._target = Target(
+            self._dir, dir is None, name, mirror, append, callbacks, self, attached=self._attached
+        )
         timeout = float(min(timeout, _MAX_TIMEOUT))
         plan = Plan(self._target, bool(local), log_every, timeout, self._settings)
         extensions: list[Callable[..., Extension]] = [monitor_of, Texts] if health else [Texts]

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from steplog._base.settings import DEFAULT, Settings
-from steplog.store.format import roles
+from steplog.store.format import hiding, roles
 from steplog.store.format.crashes import Crashes
 from steplog.store.format.files import Folder
 from steplog.store.format.hiding import Horizon
@@ -185,11 +185,8 @@ class Snapshot:
 
     def horizons(self) -> list[View]:
         """Each attempt and how much of it is visible, without a look at its files."""
-        views, horizon = [], Horizon()
-        for attempt in reversed(self.attempts):
-            views.append((attempt, horizon))
-            horizon = horizon.behind(attempt.manifest)
-        return views[::-1]
+        visible = hiding.horizons([attempt.manifest for attempt in self.attempts])
+        return list(zip(self.attempts, visible, strict=True))
 
     def views(self) -> list[View]:
         """As `horizons`, with the attempts' parts listed. Use those inside `read`."""
@@ -235,10 +232,13 @@ class Snapshot:
             yield from ((name, _points(views, name, None, None)) for name in names)
             return
         wanted = dict.fromkeys(_visible_names(views) if names is None else names)
-        found = [(a.everything(wanted), h) for a, h in views if not h.hides_all_from(None)]
+        found: dict[str, list[StoredPoints]] = {name: [] for name in wanted}
+        for attempt, horizon in sorted(views, key=_precedence):
+            if not horizon.hides_all_from(None):
+                for name, points in attempt.everything(wanted).items():
+                    found[name].append(points.within(horizon))
         for name in wanted:
-            parts = [points.pop(name).within(h) for points, h in found if name in points]
-            yield name, StoredPoints.joined(parts).last_by_step()
+            yield name, StoredPoints.joined(found.pop(name)).last_by_step()
 
     def logs(self) -> list[LogRecord]:
         """The messages of all attempts as written, with those that only a crash file has."""
@@ -250,7 +250,9 @@ class Snapshot:
         """All of them, as the caller's own copies. One is abandoned if its step is hidden."""
         found = self.read(lambda _: [(e, h) for a, h in self.horizons() for e in a.events()])
         return [
-            msgspec.structs.replace(e, stacks=dict(e.stacks), abandoned=h.hides(e.step, False))
+            msgspec.structs.replace(
+                e, stacks=dict(e.stacks), abandoned=h.hides(e.step, False, e.time)
+            )
             for e, h in found
         ]
 
@@ -274,7 +276,7 @@ def _visible_names(views: list[View]) -> list[str]:
             if step > horizon.step:
                 continue
             # Only its points can tell if a first point that may be hidden or replaced was the last.
-            doubtful = not whole and (step > horizon.closing_step or flags & PROVISIONAL)
+            doubtful = not whole and (step > horizon.safe_step or flags & PROVISIONAL)
             if doubtful and not len(_points([(attempt, horizon)], name, None, None).steps):
                 continue
             place = step, flags & (GROUP | WRITE)
@@ -282,6 +284,12 @@ def _visible_names(views: list[View]) -> list[str]:
     return sorted(places, key=places.__getitem__)
 
 
+def _precedence(view: View) -> bool:
+    return hiding.precedence(view[0].manifest)
+
+
 def _points(views: list[View], name: str, start: int | None, stop: int | None) -> StoredPoints:
+    views = [(a, h) for a, h in views if hiding.may_hold(a.manifest, name)]
+    views.sort(key=_precedence)
     parts = [a.points(name, start, stop).within(h) for a, h in views if not h.hides_all_from(start)]
     return StoredPoints.joined(parts).last_by_step().between(start, stop)
