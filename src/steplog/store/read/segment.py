@@ -10,7 +10,7 @@ import io
 import math
 import zlib
 from bisect import bisect_left
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -101,6 +101,13 @@ class Segment:
             points, spans = self._group(footer, i)
             for name, span in spans.items():
                 yield name, points.take(span)
+
+    def groups(
+        self, wanted: Callable[[RowGroup], bool]
+    ) -> Iterator[tuple[StoredPoints, dict[str, slice]]]:
+        """The points of each wanted row group, and where each name's are."""
+        footer = self._footer()
+        return (self._group(footer, i) for i, group in enumerate(footer.groups) if wanted(group))
 
     def reaching(self, first: int, last: int) -> Iterator[StoredPoints]:
         """The row groups that may have a step from `first` to `last`."""
