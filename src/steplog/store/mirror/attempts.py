@@ -120,12 +120,16 @@ class Attempts:
 
     def place(self, remote: Remote, attempts: list[Local]) -> None:
         """Give each attempt a number on the mirror, in their order."""
-        number = 0
+        number, local = 0, {attempt.identity for attempt in attempts}
+        # Local ones keep their order: those that open together may get numbers out of turn.
+        foreign = [
+            (n, m.created) for n, m in self.mirrored.items() if m and identity(m) not in local
+        ]
         for attempt in attempts:
             if attempt.identity not in self.numbers:
                 (attempt.path / _COPY).unlink(missing_ok=True)  # It came from another mirror.
                 created = attempt.manifest.created
-                older = (n for n, m in self.mirrored.items() if m and m.created < created)
+                older = (n for n, since in foreign if since < created)
                 number = max(number, attempt.number - 1, *older)
             while attempt.identity not in self.numbers:
                 number += 1
