@@ -13,13 +13,20 @@ SAMPLES = {
     "text": "NaN é",
     "image": sl.Image(np.arange(12, dtype=np.uint8).reshape(2, 2, 3), "a cat"),
     "histogram": sl.Histogram([0, 1, 2], [3, 4], sum=np.inf, nonfinite=1),
+    "images": [sl.Image(np.eye(2), "first"), sl.Image(np.ones((3, 2)))],
+    "table": sl.Table(
+        {"text": ["é", None], "n": np.float32([1, 2]), "seen": [sl.Image(np.eye(2)), "nothing"]}
+    ),
+    "audio": sl.Audio(np.linspace(-1, 1, 20).reshape(10, 2), 8000, "a ramp"),
+    "video": sl.Video(np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3), 10, "two frames"),
 }
 
 
 def as_stored(name, value):
     kind = TYPES[name]
     assert isinstance(value, kind.value_class)
-    return kind.to_record(value, ""), kind.suffix and kind.to_file(value)
+    files = kind.files(value)
+    return kind.to_record(value, *[f.suffix for f in files]), [f.encode() for f in files]
 
 
 @pytest.mark.parametrize("sealed", [False, True])

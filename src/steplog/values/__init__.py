@@ -4,19 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
+from steplog.values.audio import Audio, AudioType
 from steplog.values.base import Record, ValueType
 from steplog.values.histogram import Histogram, HistogramType
-from steplog.values.image import Image, ImageType
+from steplog.values.image import Image, ImageListType, ImageType
+from steplog.values.table import Table, TableType
 from steplog.values.text import TextType
+from steplog.values.video import Video, VideoType
 
-__all__ = ["TYPES", "Histogram", "Image", "Record", "Value", "ValueType", "type_of"]
+__all__ = [
+    "TYPES",
+    "Audio",
+    "Histogram",
+    "Image",
+    "Record",
+    "Table",
+    "Value",
+    "ValueType",
+    "Video",
+    "type_of",
+]
 
+_ALL = TextType, ImageType, HistogramType, ImageListType, TableType, AudioType, VideoType
 #: By name. docs/architecture.md has the recipe for another.
-TYPES: dict[str, ValueType[Any, Any]] = {
-    each.name: each for each in (TextType(), ImageType(), HistogramType())
-}
-#: The types whose values have files, by the name of their folder in an attempt.
-FOLDERS = {each.plural: each for each in TYPES.values() if each.suffix}
+TYPES: dict[str, ValueType[Any, Any]] = {each.name: each for each in (kind() for kind in _ALL)}
+#: By the name of a folder in an attempt, the first type whose values have their files there.
+FOLDERS: dict[str, ValueType[Any, Any]] = {}
+for each in TYPES.values():
+    if each.suffixes:
+        FOLDERS.setdefault(each.plural, each)
 CLASSES = tuple(each.value_class for each in TYPES.values())
 #: A number, or an instance of one of `CLASSES`.
 Value = Any
@@ -26,4 +42,4 @@ def type_of(value: object) -> ValueType[Any, Any] | None:
     """The type of a value or of its record; None for a number, or anything else."""
     if type(value) in (float, int):
         return None
-    return next((t for t in TYPES.values() if isinstance(value, (t.value_class, t.record))), None)
+    return next((kind for kind in TYPES.values() if kind.holds(value)), None)

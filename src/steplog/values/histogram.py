@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from steplog._base.escaping import Spelled, spell
 from steplog._base.formatting import format_number
+from steplog.values import arrays
+from steplog.values.arrays import OnDevice
 from steplog.values.base import Count, Read, Record, ValueType
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ class Histogram:
     A bin may have no width (all its values are equal) or no values. `sum` is the total of the
     binned values, if known. `nonfinite` counts NaNs and infinities, which are in no bin.
     The statistics of an empty histogram are NaN.
+
+    Arguments may be tensors on a device, which is not waited for until a field is read.
     """
 
     edges: tuple[float, ...]
@@ -37,6 +42,11 @@ class Histogram:
     def __init__(
         self, edges: ArrayLike, counts: ArrayLike, sum: float | None = None, nonfinite: int = 0
     ) -> None:
+        given = edges, counts, sum, nonfinite
+        if any(map(arrays.is_on_device, given)):
+            parts = [OnDevice(x) if arrays.is_on_device(x) else copy.copy(x) for x in given]
+            object.__setattr__(self, "_parts", parts)
+            return
         bounds, sizes = _vector("edges", edges), _vector("counts", counts)
         if len(bounds) != len(sizes) + 1 and (len(bounds) or len(sizes)):
             raise ValueError(
@@ -53,6 +63,14 @@ class Histogram:
         object.__setattr__(self, "counts", tuple(map(int, sizes.tolist())))
         object.__setattr__(self, "sum", None if sum is None else float(sum))
         object.__setattr__(self, "nonfinite", int(nonfinite))
+
+    if not TYPE_CHECKING:  # Or any name would pass for an attribute.
+
+        def __getattr__(self, name):
+            if name not in self.__dataclass_fields__ or "_parts" not in vars(self):
+                raise AttributeError(f"'Histogram' object has no attribute {name!r}")
+            vars(self).update(vars(_on_host(self)))
+            return vars(self)[name]
 
     @property
     def count(self) -> int:
@@ -110,6 +128,11 @@ class Histogram:
         )
 
 
+def _on_host(histogram: Histogram) -> Histogram:
+    parts: list[Any] = vars(histogram)["_parts"]
+    return Histogram(*(np.asarray(x)[()] if isinstance(x, OnDevice) else x for x in parts))
+
+
 class HistogramRecord(Record, tag="histogram"):
     edges: tuple[float, ...]
     counts: tuple[Count, ...]
@@ -118,19 +141,27 @@ class HistogramRecord(Record, tag="histogram"):
 
 
 class HistogramType(ValueType[Histogram, HistogramRecord]):
-    value_class, record, noun = Histogram, HistogramRecord, "a histogram"
+    value_class, record, noun, plural = Histogram, HistogramRecord, "a histogram", "histograms"
 
     def capture(self, value: Histogram) -> Histogram:
-        if len(value.counts) > MAX_BINS:
+        parts = vars(value).get("_parts")
+        bins = math.prod(np.shape(parts[1])) if parts else len(value.counts)
+        if bins > MAX_BINS:
             raise ValueError(
-                f"a histogram may have {MAX_BINS:,} bins, and this has {len(value.counts):,}. Use "
-                "fewer, or pass the values to log_distribution."
+                f"a histogram may have {MAX_BINS:,} bins, and this has {bins:,}. Use fewer, or "
+                "pass the values to log_distribution."
             )
-        if max((value.nonfinite, *value.counts)) >= 2**63:
+        if not parts and max((value.nonfinite, *value.counts)) >= 2**63:
             raise ValueError("a histogram's counts must be below 2**63. Scale them down.")
         return value
 
-    def to_record(self, value: Histogram, path: str) -> HistogramRecord:
+    def on_device(self, value: Histogram) -> list[OnDevice]:
+        return arrays.on_device(*vars(value).get("_parts", ()))
+
+    def arrived(self, value: Histogram) -> Histogram:
+        return self.capture(_on_host(value))
+
+    def to_record(self, value: Histogram, *paths: str) -> HistogramRecord:
         total = None if value.sum is None else spell(value.sum)
         return HistogramRecord(value.edges, value.counts, total, value.nonfinite)
 

@@ -17,17 +17,23 @@ def checked(text: str, what: str) -> str:
     return encodable(text)
 
 
+def check_caption(who: str, caption: object) -> str | None:
+    if caption is not None and not isinstance(caption, str):
+        raise TypeError(f"{who}: caption must be a str or None, got {caption!r:.60}.")
+    return caption
+
+
 class TextRecord(Record, tag="text"):
     text: str
 
 
 class TextType(ValueType[str, TextRecord]):
-    value_class, record, noun = str, TextRecord, "text"
+    value_class, record, noun, plural = str, TextRecord, "text", "texts"
 
     def capture(self, value: str) -> str:
         return checked(value, "a text")
 
-    def to_record(self, value: str, path: str) -> TextRecord:
+    def to_record(self, value: str, *paths: str) -> TextRecord:
         return TextRecord(encodable(value))
 
     def from_record(self, record: TextRecord, read: Read) -> str:

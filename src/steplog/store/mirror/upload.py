@@ -2,8 +2,8 @@
 
 At every moment the mirror holds a prefix of what the attempt wrote:
 
-- a `start` goes before the rows that follow it, a value's file before its row, and files in order
-  of number;
+- a `start` or a new format version goes before the rows that follow it, a value's file before its
+  row, and files in order of number;
 - pieces are removed only once the file that replaces them is there;
 - the manifest says that the attempt has ended only once all else is there.
 """
@@ -91,7 +91,8 @@ class Upload:
         # Two listings in a row cannot.
         sizes = folder.files() | folder.files()
         after = read_manifest(path)
-        if after.start != self.manifest.start:
+        shown = self.manifest
+        if after.start != shown.start or after.format_version != shown.format_version:
             self._put_manifest(unfinished(after))
         inner = {each: folder.child(each).files() for each in FOLDERS if (path / each).is_dir()}
         values = [f"{each}/{name}" for each, names in inner.items() for name in in_order(names)]

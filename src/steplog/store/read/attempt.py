@@ -36,7 +36,7 @@ from steplog.store.format.schema import (
 from steplog.store.read.journal import Journal, N, NoteFile
 from steplog.store.read.parts import AttemptFolder, Part
 from steplog.store.read.series import StoredPoints
-from steplog.values import TYPES
+from steplog.values import FOLDERS
 
 _LISTINGS = 8
 _TAIL_BYTES = (2**12, 2**16, 2**21)
@@ -155,12 +155,12 @@ class Attempt:
             return
         self.check_stream(LOGS)
         self.check_stream(EVENTS)
-        for kind in () if self._checked_files else TYPES.values():
+        for kind in () if self._checked_files else FOLDERS.values():
             if written := getattr(contents, kind.plural, 0):
                 found = 0
                 with suppress(FileNotFoundError):
                     names = self._folder.child(kind.plural).files()
-                    found = sum(name.endswith(kind.suffix) for name in names)
+                    found = sum(name.endswith(tuple(kind.suffixes)) for name in names)
                 if found < written:
                     lacking = f"{written - found:,} of {written:,} {kind.plural}"
                     self.place.damaged(kind.plural, f"the folder lacks {lacking}")

@@ -9,14 +9,15 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from steplog._base.notices import Notices
 from steplog._base.threads import Bell
 from steplog._base.turns import Turn
 from steplog.store.write.columns import Columns
-from steplog.values import Value
 
 _CHUNK_BYTES = 2**18  # Lines that wait are joined up to this size, to save system calls.
 _ITEM_BYTES = 256  # What an item takes beside its data.
@@ -25,7 +26,7 @@ _ITEM_BYTES = 256  # What an item takes beside its data.
 @dataclass(slots=True)
 class Item:
     kind: str
-    data: bytes | bytearray | tuple[str, Value]  # lines, or a value and the path of its file
+    data: bytes | bytearray | dict[str, Callable[[], bytes]]  # lines, or a value's files by path
     count: int
     sizes: dict[str, int]  # by kind
     columns: Columns | None = None  # of rows
@@ -35,6 +36,14 @@ class Item:
 class Barrier:
     fsync: bool
     reached: threading.Event = field(default_factory=threading.Event)
+
+
+class Unencoded(NamedTuple):
+    """A value that joins the `inbox`, with its row, once its files are encoded."""
+
+    name: str
+    files: Item
+    row: Item
 
 
 class WriteQueue:
@@ -50,6 +59,8 @@ class WriteQueue:
         self.closed = False
         self.inbox: list[Item | Barrier] = []
         self.taken: deque[Item | Barrier] = deque()
+        #: What waits for the encoder, which is at work on the first.
+        self.held: deque[Unencoded | Barrier] = deque()
         self._waiting: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
@@ -69,6 +80,11 @@ class WriteQueue:
 
     def add(self, item: Item) -> bool:
         """False if it was dropped."""
+        if isinstance(item.data, tuple):
+            from steplog.values import FOLDERS
+
+            path, value = item.data
+            item.data = {path: FOLDERS[item.kind].files(value)[0].encode}
         if not self.closed and not self.admits(item.kind, item.count):
             return False
         with self.lock:
@@ -77,19 +93,66 @@ class WriteQueue:
                 if not (isinstance(last, Item) and _absorb(last, item)):
                     item.sizes[item.kind] += _ITEM_BYTES
                     self.inbox.append(item)
-                for kind, size in item.sizes.items():
-                    self._bytes[kind] += size
-                self._waiting[item.kind] += item.count
-                self._turn.expect(time.monotonic())
-                self.bell.ring()
+                self._count(item)
+                self._wake()
                 return True
         self._say("closed", f"The run in {self.dir} is closed: later {item.kind} are not stored.")
         return False
 
-    def add_barrier(self, fsync: bool) -> threading.Event:
+    def _count(self, item: Item) -> None:
+        for kind, size in item.sizes.items():
+            self._bytes[kind] += size
+        self._waiting[item.kind] += item.count
+
+    def _wake(self) -> None:
+        self._turn.expect(time.monotonic())
+        self.bell.ring()
+
+    def waiting_bytes(self) -> Counter[str]:
         with self.lock:
-            if not self.inbox or not isinstance(last := self.inbox[-1], Barrier):
-                self.inbox.append(last := Barrier(fsync))
+            return self._bytes.copy()
+
+    def hold(self, value: Unencoded) -> None:
+        with self.lock:
+            if not self.closed:
+                value.files.sizes[value.files.kind] += 2 * _ITEM_BYTES
+                self._count(value.files)
+                self.held.append(value)
+
+    def next_held(self) -> Unencoded | None:
+        with self.lock:
+            while self.held:
+                if isinstance(first := self.held[0], Unencoded):
+                    return first
+                self.inbox.append(first)
+                self.held.popleft()
+                self.bell.ring()
+            return None
+
+    def release(self, value: Unencoded, encoded: bool) -> None:
+        """Pass on what `next_held` gave, unless it has been given up meanwhile."""
+        with self.lock:
+            if self.held and self.held[0] is value:
+                self.held.popleft()
+                if encoded:
+                    self.inbox += value.files, value.row
+                else:
+                    self.done(value.files, written=False)
+                self._wake()
+
+    def give_up_held(self) -> None:
+        """The values go on counting as waiting, and so as lost."""
+        with self.lock:
+            self.inbox += [each for each in self.held if isinstance(each, Barrier)]
+            self.held.clear()
+            self.bell.ring()
+
+    def add_barrier(self, fsync: bool) -> threading.Event:
+        """Only one with `fsync` also waits for what is being encoded."""
+        with self.lock:
+            line: Any = self.held if fsync and self.held else self.inbox
+            if not line or not isinstance(last := line[-1], Barrier):
+                line.append(last := Barrier(fsync))
             last.fsync |= fsync
             self.bell.ring()
             return last.reached
@@ -127,7 +190,7 @@ class WriteQueue:
 
 def _absorb(last: Item, item: Item) -> bool:
     """Join an item's lines to those of the one queued before it, if they belong together."""
-    if last.kind != item.kind or isinstance(last.data, tuple) or isinstance(item.data, tuple):
+    if last.kind != item.kind or isinstance(last.data, dict) or isinstance(item.data, dict):
         return False
     if len(last.data) + len(item.data) > _CHUNK_BYTES:
         return False

@@ -23,9 +23,10 @@ from steplog.store.write.manifest import LiveManifest
 from steplog.store.write.neighbours import process_start
 from steplog.store.write.queue import Barrier, Item, WriteQueue
 from steplog.store.write.sealing import Sealer
-from steplog.values import FOLDERS
 
 _SEARCH_PATIENCE = 0.5  # After a failure, how long the end waits to say what was hidden.
+# What was logged just before a failure is often what explains it.
+_ENCODING_PATIENCE, _ENDING_PATIENCE = 1.0, 0.4
 _CHECK_EVERY = 1.0  # Seconds between looks for the folder, which cost as much as a write.
 _STREAMS = {"rows": ROWS, "messages": LOGS, "events": EVENTS}
 
@@ -62,9 +63,21 @@ class Scribe:
         finally:
             if self.files is not None:
                 self.files.release()
+            self._queue.give_up_held()
             self._queue.give_up_barriers()
             self._queue.taken.clear()
             self.done.set()
+
+    def wait(self, timeout: float | None) -> bool:
+        """For the thread that closes: whether the attempt has ended. Encoding gets a little longer.
+
+        What is not encoded by then is given up, so that the final status is written.
+        """
+        if self.done.wait(timeout) or not (self._queue.closed and self._queue.held):
+            return self.done.is_set()
+        if not self.done.wait(_ENCODING_PATIENCE):
+            self._queue.give_up_held()
+        return self.done.wait(_ENDING_PATIENCE)
 
     def _wait(self, retry: float) -> bool:
         """Sleep until there is something to do. False once the attempt is to end."""
@@ -79,7 +92,10 @@ class Scribe:
 
     def _end(self) -> None:
         self._try(self._write_waiting)
-        # The second try takes what was queued behind an outage that has just ended.
+        while self._queue.held:
+            self._queue.bell.wait(_CHECK_EVERY)
+            self._try(self._write_waiting)
+        # The last try takes what was queued behind an outage that has just ended.
         saved = self._try(self._write_waiting)
         unhurried = self._manifest.ending["status"] == "finished"
         if saved and unhurried and self._sealer.has_work:
@@ -145,14 +161,15 @@ class Scribe:
         self._sealer.end_if_old(files)
 
     def _write_item(self, files: AttemptFiles, item: Item) -> bool:
-        if isinstance(item.data, tuple):
-            path, value = item.data
-            try:
-                data = FOLDERS[item.kind].to_file(value)
-            except Exception as error:  # Trying again would only hold up the rows behind it.
-                self._say(item.kind, f"Cannot encode {value!r} ({error}). It is not stored.")
-                return False
-            files.put(path, data)
+        if isinstance(item.data, dict):
+            for path, encode in list(item.data.items()):
+                try:
+                    data = encode()
+                except Exception as error:  # Trying again would only hold up the rows behind it.
+                    self._say(item.kind, f"Cannot encode {path} ({error}). It is not stored.")
+                    return False
+                files.put(path, data)
+                del item.data[path]
             return True
         files.append(_STREAMS[item.kind], bytes(item.data))
         if item.columns is not None:
