@@ -142,9 +142,9 @@ class StoredPoints(NamedTuple):
         return self.take(~provisional | (self.steps > furthest_later))
 
     def within(self, horizon: Horizon) -> StoredPoints:
-        if not len(self.steps) or self.steps.max() <= horizon.closing_step:
+        if not len(self.steps) or self.steps.max() <= horizon.safe_step:
             return self
-        return self.take(~horizon.hides(self.steps, self.flags & CLOSING > 0))
+        return self.take(~horizon.hides(self.steps, self.flags & CLOSING > 0, self.times))
 
     def between(self, start: int | None, stop: int | None) -> StoredPoints:
         """For points in order of step."""
