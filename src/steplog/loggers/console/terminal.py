@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from steplog._base.console import WriteHook
 from steplog._base.process import at_fork
 
 FREE_LINES = 2
@@ -39,35 +40,15 @@ def is_terminal(stream: TextIO | None) -> bool:
         return False
 
 
-class _GuardedWrite:
-    """Stands in for one stream's `write`.
-
-    The method is replaced, not `sys.stdout`, since logging handlers hold the stream itself.
-    """
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self._write = stream.write
-        self._had_own_write = "write" in vars(stream)
-        self._active = True
-        vars(stream)["write"] = self
-
+class _GuardedWrite(WriteHook):
     def __call__(self, text: Any) -> int:
-        if not (self._active and isinstance(text, str) and text):
-            return self._write(text)
+        if not (self.active and isinstance(text, str) and text):
+            return self.write(text)
         # Mid-line, erasing would take the last cell of a full line, or the text after a "\r".
         prefix = "" if screen.mid_line else _ERASE_BELOW
         screen.mid_line = not text.endswith("\n")
-        self._write(prefix + text.replace("\n", "\n" + _ERASE_BELOW, 1))
+        self.write(prefix + text.replace("\n", "\n" + _ERASE_BELOW, 1))
         return len(text)
-
-    def remove(self) -> None:
-        self._active = False  # Someone may have wrapped or kept this guard.
-        attributes = vars(self._stream)
-        if attributes.get("write") is self:
-            del attributes["write"]
-            if self._had_own_write:
-                attributes["write"] = self._write
 
 
 class Panels:
