@@ -3,7 +3,7 @@ from single import python
 import steplog as sl
 
 PUBLIC = """
-    CSVLogger JSONLLogger MLflowLogger TensorBoardLogger WandbLogger
+    Audio Table Video CSVLogger JSONLLogger MLflowLogger TensorBoardLogger WandbLogger
     AverageMeter AveragedExponentMeter BaseMeter CachedLambda Callback DelayedScalar
     DistributionMeter FrequencyMeter GatherMeter Histogram Image LastMeter Logger MaxMeter MinMeter
     ProgressLogger RateMeter Run ShardSampler ShardedNormMeter StdMeter StopwatchMeter SummedMeter

@@ -64,7 +64,7 @@ from steplog.recording.timers import (
     log_event_start,
     timed,
 )
-from steplog.values import Histogram, Image
+from steplog.values import Audio, Histogram, Image, Table, Video
 
 if _typing.TYPE_CHECKING:
     from steplog.reading import list_runs, load_table, open_run
@@ -86,6 +86,7 @@ from steplog.text import configure_logging, get_logger
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audio",
     "AverageMeter",
     "AveragedExponentMeter",
     "BaseMeter",
@@ -112,7 +113,9 @@ __all__ = [
     "StdMeter",
     "StopwatchMeter",
     "SummedMeter",
+    "Table",
     "TensorBoardLogger",
+    "Video",
     "WandbLogger",
     "attach",
     "cached_lambda",

@@ -294,7 +294,7 @@ class Run:
 
     @outside_graph
     def write(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Store finished values (numbers, str, `Image`, `Histogram`) at `step` or `global_step`.
+        """Store finished values (numbers, str, `Image`, `Table`, ...) at `step` or `global_step`.
 
         They are not merged: if several ranks write one name at one step, the lowest rank's counts.
         """

@@ -88,6 +88,6 @@ def _is_read(name: str) -> bool:
     from steplog.importers.formats import FORMATS
     from steplog.importers.source import is_events
 
-    suffixes = {".json", ".parquet", *(kind.suffix for kind in FOLDERS.values())}
+    suffixes = {".json", ".parquet", *(s for kind in FOLDERS.values() for s in kind.suffixes)}
     suffixes.update(*(each.suffixes for each in FORMATS.values()))
     return os.path.splitext(name)[1].lower() in suffixes or is_events(name)

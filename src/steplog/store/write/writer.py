@@ -5,11 +5,9 @@ In a forked child, which has no such thread, every method does nothing.
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -24,12 +22,13 @@ from steplog.store.format import schema
 from steplog.store.format.rows import Rows
 from steplog.store.write.columns import Packer
 from steplog.store.write.disk import AttemptFiles
-from steplog.store.write.encoding import encode_lines, encode_rows
+from steplog.store.write.encoding import encode_lines
 from steplog.store.write.manifest import LiveManifest
+from steplog.store.write.media import ValueKeeper
 from steplog.store.write.queue import Item, WriteQueue
 from steplog.store.write.scribe import Scribe
 from steplog.store.write.sealing import Sealer
-from steplog.values import FOLDERS, TYPES, Record, Value, ValueType
+from steplog.values import TYPES
 
 _LINES_AT_ONCE = 100  # The queue takes or drops them together.
 _QUEUE_BYTES = {"messages": 16 * 2**20, "events": 64 * 2**20}
@@ -76,10 +75,10 @@ class Writer:
             role=schema.SIDE if side or attached else None,
             attached=attached,
         )
-        self._file_numbers = {folder: itertools.count(1) for folder in FOLDERS}
         self._packer = Packer()
         self._queue = WriteQueue(run, _QUEUE_BYTES | {"rows": settings.queued_rows}, notices)
         self._manifest = LiveManifest(first, self._queue, settings, notices)
+        self._keeper = ValueKeeper(self._queue, self._manifest, self._packer, notices)
         self._sealer = Sealer(self._packer.names, settings, notices)
         parts = self._queue, self._manifest, self._sealer, notices
         self._scribe = Scribe(lambda: AttemptFiles(run, taken(), settings.journal_bytes), *parts)
@@ -116,12 +115,8 @@ class Writer:
         """`after` is the step that the trainer had finished when it made a write."""
         if not rows.values or self._forked():
             return
-        sizes: Counter[str] = Counter()
-        world_size, keep = self._manifest.now.world_size, partial(self._keep, sizes)
-        lines, columns = encode_rows(rows, world_size, keep, self._packer)
-        sizes["rows"] = max(0, len(lines) - sizes.total())
         self._manifest.reach(int(rows.steps.max()), after)
-        self._queue.add(Item("rows", lines, len(rows), sizes, columns))
+        self._keeper.add_rows(rows)
 
     def add_plain(
         self, names: tuple[str, ...], steps: list[int], times: list[float], values: list[Any]
@@ -197,7 +192,7 @@ class Writer:
             self._manifest.interrupt()
 
     def barrier(self, fsync: bool) -> threading.Event:
-        """An event set once all queued so far is written.
+        """An event set once all queued so far is written; with `fsync`, also what is being encoded.
 
         It is also set when `close` gives up, or the folder is `gone`; `failing` then stays true.
         """
@@ -216,7 +211,8 @@ class Writer:
         return self.barrier(False)
 
     def hurry(self) -> None:
-        """Give up sealing, so that the attempt ends soon after `close`."""
+        """Give up sealing and encoding, so that the attempt ends soon after `close`."""
+        self._queue.give_up_held()
         self._sealer.stop_soon()
 
     def join(self, timeout: float | None = None) -> None:
@@ -224,7 +220,7 @@ class Writer:
         if self._forked():
             return
         # Not `join` at once: after Ctrl-C in it, a thread passes for ended.
-        if self._scribe.done.wait(timeout):
+        if self._scribe.wait(timeout):
             self._thread.join()
         elif self._queue.closed and not self._scribe.safe:
             self._say(
@@ -240,13 +236,3 @@ class Writer:
         if not self._forked():
             lines = encode_lines(records)
             self._queue.add(Item(kind, lines, len(records), {kind: len(lines)}))
-
-    def _keep(self, inline: Counter[str], kind: ValueType[Any, Any], value: Value) -> Record | None:
-        """A value's record, if there is room. `inline` has the sizes of those in this batch."""
-        path, plural, size = "", kind.plural, kind.size(value)
-        if kind.suffix:
-            path = kind.path(next(self._file_numbers[plural]))
-            kept = self._queue.add(Item(plural, (path, value), 1, {plural: size}))
-        elif kept := self._queue.admits(plural, promised=inline[plural]):
-            inline[plural] += size
-        return kind.to_record(value, path) if kept else None
