@@ -93,6 +93,8 @@ class Run:
     _settings = DEFAULT
     #: Set by the subclass that `attach` makes.
     _attached: Attachment | None = None
+    #: Set by the drop-ins' subclass: it does not close another run in its folder, nor is closed.
+    _shares_folder = False
 
     def __init__(
         self,
@@ -130,7 +132,15 @@ class Run:
 
             mirror = check_mirror_url(mirror, self._dir)
         self._target = Target(
-            self._dir, dir is None, name, mirror, append, callbacks, self, attached=self._attached
+            self._dir,
+            dir is None,
+            name,
+            mirror,
+            append,
+            callbacks,
+            self,
+            shares_folder=self._shares_folder,
+            attached=self._attached,
         )
         timeout = float(min(timeout, _MAX_TIMEOUT))
         plan = Plan(self._target, bool(local), log_every, timeout, self._settings)
