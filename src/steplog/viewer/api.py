@@ -20,12 +20,13 @@ from typing import Any
 
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.params import Params
+from steplog.viewer.routes.families import FamilyRoutes
 from steplog.viewer.routes.logs import LogRoutes
 from steplog.viewer.routes.media import MediaRoutes
 from steplog.viewer.routes.runs import RunRoutes
 from steplog.viewer.routes.series import SeriesRoutes
 
-SUBJECTS = RunRoutes, SeriesRoutes, LogRoutes, MediaRoutes
+SUBJECTS = RunRoutes, SeriesRoutes, FamilyRoutes, LogRoutes, MediaRoutes
 
 
 def methods(catalog: RunIndex) -> dict[str, Callable[[Params], Any]]:
