@@ -258,3 +258,18 @@ def test_a_logger_that_hangs_holds_up_nobody_and_gets_one_warning(caplog):
         release.set()
     threads.pop().join(WAIT)
     assert caplog.text.count("Hanging") == caplog.text.count("Hanging has not finished") == 1
+
+
+def test_a_stalled_logger_misses_large_values_before_any_number():
+    logger, warnings, image = Recorder(), [], sl.Image([[0] * 100])
+    logger.gate.clear()
+    feed = Feed(logger, warnings.append, max_media=800)
+    for step in range(4):
+        feed.put([step, step], [{"i": image, "a": step}, {"i": image}])
+    logger.gate.set()
+    assert feed.flush().wait(WAIT)
+    feed.put([4], [{"i": image}])
+    finish(feed)
+    rows = [(call[0], *call[1]) for call in logger.calls if call != "flush"]
+    assert rows == [(0, "i", "a"), (0, "i"), (1, "a"), (2, "a"), (3, "a"), (4, "i")]
+    assert ["miss large values" in each for each in warnings] == [True]

@@ -5,7 +5,8 @@ Invariants:
   waits for it, and nothing it raises gets out. A plain `ProgressLogger` only remembers its rows, so
   it is called directly, and its feed has no thread.
 - Queued rows, and those being delivered, hold at most `max_points` values. What does not fit is
-  dropped and counted.
+  dropped and counted. Values with files have a bound of their own, in bytes, past which they are
+  left out of their rows.
 - The queue holds whole batches, so the lock is taken per batch, never per row.
 - A call that meets a passing fault is repeated before any later one is made. Once a call has been
   given up, the next ones get one try each until a row gets through. Neither a flush nor closing
@@ -23,8 +24,11 @@ from steplog._base.notices import Notices
 from steplog._base.settings import DEFAULT, Settings
 from steplog.loggers.base import Logger, declarer, refused_types
 from steplog.loggers.progress import ProgressLogger
+from steplog.values import file_bytes
 
 MAX_POINTS = 3_000_000
+MAX_MEDIA_BYTES = 512 * 2**20
+_NUMBERS = frozenset({float, int})
 #: The pauses that a flush sits through, and all that are left once the feed is closed.
 _QUICK_TRIES = 3
 #: Seconds of nothing but failures, once closed, after which the remaining rows are given up.
@@ -42,9 +46,10 @@ _LASTING = (
 
 class _QueuedRows(NamedTuple):
     steps: list[int]
-    rows: list[dict[str, Any]]
+    rows: list[dict[str, Any] | None]
     times: list[float]
     points: int
+    media_bytes: int
 
 
 class _QueuedRestart(NamedTuple):
@@ -64,6 +69,7 @@ class Feed:
         warn: Callable[[str], None],
         *,
         max_points: int = MAX_POINTS,
+        max_media: int = MAX_MEDIA_BYTES,
         ready: threading.Event | None = None,
         settings: Settings = DEFAULT,
     ) -> None:
@@ -72,7 +78,7 @@ class Feed:
         self.logger, self._class, self._refused = logger, declarer(logger), refused_types(logger)
         self._name = type(logger).__name__
         self._notices = Notices(warn)
-        self._room = max_points
+        self._room, self._media_room = max_points, max_media
         self._dropped = 0
         self._is_abandoned = self._is_broken = False
         self._closing_tries = 0
@@ -101,6 +107,7 @@ class Feed:
         times = [time.time()] * len(rows) if times is None else times
         # A row counts for one more than its values, so that empty rows are bounded too.
         points = sum(map(len, rows)) + len(rows)
+        left_out: list[str] = []
         with self._changed:
             closed = self._closed is not None
             kept = len(rows)
@@ -109,8 +116,17 @@ class Feed:
                 points -= len(rows[kept]) + 1
             if kept:
                 self._room -= points
-                self._add(_QueuedRows(steps[:kept], rows[:kept], times[:kept], points))
+                room = self._media_room
+                fitting = [self._fitting(row, left_out) for row in rows[:kept]]
+                size = room - self._media_room
+                self._add(_QueuedRows(steps[:kept], fitting, times[:kept], points, size))
             self._dropped += len(rows) - kept
+        for name in left_out:
+            self._say(
+                "media",
+                f"{self._name} is not keeping up: it will miss large values, such as one of "
+                f"{name!r}, but not numbers. The store and other loggers are not affected.",
+            )
         if kept < len(rows):
             why = "is closed" if closed else "is not keeping up and its queue is full"
             self._say(
@@ -118,6 +134,19 @@ class Feed:
                 f"{self._name} {why}: it will miss rows, starting at step {steps[kept]}. "
                 "The store and other loggers are not affected.",
             )
+
+    def _fitting(self, row: dict[str, Any], left_out: list[str]) -> dict[str, Any] | None:
+        """The row without the values with files that have no room, or None if that is all."""
+        if _NUMBERS.issuperset(map(type, row.values())):
+            return row
+        fitting = {}
+        for name, value in row.items():
+            if (size := file_bytes(value)) and self._media_room <= 0:
+                left_out.append(name)
+            else:
+                self._media_room -= size
+                fitting[name] = value
+        return fitting or None
 
     def put_alike(self, steps: list[int], rows: list[dict[str, Any]], times: list[float]) -> None:
         """As `put`, for rows that all have the same names and whose steps rise."""
@@ -200,6 +229,7 @@ class Feed:
             self._deliver(item)
             with self._changed:
                 self._room += item.points
+                self._media_room += item.media_bytes
         elif isinstance(item, _QueuedRestart):
             self._call(", told of a restart,", self._class.restart_after, item.step)
         elif isinstance(item, str):
@@ -214,7 +244,7 @@ class Feed:
             since = self._failing_since
             if since is not None and time.monotonic() - since > _CLOSING_PATIENCE:
                 break
-            if self._refused and row and not (row := self._taken(row)):
+            if row is None or (self._refused and row and not (row := self._taken(row))):
                 continue
             if self._call(f".log_metrics at step {step}", self._class.log_row, row, step, at):
                 self._is_broken, self._failing_since = False, None
@@ -225,6 +255,7 @@ class Feed:
     def _taken(self, row: dict[str, Any]) -> dict[str, Any]:
         out = {name: type(x).__name__ for name, x in row.items() if isinstance(x, self._refused)}
         for name, kind in out.items():
+            kind = "list of images" if kind == "list" else kind
             message = f"{self._name} takes no {kind}, such as {name!r}. The store has them."
             self._notices.say(kind, message)
         return {name: x for name, x in row.items() if name not in out} if out else row

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Self
 
 from steplog.loggers.files import FileLogger
-from steplog.values import Value
+from steplog.values import Audio, Histogram, Image, Table, Value, Video
 
 if TYPE_CHECKING:
     from steplog.loggers.tensorboard_events import EventFolder
@@ -22,19 +22,25 @@ _MODES = ("train", "eval")
 _MODE_OF_PREFIX = {"train": "train", "eval": "eval", "val": "eval"}
 
 
+def is_shown(value: Value) -> bool:
+    """TensorBoard has no player for video, but shows a GIF as a picture."""
+    return not isinstance(value, Video) or value.format == "gif"
+
+
 class _Mode(threading.local):
     # By thread: a run's rows arrive later and on another one, so only their names can place them.
     name: str | None = None
 
 
 class TensorBoardLogger(FileLogger, protocol=2):
-    """Writes an event for each row: scalars, histograms, pictures and text.
+    """Writes an event for each row: scalars, text, histograms, pictures, tables, sounds and GIFs.
 
     Args:
         summary_dir: The folder for the events. None means the trainer's `model_dir`.
         legacy_event_dirs: Write to `train/` and `eval/` below that folder, with bare tags.
     """
 
+    value_types = (str, Histogram, Image, list, Table, Audio, Video)
     _CURE = "`steplog sync` can write what it missed."
 
     def __init__(
@@ -93,6 +99,9 @@ class TensorBoardLogger(FileLogger, protocol=2):
                 self._forget()
 
     def _keep(self, place: Path, row: dict[str, Value], step: int, wall_time: float) -> None:
+        for name in [name for name, value in row.items() if not is_shown(value)]:
+            self._say("video", f"leaves out videos that are no GIF, such as {name!r}.")
+            del row[name]
         parts = self._split(row) if self._legacy else {"": row}
         is_direct = self._delivery.time is None
         for mode, values in parts.items():  # First all that may meet a fault of the disk.

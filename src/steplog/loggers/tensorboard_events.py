@@ -23,15 +23,13 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
-from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from steplog.loggers.builtin import as_float
 from steplog.loggers.files import Tail
-from steplog.values import Histogram, Image, Value
+from steplog.loggers.tensorboard_values import add_value
+from steplog.values import Value, file_bytes
 
-_MAX_HELD = 1000
-_PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By the colour type in a PNG's header.
+_MAX_HELD, _MAX_HELD_BYTES = 1000, 256 * 2**20
 _NUMBERED = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.")
 
 
@@ -62,9 +60,13 @@ class EventFolder:
         self._top = max(self._reached.values(), default=-1)
         self._tails: deque[Tail] = deque()
         self._held: deque[_Revocable] = deque(maxlen=_MAX_HELD)
+        self._held_bytes = 0
         self._has_restarted = False
         #: How many values were left out as their tag had got further, by tag.
         self.missed: dict[str, int] = {}
+
+    def reached(self, tag: str) -> int | None:
+        return self._reached.get(tag)
 
     def goes_back(self, values: dict[str, Value], step: int) -> bool:
         return any(step <= self._reached.get(tag, step - 1) for tag in values)
@@ -74,24 +76,32 @@ class EventFolder:
         reached = self._reached
         if late := {tag: v for tag, v in values.items() if step < reached.get(tag, step)}:
             values = {tag: value for tag, value in values.items() if tag not in late}
-            self._held.append(_Revocable(late, step, wall_time, False))
+            self._hold(_Revocable(late, step, wall_time, False))
             for tag in late:
                 self.missed[tag] = self.missed.get(tag, 0) + 1
         if not values:
             return
         event = Event(wall_time=wall_time, step=step)
         for tag, value in values.items():
-            _add_value(event.summary.value, tag, value)
+            add_value(event.summary.value, tag, value)
         if not self._tails:
             self._open(self._top + 1, wall_time)
         self._tails[-1].waiting += _framed(event)
         reached.update(dict.fromkeys(values, step))
         if not self._has_restarted:
-            self._held.append(_Revocable(values, step, wall_time, True))
+            self._hold(_Revocable(values, step, wall_time, True))
+
+    def _hold(self, row: _Revocable) -> None:
+        """Values with files are held only up to a bound. A sync can write the others."""
+        sizes = {tag: file_bytes(value) for tag, value in row.values.items()}
+        self._held_bytes += sum(sizes.values())
+        if self._held_bytes > _MAX_HELD_BYTES:
+            row = row._replace(values={tag: x for tag, x in row.values.items() if not sizes[tag]})
+        self._held.append(row)
 
     def restart(self, first: int) -> None:
         """Void earlier attempts' points from step `first` on."""
-        held, self._held = self._held, deque(maxlen=_MAX_HELD)
+        held, self._held, self._held_bytes = self._held, deque(maxlen=_MAX_HELD), 0
         is_rewind, self._has_restarted = self._has_restarted, True
         if is_rewind or not self._tails:
             self._open(first, time.time())
@@ -145,28 +155,6 @@ class EventFolder:
             Event(wall_time=wall_time, step=first, session_log=start)
         )
         self._has_start = True
-
-
-def _add_value(values: Any, tag: str, value: Value) -> None:
-    if isinstance(value, str):
-        entry = values.add(tag=tag)
-        entry.metadata.plugin_data.plugin_name = "text"
-        entry.tensor.dtype = types_pb2.DT_STRING
-        entry.tensor.string_val.append(value.encode())
-    elif isinstance(value, Histogram):
-        histo = values.add(tag=tag).histo
-        histo.SetInParent()
-        if count := value.count:
-            histo.min, histo.max, histo.num = value.min, value.max, count
-            histo.sum = value.mean * count if value.sum is None else value.sum
-            histo.bucket_limit.extend(value.edges[1:])
-            histo.bucket.extend(map(float, value.counts))
-    elif isinstance(value, Image):
-        image, png = values.add(tag=tag).image, value.to_png()
-        image.height, image.width, image.encoded_image_string = value.height, value.width, png
-        image.colorspace = _PNG_CHANNELS.get(png[25], 3)
-    else:
-        values.add(tag=tag, simple_value=as_float(value))
 
 
 def _check(data: bytes) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from steplog.values.audio import Audio, AudioType
-from steplog.values.base import Record, ValueType
+from steplog.values.base import Record, ValueFile, ValueType
 from steplog.values.histogram import Histogram, HistogramType
 from steplog.values.image import Image, ImageListType, ImageType
 from steplog.values.table import Table, TableType
@@ -22,6 +22,9 @@ __all__ = [
     "Value",
     "ValueType",
     "Video",
+    "file_bytes",
+    "files_of",
+    "has_files",
     "type_of",
 ]
 
@@ -43,3 +46,19 @@ def type_of(value: object) -> ValueType[Any, Any] | None:
     if type(value) in (float, int):
         return None
     return next((kind for kind in TYPES.values() if kind.holds(value)), None)
+
+
+def files_of(value: Value) -> list[ValueFile]:
+    """There are none for a number, a text or a histogram."""
+    kind = type_of(value)
+    return [] if kind is None else kind.files(value)
+
+
+def has_files(value: Value) -> bool:
+    """Whether its type is one with files. An empty list of images is."""
+    return (kind := type_of(value)) is not None and bool(kind.suffixes)
+
+
+def file_bytes(value: Value) -> int:
+    """About how much memory it holds, if it `has_files`, and otherwise 0."""
+    return kind.size(value) if (kind := type_of(value)) is not None and kind.suffixes else 0

@@ -30,7 +30,7 @@ from steplog.values.video import VideoType
 
 #: A list of cells, an array, an array of Arrow's, or the bytes of such an array from another rank.
 Column = Any
-MEDIA_FIELDS = ("type", "format", "bytes", "caption")
+MEDIA_FIELDS = {"type": "string", "format": "string", "bytes": "binary", "caption": "string"}
 MEDIA: tuple[ValueType[Any, Any], ...] = (ImageType(), AudioType(), VideoType())
 _MEDIA_CLASSES = tuple(kind.value_class for kind in MEDIA)
 _CELL_BYTES = 32
@@ -202,7 +202,7 @@ def _shows_media(cell: Any) -> bool:
 
 def _media_column(cells: list[Any]) -> Any:
     pa = arrow()
-    struct = pa.struct([(n, pa.binary() if n == "bytes" else pa.string()) for n in MEDIA_FIELDS])
+    struct = pa.struct([(name, pa.type_for_alias(type)) for name, type in MEDIA_FIELDS.items()])
     if not any(type(cell) is list and _shows_media(cell) for cell in cells):
         return pa.array(list(map(_media_cell, cells)), struct)
     lists = (cell if cell is None or type(cell) is list else [cell] for cell in cells)
@@ -215,6 +215,31 @@ def _media_cell(cell: Any) -> dict[str, Any] | None:
     [file] = kind.files(cell)
     fields = kind.name, file.suffix[1:], file.encode(), cell.caption
     return dict(zip(MEDIA_FIELDS, fields, strict=True))
+
+
+def holds_media(type: Any) -> bool:
+    """Whether an Arrow column of this type is one of images, sounds or videos."""
+    pa = arrow()
+    type = type.value_type if pa.types.is_list(type) else type
+    fields = [(field.name, str(field.type)) for field in type] if pa.types.is_struct(type) else []
+    return fields == list(MEDIA_FIELDS.items())
+
+
+def as_json(cell: Any) -> Any:
+    """A cell that Arrow gave, with text in place of such things as dates and bytes."""
+    if isinstance(cell, list | tuple):
+        return list(map(as_json, cell))
+    if isinstance(cell, dict):
+        return {key: as_json(item) for key, item in cell.items()}
+    return cell if type(cell) in _ATOMS else str(cell)
+
+
+def as_texts(column: Any) -> list[str]:
+    """An Arrow column as it reads. A missing cell is empty, and media are their captions."""
+    if not holds_media(column.type):
+        return [_text(as_json(cell)) or "" for cell in column.to_pylist()]
+    listed = (cell if isinstance(cell, list) else [cell] for cell in column.to_pylist())
+    return [", ".join(m["caption"] or f"[{m['type']}]" for m in each if m) for each in listed]
 
 
 def pack_column(column: Column) -> tuple[str, Any]:

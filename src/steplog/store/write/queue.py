@@ -80,11 +80,6 @@ class WriteQueue:
 
     def add(self, item: Item) -> bool:
         """False if it was dropped."""
-        if isinstance(item.data, tuple):
-            from steplog.values import FOLDERS
-
-            path, value = item.data
-            item.data = {path: FOLDERS[item.kind].files(value)[0].encode}
         if not self.closed and not self.admits(item.kind, item.count):
             return False
         with self.lock:
