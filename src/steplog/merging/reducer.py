@@ -44,10 +44,12 @@ from steplog.merging.protocol.messages import (
 )
 from steplog.merging.protocol.outputs import Warn
 from steplog.merging.protocol.specs import Spec
-from steplog.values import type_of
+from steplog.values import file_bytes, type_of
 
 SLOTS = 2**24
 _MAX_TOLD = 100
+#: Waiting bytes from which values with files are left out, well before the rank gives up.
+_MAX_MEDIA = 384 * 2**20
 
 
 class Open(msgspec.Struct):
@@ -273,11 +275,22 @@ class Reducer:
             elif isinstance(event, Left | Release):
                 left.append(event)
             else:
+                if isinstance(event, Write) and self.rank and self.waiting > _MAX_MEDIA:
+                    self._shed(event)
                 self._outbox.append(event)
                 self.waiting += _size(event)
         if len(steps) > ended:
             self._end_objects(int(steps[ended]))
         return left
+
+    def _shed(self, write: Write) -> None:
+        for name in [name for name, value in write.values.items() if file_bytes(value)]:
+            del write.values[name]
+            self._warn(
+                "media",
+                f"Rank 0 is not taking this rank's values as fast as they come, so large ones such "
+                f'as "{name}" are left out until it does. Numbers are kept.',
+            )
 
     def _declare(self, book: _FoldedBook, spec: Spec) -> None:
         # Tables merge ranks before rank 0 could tell which replica counts.
