@@ -57,13 +57,15 @@ def test_a_report_draws_a_one_step_spike_offline_and_keeps_text_as_text(cli, sto
     values = [1 + i % 7 / 100 for i in range(6000)]
     values[3210], values[5000] = 77.25, math.nan
     name, events = "</script>" + ODD, [Event(1.0, 1, "stall", ODD)]
-    store(f"runs/{ODD}", {name: values}, config={ODD: 1}, events=events, status="failed", error=ODD)
+    label = ODD[:40]  # Which a chart does not shorten.
+    more = {"config": {ODD: 1}, "events": events, "status": "failed", "error": ODD}
+    store(f"runs/{label}", {name: values}, **more)
     store("runs/other", {name: [1.0]}, config={ODD: ODD})
     cli("report", "runs", "--title", "</title>" + ODD)
     page = visit("report.html")
     page.wait_for_selector(".drawn")
     tooltip = hover(page, 3211, 77.25)
-    assert all(part in tooltip for part in (ODD, "3,211", "77.25"))
+    assert all(part in tooltip for part in (label, "3,211", "77.25"))
     assert page.title() == page.inner_text("h1") == "</title>" + ODD
     assert (page.inner_text("figure h3"), page.inner_text("pre")) == (name, ODD)
     assert page.locator("img").count() == 0

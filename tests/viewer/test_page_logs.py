@@ -45,7 +45,7 @@ def test_the_keyboard_goes_from_a_charts_step_to_its_log_lines_and_filters_them(
     card(page, "train/loss").get_by_label("Full width").press("Tab")
     expect(card(page, "train/loss").locator(".surface")).to_be_focused()
     press(page, "train/loss", "Home", "Shift+ArrowRight", "Enter")
-    expect(page.locator(".line.focus .message")).to_have_text("line 21")
+    expect(page.locator(".line.focus .message")).to_have_text("line 20")  # Said in step 21.
     expect(page.locator(".line.focus")).to_be_in_viewport()
 
     page.get_by_label("Follow").check()

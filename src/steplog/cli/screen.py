@@ -99,9 +99,14 @@ class Printer:
                 print(f"  {lead}  {line}".rstrip())
                 lead = " " * width
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, style: str = "dim") -> None:
         for line in self.wrapped(text, self.width):
-            print(self.paint(line, "dim"))
+            print(self.paint(line, style))
+
+    def block(self, text: str, style: str = "") -> None:
+        """Indented, with the text's own lines."""
+        for line in text.strip("\n").split("\n"):
+            print("  " + self.paint(line.expandtabs(), style))
 
     def wrapped(self, text: str, width: int) -> Iterator[str]:
         line = None

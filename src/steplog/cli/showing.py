@@ -11,6 +11,7 @@ import numpy as np
 
 from steplog._base.escaping import printable
 from steplog.analysis.configs import abridged
+from steplog.analysis.failure import Failure, failure
 from steplog.analysis.filter import choose
 from steplog.analysis.foremost import foremost
 from steplog.analysis.health import verdict
@@ -37,8 +38,14 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if json:
         print(as_json(_plain(run, names), indent=2))
         return
-    screen, facts = Printer(ascii), overview(run)
-    _headline(screen, run, facts)
+    screen, facts, failed = Printer(ascii), overview(run), failure(run)
+    _headline(screen, run, facts, failed)
+    if failed:
+        screen.heading(f"Error {failed.where}".rstrip())
+        screen.block(failed.traceback, "red")
+    if facts.notes:
+        screen.heading("Notes")
+        screen.block(facts.notes)
     _series(screen, run, shown := names if patterns else foremost(names, _MOST_SERIES))
     if more := len(names) - len(shown):
         screen.note(f"and {more:,} more; choose with -m PATTERN, or -m '*' for all")
@@ -48,16 +55,14 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
         screen.pairs([(key, printable(setting(config, key), _SETTING_LENGTH)) for key in keys])
         for note in notes:
             screen.note(f"  and {note}; see --json")
-    # What went wrong comes last, where it stays in sight.
     _section(screen, "Hidden steps", [*map(_hidden, hidden_steps(run))][::-1], "")
     now = [(f"{found.health} now", found.reason)] if (found := verdict(run)) else []
     events = [(f"{e.kind} at {e.step:,}", e.message) for e in run.events() if not e.abandoned]
     _section(screen, "Health", now + events, "yellow")
     _section(screen, "Missing data", _losses(run, facts), "red")
-    if error := run.error:
-        screen.heading("Error")
-        for line in error.strip("\n").split("\n"):
-            print("  " + screen.paint(line.expandtabs(), "red"))
+    if failed and screen.terminal:  # There, the end is what stays in sight.
+        print()
+        screen.note(f"Error {failed.brief} (the traceback is above)", "red")
 
 
 def _section(screen: Printer, heading: str, pairs: list[tuple[str, str]], style: str) -> None:
@@ -82,9 +87,11 @@ def _losses(run: Snapshot, facts: Overview) -> list[tuple[str, str]]:
     ]
 
 
-def _headline(screen: Printer, run: Snapshot, facts: Overview) -> None:
+def _headline(screen: Printer, run: Snapshot, facts: Overview, failed: Failure | None) -> None:
     status, attempts, name = facts.condition, len(run.attempts), facts.name
     step = "before its first step" if facts.step is None else f"at step {facts.step:,}"
+    if failed and failed.step is not None and facts.status == "failed":
+        step = failed.where
     if screen.terminal:
         name = screen.fit(name, max(screen.width - len(status + step) - 3, 12))
     print(f"{screen.paint(name, 'bold')}  {screen.paint(status, status_style(status))} {step}")
@@ -97,6 +104,8 @@ def _headline(screen: Printer, run: Snapshot, facts: Overview) -> None:
         f"commit {facts.git_commit[:8]}" if facts.git_commit else "",
     ]
     screen.note(", ".join(filter(None, details)))
+    if facts.tags:
+        screen.note(f"tags: {', '.join(facts.tags)}", "")
 
 
 def _series(screen: Printer, run: Snapshot, names: list[str]) -> None:
@@ -115,7 +124,7 @@ def _series(screen: Printer, run: Snapshot, names: list[str]) -> None:
     print()
     screen.table(rows, [*widths, spark], right=range(1, 4))
     if any(row[-1][1] == "red" for row in rows):
-        screen.note(f"{NONFINITE} marks NaN or infinity")
+        screen.note(f"{NONFINITE} marks NaN or infinity, which min and max leave out")
 
 
 def _rows(screen: Printer, run: Snapshot, names: list[str], spark: int) -> list[list[Cell]]:
@@ -147,6 +156,7 @@ def _plain(run: Snapshot, names: list[str]) -> dict[str, Any]:
         "events": msgspec.to_builtins(run.events()),
         "hidden": [steps._asdict() for steps in hidden_steps(run)],
         "error": run.error,
+        "failure": failed.plain() if (failed := failure(run)) else None,
         "damage": [without_password(text) for text in run.damage()],
     }
 

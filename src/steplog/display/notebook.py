@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 
 from steplog._base.escaping import printable
 from steplog.analysis.configs import abridged
+from steplog.analysis.failure import Failure, failure
 from steplog.analysis.foremost import foremost
 from steplog.analysis.health import verdict
 from steplog.analysis.overview import overview
 from steplog.display.sparkline import svg_sparkline
-from steplog.display.summary import Config, setting, statistics
+from steplog.display.summary import Config, nonfinite, setting, statistics
 from steplog.store.format.schema import leaves
 from steplog.store.read.snapshot import Snapshot
 
@@ -49,28 +50,38 @@ def config_table(header: Sequence[str], keys: Iterable[str], configs: Sequence[C
     return table(header, rows) + "".join(f"<p>and {escaped(note)}</p>" for note in notes)
 
 
+def error(failed: Failure) -> str:
+    heading = f"Error {failed.where}".rstrip()
+    return f'<p><b style="color:#cf222e">{heading}</b></p>{block(failed.traceback)}'
+
+
 def findings(run: Snapshot) -> str:
-    """The health, its events and the error, or nothing."""
+    """The health and its events, or nothing."""
     parts = [f"<p>{escaped(found.reason)}</p>"] if (found := verdict(run)) else []
     if events := [event for event in run.events() if not event.abandoned]:
         rows = ((f"{e.step:,}", escaped(e.kind), escaped(e.message)) for e in events[:_MOST_ROWS])
         parts += [table(("step", "event", "message"), rows), _more(len(events), "events")]
-    if error := run.error:
-        parts.append(block(error))
     return "".join(parts)
 
 
 def as_html(run: Snapshot) -> str:
     known, names = overview(run), run.names()
     step = "no steps" if known.step is None else f"step {known.step:,}"
+    if (failed := failure(run)) and failed.step is not None and known.status == "failed":
+        step = f"step {failed.step:,}"
     facts = f"<b>{escaped(known.name)}</b>", *map(escaped, (known.condition, step, known.path))
-    parts = [f"<p>{' &middot; '.join(facts)}</p>"]
+    parts = [
+        f"<p>{' &middot; '.join(facts)}</p>",
+        error(failed) if failed else "",
+        f"<p>tags: {escaped(', '.join(known.tags))}</p>" if known.tags else "",
+        block(known.notes) if known.notes else "",
+    ]
     rows = []
     for series in filter(len, map(run.series, foremost(names, _MOST_ROWS))):
         cells = series.name, f"{len(series):,}", *statistics(series.values)
-        rows.append([*map(escaped, cells), svg_sparkline(series)])
+        rows.append([*map(escaped, cells), svg_sparkline(series), nonfinite(series.values)])
     if rows:
-        header = "series", "points", "last", "min", "max", ""
+        header = "series", "points", "last", "min", "max", "", ""
         parts += [table(header, rows, range(1, 5)), _more(len(names), "series")]
     parts.append(findings(run))
     if config := dict(leaves(run.config)):

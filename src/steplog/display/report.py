@@ -19,16 +19,19 @@ from steplog._base.escaping import printable
 from steplog._base.secrets import describe_masking, mask_config, mask_text
 from steplog.analysis.best import goals
 from steplog.analysis.configs import abridged, differing
+from steplog.analysis.failure import failure
 from steplog.analysis.foremost import foremost
+from steplog.analysis.labels import shorten
 from steplog.analysis.overview import Overview
 from steplog.analysis.survey import Compared, count_names, measure
 from steplog.display.charts import COLORS, MAX_POINTS, chart
-from steplog.display.notebook import config_table, escaped, findings, table
+from steplog.display.notebook import block, config_table, error, escaped, findings, table
 from steplog.display.summary import best_cell, setting
 from steplog.store.format.schema import leaves
 
 _MOST_CHARTS = 60  # Unless the user chose them.
 _MOST_KEYS = 6  # In the table of runs.
+_LABEL_WIDTH = 40  # In a chart.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; "
     "img-src data: blob:"
@@ -48,7 +51,9 @@ def render(
     return _page(
         title,
         [
+            *_failures(runs),
             _runs(runs, varied),
+            *_notes(runs),
             *_charts(runs, chosen, say),
             *_findings(runs),
             *_config(entries, varied),
@@ -92,12 +97,25 @@ def _page(title: str, sections: list[str]) -> str:
     )
 
 
-def _label(entry: Compared, color: str) -> str:
-    return f'<span class="run"><i style="background:{color}"></i>{escaped(entry.label)}</span>'
+def _label(entry: Compared, color: str, short: str = "") -> str:
+    text = f"<span>{escaped(short or entry.label)}</span>"
+    return f'<span class="run"><i style="background:{color}"></i>{text}</span>'
 
 
 def _status(facts: Overview) -> str:
     return f'<span class="{facts.health or facts.status}">{facts.condition}</span>'
+
+
+def _failures(runs: Colored) -> Iterator[str]:
+    for entry, color in runs:
+        if failed := failure(entry.run):
+            found = _masked_html(error(failed))
+            yield f'<div class="card failure"><h3>{_label(entry, color)}</h3>{found}</div>'
+
+
+def _notes(runs: Colored) -> Iterator[str]:
+    if rows := [[_label(e, c), block(e.facts.notes)] for e, c in runs if e.facts.notes]:
+        yield f'<div class="card notes">{_masked_html(table(["run", "notes"], rows))}</div>'
 
 
 def _runs(runs: Colored, varied: list[str]) -> str:
@@ -105,6 +123,7 @@ def _runs(runs: Colored, varied: list[str]) -> str:
     wanted = goals([], count_names(entries))
     measure(entries, wanted)
     keys = abridged(varied)[0][:_MOST_KEYS]
+    tagged = any(entry.facts.tags for entry in entries)
     rows = [
         [
             _label(entry, color),
@@ -115,10 +134,11 @@ def _runs(runs: Colored, varied: list[str]) -> str:
                 for goal in wanted
             ),
             *(escaped(setting(entry.config, key)) for key in keys),
+            *[escaped(", ".join(entry.facts.tags))] * tagged,
         ]
         for entry, color in runs
     ]
-    header = ["run", "status", "step", *map(str, wanted), *keys]
+    header = ["run", "status", "step", *map(str, wanted), *keys, *["tags"] * tagged]
     return f'<div class="card">{table(header, rows, range(2, 3 + len(wanted)))}</div>'
 
 
@@ -128,6 +148,8 @@ def _charts(runs: Colored, chosen: list[str] | None, say: Callable[[str], None])
     if not chosen and len(known) > len(names):
         notes.append(f"{len(known) - len(names):,} more series are left out; choose with --metric")
     cards, others = [], []
+    labels = [entry.label for entry, _ in runs]
+    short = dict(zip(labels, shorten(labels, _LABEL_WIDTH), strict=True))
     for name in names:
         found = [
             (e, c, e.run.series(name, max_points=MAX_POINTS)) for e, c in runs if name in e.names
@@ -135,9 +157,9 @@ def _charts(runs: Colored, chosen: list[str] | None, say: Callable[[str], None])
         if not (found := [line for line in found if line[2].values.dtype != object]):
             others.append(name)
             continue
-        plot = chart([(e.label, c, s) for e, c, s in found], legend=False, height=250)
+        plot = chart([(short[e.label], c, s) for e, c, s in found], legend=False, height=250)
         data = json.dumps(json_item(plot)).replace("<", "\\u003c")
-        legend = "".join(_label(e, c) for e, c, _ in found) if len(runs) > 1 else ""
+        legend = "".join(_label(e, c, short[e.label]) for e, c, _ in found) if len(runs) > 1 else ""
         cards.append(
             f'<figure class="card"><h3>{escaped(name)}</h3><div class="chart"></div>'
             f'<script type="application/json">{data}</script>'
@@ -159,7 +181,7 @@ def _charts(runs: Colored, chosen: list[str] | None, say: Callable[[str], None])
 
 
 def _findings(runs: Colored) -> Iterator[str]:
-    heading = "<h2>Events and errors</h2>"
+    heading = "<h2>Events</h2>"
     for entry, color in runs:
         found = _masked_html(findings(entry.run))
         if damage := len(entry.run.damage()):

@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
+from steplog.analysis.failure import failure
 from steplog.analysis.health import verdict
 from steplog.analysis.labels import label
 from steplog.store.read.series import Series
@@ -20,7 +21,7 @@ from steplog.values import type_of
 
 Config = Mapping[str, Any]  # under dotted keys
 
-_HEADER = ("series", "points", "last", "min", "max")
+_HEADER = ("series", "points", "last", "min", "max", "")
 _NAME_WIDTH = 60  # A longer name is shown whole, but does not widen the other lines.
 _TEXT_WIDTH = 32
 
@@ -30,14 +31,17 @@ def summarize(run: Snapshot) -> str:
     rows, ends, attempts = [], [], len(run.attempts)
     for one in (points.as_series(name) for name, points in run.everything()):
         if len(one):
-            rows.append((printable(one.name), f"{len(one):,}", *statistics(one.values)))
+            numbers = *statistics(one.values), nonfinite(one.values)
+            rows.append((printable(one.name), f"{len(one):,}", *numbers))
             ends += [one.steps[0], one.steps[-1]]
     facts = {
         "Run": label(run.given_name, run.path),
         "Where": run.path,
         "Status": run.status + (f" ({attempts} attempts)" if attempts > 1 else ""),
+        "Error": failed.brief if (failed := failure(run)) else "",
         "Health": f"{found.health}: {found.reason}" if (found := verdict(run)) else "",
-        "Error": (run.error or "").strip().rpartition("\n")[2],
+        "Tags": ", ".join(run.tags),
+        "Notes": run.notes or "",
         "Steps": f"{min(ends):,} to {max(ends):,}" if ends else "none",
     }
     lines = [f"{what:<8}{printable(text)}" for what, text in facts.items() if text]
@@ -47,11 +51,20 @@ def summarize(run: Snapshot) -> str:
 
 
 def statistics(values: np.ndarray) -> tuple[str, str, str]:
-    """The last, lowest and highest value, for display."""
+    """The last value, and the lowest and highest finite one: a NaN must not hide a spike."""
     if values.dtype == object:
         return cell(values[-1]), "", ""
-    # As in a series' `high`, NaN is highest: one NaN step must show.
-    return cell(values[-1]), cell(np.fmin.reduce(values)), cell(values.max())
+    if not len(finite := values[np.isfinite(values)]):
+        return cell(values[-1]), "-", "-"
+    return cell(values[-1]), cell(finite.min()), cell(finite.max())
+
+
+def nonfinite(values: np.ndarray) -> str:
+    """What `statistics` leaves out, such as "2 nan, 1 inf"."""
+    if values.dtype == object:
+        return ""
+    counts = {"nan": np.isnan(values).sum(), "inf": np.isinf(values).sum()}
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
 
 
 def cell(value: object) -> str:

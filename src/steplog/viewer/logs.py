@@ -1,33 +1,40 @@
-"""Pages of a run's text log, read in blocks from a byte position. Nothing is kept between requests.
+"""Pages of a run's text log. Nothing is kept between requests.
 
-A position is `attempt.file.offset`. Attempts are in order of their end, so that training which
-outlives an evaluation job is still the one to follow.
+The trainer's attempts follow one another, and side jobs are merged into them by time. Any number of
+attempts may grow at once, so a cursor holds a position in each: every line is on one side of it.
 """
 
 from __future__ import annotations
 
+import heapq
+import math
+import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
-from typing import Any
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 import msgspec
 
 from steplog._base.python310 import level_names
-from steplog.store.format.crashes import lacking
+from steplog.analysis.messages import Placing, beginning
 from steplog.store.format.schema import LogRecord
 from steplog.store.read.attempt import Attempt
-from steplog.store.read.logfile import LogFile, files_of, lines_in
+from steplog.store.read.logfile import lines_in
+from steplog.store.read.logstream import END, FIRST_CRASH, START, LogStream, Position, streams_of
 from steplog.store.read.messages import level_number, ranks_of
 from steplog.store.read.snapshot import Snapshot
-from steplog.viewer.reading import Reader
 
 SCAN_BYTES = 2**24  # For one request.
 _PAGE_BYTES = 2**22
-_CRASH_FILE = 10**9  # The number under which an attempt's crash files follow its log.
+# `attempt.file.offset`, or `first-last` for attempts that are read to their final end.
+_PART = r"[0-9]{1,19}(?:-[0-9]{1,19}|(?:\.[0-9]{1,19}){2})"
+CURSOR = f"{_PART}(?:_{_PART})*"
 
-Position = tuple[int, int]  # An index into the files, and an offset.
+Json = dict[str, Any]
+Positions = dict[LogStream, Position]
 
 
 @dataclass(frozen=True)
@@ -48,134 +55,164 @@ class Filter:
         )
 
 
-class Pages:
-    def __init__(self, reader: Reader, wanted: Filter) -> None:
-        self._wanted, self._levels = wanted, level_names()
-        self._files = reader.look(_files)
+class _Stride(NamedTuple):
+    """A move along a stream: over a line that is wanted, or else over bytes that are not."""
 
-    def page(self, limit: int, before: str, after: str, step: int | None) -> dict[str, Any]:
-        if not self._files:
-            return {"lines": [], "before": None, "after": "0.0.0", "more": False, "focus": None}
-        if step is not None:
-            at = self._seek(step)
-        else:
-            at = self._parse(before or after) if before or after else self._end()
-        newer: list[dict[str, Any]] = []
-        older: list[dict[str, Any]] = []
-        stop, more = at, at < self._end()
-        if after or step is not None:
-            newer, stop, more = self._scan(at, limit if after else limit - limit // 2, True)
-        start, earlier = at, at > (0, 0)
-        if not after:
-            older, start, earlier = self._scan(at, limit - len(newer), False)
+    time: float
+    stream: LogStream
+    to: Position | None = None
+    size: int = 0
+    line: tuple[str, LogRecord] | None = None  # With its id.
+
+
+class _Scanned(NamedTuple):
+    lines: list[Json]
+    stop: Positions
+    more: bool
+
+
+class Pages:
+    def __init__(self, run: Snapshot, wanted: Filter) -> None:
+        self._wanted, self._levels = wanted, level_names()
+        self._placing, self._streams = Placing(run), streams_of(run)
+        self._trainers = {attempt.number: attempt for attempt in self._placing.trainers}
+
+    def before(self, cursor: str, limit: int) -> Json:
+        """Without a cursor, the last lines."""
+        ends = {stream: stream.end() for stream in self._streams}
+        at = self._parse(cursor) if cursor else ends
+        return self._page(self._scan(at, limit, False), _Scanned([], at, at != ends))
+
+    def after(self, cursor: str, limit: int) -> Json:
+        at = self._parse(cursor)
+        older = _Scanned([], at, any(position != START for position in at.values()))
+        return self._page(older, self._scan(at, limit, True))
+
+    def around(self, step: int, limit: int, as_shown: bool, attempt: int | None) -> Json:
+        """`step` is one that lines are shown under, or else one that they are stored with."""
+        asked = (stream.attempt for stream in self._streams if stream.attempt.number == attempt)
+        owner = next(asked, None) or self._placing.trainer_of(step)
+        at = self._seek(owner, step - 1 if as_shown else step)
+        newer = self._scan(at, limit - limit // 2, True)
+        older = self._scan(at, limit - len(newer.lines), False)
+        page = self._page(older, newer)
+        own = [line for line in page["lines"] if line["attempt"] == owner.number] or page["lines"]
+        nearest = _nearest(own, step) if as_shown else next(iter(newer.lines + older.lines), None)
+        return page | {"focus": nearest and nearest["id"]}
+
+    def _page(self, older: _Scanned, newer: _Scanned) -> Json:
+        # Other ranks' lines are stored seconds after rank 0's of the same moment.
+        lines = sorted(older.lines[::-1] + newer.lines, key=itemgetter("time"))
+        own = sorted((one for one in lines if not one["side_job"]), key=itemgetter("attempt"))
+        others = (one for one in lines if one["side_job"])
         return {
-            "lines": _by_time(older[::-1] + newer),
-            "before": self._name(start) if earlier else None,
-            "after": self._name(stop),
-            "more": more,
-            "focus": (newer or older)[0]["id"] if step is not None and (newer or older) else None,
+            "lines": list(heapq.merge(own, others, key=itemgetter("time"))),
+            "before": _cursor(older.stop) if older.more else None,
+            "after": _cursor(newer.stop),
+            "more": newer.more,
+            "focus": None,
+            "beginnings": {
+                one["attempt"]: beginning(self._trainers[one["attempt"]]) for one in own
+            },
+            "basis": f"{zlib.crc32(ascii(self._placing.basis).encode()):x}",
         }
 
-    def _scan(
-        self, at: Position, limit: int, forward: bool
-    ) -> tuple[list[dict[str, Any]], Position, bool]:
-        """The lines, where to go on, and whether there may be more."""
-        found: list[dict[str, Any]] = []
-        scanned = size = 0
-        for i, start, block in self._blocks(at, forward):
-            if scanned >= SCAN_BYTES:
-                return found, at, True
-            lines = self._files[i].parsed(start, block) if self._wanted.may_match(block) else []
-            scanned += len(block) if lines else len(block) // 8  # Skipping is that much faster.
+    def _scan(self, at: Positions, limit: int, forward: bool) -> _Scanned:
+        strides = {
+            s: self._strides(s, at[s], forward) for s in self._streams[:: 1 if forward else -1]
+        }
+        own = [each for s, each in strides.items() if s.attempt.number in self._trainers]
+        others = [each for s, each in strides.items() if s.attempt.number not in self._trainers]
+        found: list[Json] = []
+        at, scanned, size = dict(at), 0, 0
+        for stride in heapq.merge(
+            chain(*own), *others, key=attrgetter("time"), reverse=not forward
+        ):
+            if scanned >= SCAN_BYTES or (
+                stride.line and (len(found) == limit or size > _PAGE_BYTES)
+            ):
+                return _Scanned(found, at, True)
+            at[stride.stream] = stride.to or at[stride.stream]
+            if stride.line:
+                id, record = stride.line
+                placed = self._placing.place(stride.stream.attempt, record)
+                found.append({"id": id} | msgspec.structs.asdict(record) | placed._asdict())
+                size += stride.size
+            else:
+                scanned += stride.size
+        return _Scanned(found, at, False)
+
+    def _strides(self, stream: LogStream, at: Position, forward: bool) -> Iterator[_Stride]:
+        at_once = -math.inf if forward else math.inf
+        # An attempt is not opened before the page has come to the time in which it ran.
+        first, last = _span(stream.attempt)
+        yield _Stride(first if forward else last, stream)
+        for file, start, block in stream.blocks(at, forward):
+            lines = file.parsed(start, block) if self._wanted.may_match(block) else []
             for offset, end, record in lines if forward else reversed(lines):
                 if self._wanted.matches(record, self._levels):
-                    if len(found) == limit or size > _PAGE_BYTES:
-                        return found, (i, offset if forward else end), True
-                    size += end - offset
-                    where = {
-                        "id": self._name((i, offset)),
-                        "attempt": self._files[i].attempt.number,
-                    }
-                    found.append(where | msgspec.structs.asdict(record))
-            at = i, start + len(block) * forward
-        return found, at, False
+                    line = f"{file.attempt.number}.{file.number}.{offset}", record
+                    to = file.number, end if forward else offset
+                    yield _Stride(record.time, stream, to, end - offset, line)
+            edge = block[block.rfind(b"\n", 0, -1) + 1 :] if forward else block
+            time = next((record.time for _, _, record in lines_in(0, edge)), at_once)
+            cost = len(block) if lines else len(block) // 8  # Skipping is that much faster.
+            yield _Stride(time, stream, (file.number, start + len(block) * forward), cost)
+        yield _Stride(at_once, stream, stream.known_end if forward else START)
 
-    def _blocks(self, at: Position, forward: bool) -> Iterator[tuple[int, int, bytes]]:
-        for i in range(at[0], len(self._files)) if forward else range(at[0], -1, -1):
-            file = self._files[i]
-            offset = at[1] if i == at[0] else 0 if forward else file.size
-            for start, block in file.blocks(offset, forward):
-                yield i, start, block
+    def _seek(self, owner: Attempt, step: int) -> Positions:
+        """Before the owner's first line that is stored at or past `step`."""
+        own = next(stream for stream in self._streams if stream.attempt is owner)
+        position, time = own.seek(lambda record: record.step >= step)
+        moment = owner.manifest.created if time is None else time
 
-    def _end(self) -> Position:
-        return len(self._files) - 1, self._files[-1].end()
+        def place(stream: LogStream) -> Position:
+            first, last = _span(stream.attempt)
+            if stream.attempt is owner:
+                return position if stream is own else stream.seek(lambda r: r.step >= step)[0]
+            if {stream.attempt.number, owner.number} <= self._trainers.keys():
+                return stream.end() if stream.attempt.number < owner.number else START
+            if first <= moment <= last:
+                return stream.seek(lambda record: record.time >= moment)[0]
+            return START if moment < first else stream.end()
 
-    def _seek(self, step: int) -> Position:
-        """The first line at or past `step`, in the newest attempt that trained it."""
-        attempts = sorted({file.attempt for file in self._files}, key=lambda a: a.number)
-        starts = [(a, a.manifest.start.step) for a in attempts if a.manifest.start]
-        owners = [a for a, start in starts if start is None or start < step]
-        owner = owners[-1] if owners else attempts[0]
-        own = [i for i, file in enumerate(self._files) if file.attempt is owner]
+        return {stream: place(stream) for stream in self._streams}
 
-        def reached(i: int, offset: int) -> bool:
-            """Whether the first whole line past `offset` is at the step."""
-            first = next(lines_in(*self._files[i].lines_from(offset)), None)
-            return first is None or first[2].step >= step
+    def _parse(self, cursor: str) -> Positions:
+        """A stream that the cursor does not name is at its start, as one is that came later."""
+        named, spans = {}, []
+        for part in cursor.split("_"):
+            attempt, *rest = map(int, re.split("[-.]", part))
+            if len(rest) == 1:
+                spans.append(range(attempt, rest[0] + 1))
+            else:
+                named[attempt, rest[0] >= FIRST_CRASH] = rest[0], rest[1]
 
-        i = next((i for i in reversed(own) if not reached(i, 0)), own[0])
-        low, high = 0, self._files[i].size
-        while high - low > owner.place.settings.log_block:
-            middle = (low + high) // 2
-            low, high = (low, middle) if reached(i, middle) else (middle, high)
-        at = i, low
-        for j, start, block in self._blocks(at, True):
-            if j not in own:
-                break
-            for offset, end, record in lines_in(start, block):
-                if record.step >= step:
-                    return j, offset
-                at = j, end
-        return at
+        def place(stream: LogStream) -> Position:
+            is_done = stream.known_end == END and any(stream.key[0] in span for span in spans)
+            return END if is_done else named.get(stream.key, START)
 
-    def _name(self, at: Position) -> str:
-        file = self._files[at[0]]
-        return f"{file.attempt.number}.{file.number}.{at[1]}"
-
-    def _parse(self, cursor: str) -> Position:
-        """A file that is not there means the start, as after a run was replaced."""
-        attempt, number, offset = map(int, cursor.split("."))
-        for i, file in enumerate(self._files):
-            if (file.attempt.number, file.number) == (attempt, number) and offset <= file.size:
-                return i, offset
-        return 0, 0
+        return {stream: place(stream) for stream in self._streams}
 
 
-def _by_time(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Other ranks' lines are stored seconds after rank 0's of the same moment."""
-    attempts = groupby(lines, itemgetter("attempt"))
-    return [line for _, own in attempts for line in sorted(own, key=itemgetter("time"))]
+def _nearest(lines: list[Json], step: int) -> Json | None:
+    """The step's first line. Without one, an earlier line: a row holds the steps before it too."""
+    if exact := [line for line in lines if line["shown_step"] == step]:
+        return exact[0]
+    earlier = [line for line in reversed(lines) if (line["shown_step"] or 0) < step]
+    return max(earlier, key=lambda line: line["shown_step"] or 0, default=next(iter(lines), None))
 
 
-def _files(run: Snapshot) -> list[LogFile]:
-    def end(attempt: Attempt) -> tuple[bool, float]:
-        running = attempt.status == "running"
-        return running, bool(attempt.manifest.start) if running else attempt.manifest.heartbeat
+def _cursor(at: Positions) -> str:
+    parts = [f"{s.key[0]}.{p[0]}.{p[1]}" for s, p in at.items() if p not in (START, END)]
+    done = [stream.attempt.number for stream, position in at.items() if position == END]
+    for _, pairs in groupby(enumerate(done), lambda pair: pair[1] - pair[0]):
+        numbers = [number for _, number in pairs]
+        parts.append(f"{numbers[0]}-{numbers[-1]}")
+    return "_".join(parts) or "0.0.0"
 
-    files: list[LogFile] = []
-    attempts, crash_files = run.attempts, run.run.crashes
-    for attempt in sorted(attempts, key=end):
-        files += (own := files_of(attempt))
-        later = [a.manifest.created for a in attempts if a.number > attempt.number]
-        span = (
-            attempt.manifest.created if attempt is not attempts[0] else 0,
-            min(later, default=1e99),
-        )
-        crashes = [c for c in crash_files.all() if span[0] <= c.time < span[1]]
-        if crashes and attempt.status != "running":
-            tails = ((0, f.read(max(0, f.size - _PAGE_BYTES), f.size)) for f in own[-1:])
-            stored = [record for tail in tails for _, _, record in lines_in(*tail)]
-            lines = [line for crash in crashes for line in crash.logs]
-            data = msgspec.json.Encoder().encode_lines(lacking(lines, stored))
-            files.append(LogFile(attempt, _CRASH_FILE, "", len(data), data))
-    return files
+
+def _span(attempt: Attempt) -> tuple[float, float]:
+    """The time in which it may have said anything."""
+    manifest = attempt.manifest
+    return manifest.created, manifest.heartbeat if manifest.ended else math.inf

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from steplog.store.format.crashes import Crash
 from steplog.store.format.schema import LOGS, LogRecord, stream_in
 from steplog.store.read.attempt import Attempt
+from steplog.store.read.snapshot import Snapshot
 
 _decode = msgspec.json.Decoder(LogRecord).decode
 
@@ -71,6 +73,20 @@ def files_of(attempt: Attempt) -> list[LogFile]:
     attempt.check_stream(LOGS)
     sizes = attempt.files()
     return [LogFile(attempt, number, name, sizes[name]) for number, name in stream_in(LOGS, sizes)]
+
+
+def crashes_by_attempt(run: Snapshot) -> dict[int, list[Crash]]:
+    """A crash file names no attempt. It is of the newest unfinished one that had that rank."""
+    found: dict[int, list[Crash]] = {}
+    with run.run.lock:
+        crashes = run.run.crashes.all()
+    for crash in crashes:
+        begun = [a for a in run.attempts if a.manifest.created <= crash.time] or run.attempts[:1]
+        fitting = [
+            a for a in begun if a.manifest.world_size > crash.rank and a.status != "finished"
+        ]
+        found.setdefault((fitting or begun)[-1].number, []).append(crash)
+    return found
 
 
 def lines_in(start: int, block: bytes) -> Iterator[tuple[int, int, LogRecord]]:

@@ -43,6 +43,7 @@ const select = watchRuns(changed);
 const runs = sidebar(select);
 const main = h("main", banner, welcome);
 const tabs = new Map();
+let failures; // Loaded once a run has failed.
 const refreshCatalog = watchCatalog(render);
 
 document.querySelector("body > header").append(
@@ -89,6 +90,9 @@ with sl.Run(${remote ? "mirror=" : ""}${JSON.stringify(`${folders[0]}/first`)}) 
   );
 }
 
+const notLoaded = () =>
+  setText(banner, "A part of the page did not load. Reload it once the server is back.");
+
 function render() {
   const name = Object.hasOwn(TABS, state.tab) ? state.tab : "charts";
   const any = store.all.length > 0;
@@ -99,22 +103,37 @@ function render() {
   if (!welcome.hidden) fill(welcome, noRunsYet(store.roots));
   if (!tabs.has(name)) {
     tabs.set(name, null);
-    TABS[name][1]().then(
-      (tab) => {
-        tabs.set(name, tab);
-        main.append(tab.element);
-        render();
-      },
-      () => setText(banner, "A part of the page did not load. Reload it once the server is back."),
-    );
+    TABS[name][1]().then((tab) => {
+      tabs.set(name, tab);
+      main.append(tab.element);
+      render();
+    }, notLoaded);
   }
   for (const [other, tab] of tabs) if (tab) tab.element.hidden = !any || other !== name;
   if (any) tabs.get(name)?.render();
+  renderFailures(name);
+}
+
+function renderFailures(tab) {
+  let entries = tab === "runs" ? [] : shown();
+  const logged = tab === "logs" && store.byId.get(state.logs);
+  if (logged && entries.length)
+    entries = [entries.find(({ run }) => run === logged) ?? { run: logged }];
+  if (failures) return failures.render(entries);
+  if (failures === null || !entries.some(({ run }) => run.failure)) return;
+  failures = null;
+  import("./widgets/failures.js").then((module) => {
+    failures = module.failures();
+    banner.after(failures.element);
+    render();
+  }, notLoaded);
 }
 
 /** While the page follows the newest runs, its address names them, so a copied link keeps them. */
 function nameRunsInLink() {
   const run = state.picked ? [] : shown().map((entry) => entry.run.id);
+  if (run.length && state.tab === "logs" && state.logs && !run.includes(state.logs))
+    run.push(state.logs); // Newer runs have pushed it off the charts.
   link(run.length ? { picked: true, run } : {});
 }
 

@@ -1,0 +1,81 @@
+"""How a run's text messages are shown: under which step, as whose, and whether as abandoned.
+
+A message is stored with the last step that had ended. It is shown under the step that was under
+way, which is also where that step's values are, so that a step's lines and its point agree.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from steplog.store.format import roles
+from steplog.store.format.schema import LogRecord, Manifest
+from steplog.store.read.attempt import Attempt
+from steplog.store.read.snapshot import Snapshot
+
+_PRINTED = "stdout", "stderr"  # The loggers under which `capture_output` stores lines.
+
+
+class Placed(NamedTuple):
+    """What is shown beside a message. The fields are those of `tail --json` and `api/logs`."""
+
+    attempt: int
+    shown_step: int | None
+    abandoned: bool  # A later attempt hides its step.
+    side_job: str | None  # What to call it, if a side job said it.
+    kind: str  # The stream of a printed line, else the level.
+
+
+def step_under_way(stored: int, manifest: Manifest) -> int | None:
+    """For a message of that attempt. None if the attempt was not taking steps."""
+    start = manifest.start
+    if start is None:
+        # A trainer that is still running may be in its first step.
+        if manifest.ended or manifest.append:
+            return stored or None
+    elif start.step is not None and stored < start.step:  # Its checkpoint was not loaded yet.
+        return None
+    last = manifest.last_step if manifest.trained_to is None else manifest.trained_to
+    # What follows the last step of a finished attempt belongs to no later one.
+    return stored if manifest.status == "finished" and stored == last else stored + 1
+
+
+class Placing:
+    """Places the messages of one snapshot."""
+
+    def __init__(self, run: Snapshot) -> None:
+        self._horizons = {attempt.number: horizon for attempt, horizon in run.horizons()}
+        self.trainers = [run.attempt_of(each) for each in roles.trainers(run.manifests)]
+        self._side_jobs: dict[int, str | None] = {a.number: _side_job(a) for a in run.attempts}
+        self._side_jobs |= dict.fromkeys(attempt.number for attempt in self.trainers)
+        basis = [(a.manifest.start, a.manifest.ended, a.manifest.created) for a in run.attempts]
+        #: Text that changes if a message that was placed before may now be placed otherwise.
+        self.basis = repr((basis, self._side_jobs))
+
+    def place(self, attempt: Attempt, record: LogRecord) -> Placed:
+        number, step = attempt.number, step_under_way(record.step, attempt.manifest)
+        # A message without a step goes only with its whole attempt.
+        abandoned = self._horizons[number].hides(step or 0, False, record.time)
+        kind = record.logger if record.logger in _PRINTED else record.level
+        return Placed(number, step, bool(abandoned), self._side_jobs[number], kind)
+
+    def trainer_of(self, step: int) -> Attempt:
+        """The newest attempt that has taken this step, or that would have."""
+        begun = [(a, a.manifest.start.step) for a in self.trainers if a.manifest.start]
+        before = [attempt for attempt, start in begun if start is None or start < step]
+        return before[-1] if before else self.trainers[0]
+
+
+def beginning(attempt: Attempt) -> str:
+    """Such as "attempt 2 resumed from step 1,000"."""
+    start, who = attempt.manifest.start, f"attempt {attempt.number}"
+    if start is None:
+        return who
+    if start.step is None:
+        return f"{who} started afresh" if roles.displaces(attempt.manifest) else who
+    return f"{who} resumed from step {start.step:,}"
+
+
+def _side_job(attempt: Attempt) -> str:
+    attached = attempt.manifest.attached
+    return (attached and attached.name) or f"attempt {attempt.number}"
