@@ -26,7 +26,7 @@ def count_forks() -> None:
 
 
 def _finish_imports() -> None:
-    """NumPy loads this when the worker first needs it. A child forked meanwhile would hang on it."""
+    """NumPy loads this when the worker first needs it. A child forked meanwhile could not."""
     importlib.import_module("numpy.ma")
 
 
