@@ -50,7 +50,7 @@ def test_a_one_step_spike_among_200_000_is_drawn_and_zoom_reaches_the_single_poi
 
     page.goto(page.url.split("#")[0] + f"#wide=loss&zoom={SPIKE - 5}&zoom={SPIKE + 5}")
     eventually(page, lambda: "Step 123,452" in press(page, "loss", "Home").inner_text())
-    expect(press(page, "loss", "ArrowRight")).to_contain_text(repr(float(values[SPIKE - 4])))
+    expect(press(page, "loss", "ArrowRight")).to_contain_text(f"{values[SPIKE - 4]:.5g}")
 
 
 def test_a_spike_that_would_flatten_the_curve_leaves_the_frame_with_its_value(visit, tmp_path):

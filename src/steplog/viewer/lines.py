@@ -1,102 +1,108 @@
-"""A track's answer to one request: a range, a point budget, an x axis, and what is new."""
+"""A track's answer to one request: its buckets, the line through them, and what is new."""
 
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steplog._base.escaping import spell
 from steplog.store.read.snapshot import Snapshot
-from steplog.viewer.tracks.buckets import Buckets, Vector, shift_for
+from steplog.viewer.curves import smoothing
+from steplog.viewer.curves.axis import Axis
+from steplog.viewer.curves.excerpt import Query, excerpt, in_range, unplaced
+from steplog.viewer.tracks.buckets import Buckets, Vector
 from steplog.viewer.tracks.track import LOWEST, Track
 
-_EXACT_X = 50_000  # Past this many points in range, an x series is read from its summary.
+Json = dict[str, Any]
+
+
+class _Held(NamedTuple):
+    """What the page holds of a line. It travels as the cursor, so the server remembers nothing."""
+
+    asked: str = ""
+    version: str = ""
+    x_version: str = ""
+    smooth: str = ""
+    shift: int = 0
+    points: int = 0
+    settled: int = 0  # How much of the drawn line is unlikely to change, and that part's checksum.
+    checksum: int = 0
+
+    @classmethod
+    def read(cls, cursor: str, asked: str) -> _Held:
+        """Nothing, unless the cursor answered the same question."""
+        try:
+            same, version, x_version, smooth, *numbers = cursor.split("~")
+            shift, points, settled, checksum = map(int, numbers)
+        except ValueError:
+            return cls()
+        if same != asked or not 0 <= shift < 64 or settled < 0:
+            return cls()
+        return cls(same, version, x_version, smooth, shift, points, settled, checksum)
 
 
 @dataclass(frozen=True)
-class Query:
-    points: int
-    x: str
-    x_min: float | None
-    x_max: float | None
+class Line:
+    """One run's series as a chart asks for it. Without `smooth`, it has no shape."""
 
-    @property
-    def zoomed(self) -> bool:
-        return self.x_min is not None or self.x_max is not None
-
-
-@dataclass(frozen=True)
-class Axis:
-    """Steps, or times from `origin` on, or the values of `track`."""
-
+    track: Track
     run: Snapshot
-    origin: float | None = None
-    track: Track | None = None
+    axis: Axis
+    query: Query
+    smooth: float | None = None
 
-    def at(self, steps: Vector, times: Vector) -> Vector:
-        if self.track is None or not len(steps):
-            return steps if self.origin is None else times - self.origin
-        whole = self.track.buckets.table
-        i = max(int(np.searchsorted(whole.step, steps.min())) - 1, 0)
-        j = min(int(np.searchsorted(whole.step, steps.max())), len(whole.step) - 1)
-        t = whole
-        if self.track.shift and whole.n[i : j + 1].sum() <= _EXACT_X:
-            t = self.track.exact(self.run, int(t.step[i]), int(t.last_step[j])).table
-        if not np.isfinite(t.first).any():
-            t = whole
-        knots = np.column_stack([t.step, t.last_step]).ravel()
-        values = np.column_stack([t.first, t.last]).ravel()
-        if not (usable := np.isfinite(values)).any():
-            knots, values, usable = t.most_step, t.most, np.isfinite(t.most)
-        xs: Vector = np.interp(steps, knots[usable], values[usable])
-        return xs
+    def answer(self, cursor: str = "", least_level: int = 0) -> Json:
+        track, axis, query, smooth = self.track, self.axis, self.query, self.smooth
+        if smooth is not None and smoothing.is_evaluation(track):
+            query, smooth = replace(query, points=max(query.points, smoothing.MOST_EVALUATIONS)), 0
+        asked = f"{zlib.crc32(ascii((query, axis.origin)).encode()):x}"
+        held = _Held.read(cursor, asked)
+        buckets = in_range(track, self.run, axis, query)
+        changed = self._changed(held, buckets)
+        x_version = "" if axis.track is None else axis.track.version
+        now = _Held(asked, track.version, x_version, str(smooth), *held[4:])
+        more: Json = {}
+        if changed is not None or now.smooth != held.smooth:
+            buckets, grid = excerpt(track, self.run, axis, query, buckets, least_level)
+            shift = max((grid.shift_at(s) for s in buckets.table.step[-1:].tolist()), default=0)
+            now = now._replace(shift=shift, points=int(buckets.table.n.sum()))
+            more["level"] = grid.level
+        if changed is None:
+            start: int | None = int(buckets.table.last_step.max(initial=-1)) + 1
+        elif changed > LOWEST and now.shift == held.shift and not query.log_x:
+            start = changed >> now.shift << now.shift
+        else:
+            start = None
+        if smooth is not None and more:
+            more["shape"], now = _shape(buckets, axis, track, smooth, now)
+        return {
+            "cursor": "~".join(map(str, now)),
+            "from": start,
+            "count": now.points,
+            "width": 2**now.shift,
+            "exact": not now.shift,
+            "unplaced": unplaced(track, axis),
+            **_columns(buckets.between(start, None), axis, track),
+            **more,
+        }
 
-    def changed_since(self, version: str) -> int | None:
-        """A point moves as soon as the next value after it changes."""
-        if self.track is None or (step := self.track.changed_since(version)) is None:
-            return None
-        table = self.track.buckets.table
-        earlier = np.flatnonzero((table.last_step < step) & np.isfinite(table.last))
-        return int(table.last_step[earlier[-1]]) if len(earlier) else LOWEST
-
-
-def line(track: Track, run: Snapshot, axis: Axis, query: Query, cursor: str) -> dict[str, Any]:
-    asked = f"{zlib.crc32(ascii((query, axis.origin)).encode()):x}"
-    changed, old_shift, old_count = _news(track, axis, asked, cursor)
-    buckets = _in_range(track.buckets, axis, query)
-    steps, lasts = buckets.table.step, buckets.table.last_step
-    if query.zoomed and changed is not None:
-        closed = query.x == "step" and query.x_max is not None and len(steps) > 0
-        beyond = closed and steps[-1] > query.x_max and changed > lasts[-1]
-        changed = None if beyond else LOWEST
-
-    start: int | None = None
-    if changed is None:
-        shift, count, start = old_shift, old_count, int(lasts[-1]) + 1 if len(steps) else 0
-        buckets = buckets.between(0, -1)
-    else:
-        shift, count = _shift(buckets, query)
-        if shift < track.shift and count:
-            buckets = _in_range(track.exact(run, int(steps[0]), int(lasts[-1])), axis, query)
-            shift, count = _shift(buckets, query)
-        if changed > LOWEST and shift == old_shift:
-            start = changed >> shift << shift
-        buckets = buckets.between(start, None).merged(shift)
-    version = "" if axis.track is None else axis.track.version
-    return {
-        "cursor": f"{asked}.{track.version}.{version}.{shift}.{count}",
-        "from": start,
-        "count": count,
-        "width": 2**shift,
-        "exact": not shift,
-        **_columns(buckets, axis),
-    }
+    def _changed(self, held: _Held, buckets: Buckets) -> int | None:
+        """The first step from which the page needs the buckets again, if it needs any."""
+        if not held.asked:
+            return LOWEST
+        steps = self.track.changed_since(held.version), self.axis.changed_since(held.x_version)
+        changed = min((step for step in steps if step is not None), default=None)
+        if changed is None or not self.query.zoomed:
+            return changed
+        t, end = buckets.table, self.query.x_max
+        closed = self.query.x == "step" and end is not None and len(t.step) and t.step[-1] > end
+        return None if closed and changed > t.last_step[-1] else LOWEST
 
 
-def summary(track: Track) -> dict[str, Any] | None:
+def summary(track: Track) -> Json | None:
     t = track.buckets.table
     if not len(t.step):
         return None
@@ -110,44 +116,35 @@ def summary(track: Track) -> dict[str, Any] | None:
     return result
 
 
-def _news(track: Track, axis: Axis, asked: str, cursor: str) -> tuple[int | None, int, int]:
-    """The first step that changed since `cursor`, and the shift and count at that time."""
-    try:
-        same, version, x_version, shift, count = cursor.split(".")
-        if same == asked and 0 <= int(shift) < 64:
-            steps = track.changed_since(version), axis.changed_since(x_version)
-            return min((s for s in steps if s is not None), default=None), int(shift), int(count)
-    except ValueError:
-        pass
-    return LOWEST, 0, 0
+def _shape(
+    buckets: Buckets, axis: Axis, track: Track, smooth: float, held: _Held
+) -> tuple[Json, _Held]:
+    """The drawn line, without the start that the page already has."""
+    y, spikes, as_logged = smoothing.shape_of(buckets, smooth)
+    keep = held.settled if zlib.crc32(y[: held.settled].tobytes()) == held.checksum else 0
+    settled = max(0, len(y) - smoothing.radius_for(len(y), smooth) - smoothing.ECHO)
+    values, steps, times = (
+        np.array([getattr(buckets.table, side + column)[i] for i, side in spikes])
+        for column in ("", "_step", "_time")
+    )
+    ranks = [int(buckets.table.rank[i]) if side == "high" else -1 for i, side in spikes]
+    places = _points(steps, axis.at(steps, times).tolist(), track)
+    listed = [
+        place | {"index": i, "side": side, "y": value, "rank": rank}
+        for place, (i, side), value, rank in zip(
+            places, spikes, values.tolist(), ranks, strict=True
+        )
+    ]
+    shape = {"keep": keep, "y": y[keep:].tolist(), "spikes": listed, "as_logged": as_logged}
+    return shape, held._replace(settled=settled, checksum=zlib.crc32(y[:settled].tobytes()))
 
 
-def _in_range(buckets: Buckets, axis: Axis, query: Query) -> Buckets:
-    """With one bucket more at each end. The one before may hold points that are in range."""
-    t = buckets.table
-    if not query.zoomed or not len(t.step):
-        return buckets
-    xs = axis.at(t.step, t.time)
-    low = -np.inf if query.x_min is None else query.x_min
-    high = np.inf if query.x_max is None else query.x_max
-    if len(inside := np.flatnonzero((xs >= low) & (xs <= high))):
-        i, j = inside[0] - 1, inside[-1] + 1
-    else:  # Where the line crosses the range, or its nearer end.
-        crossing = np.flatnonzero((xs[1:] < low) != (xs[:-1] < low))
-        i = crossing[0] if len(crossing) else np.abs(xs - max(low, min(high, xs[0]))).argmin()
-        j = i + 1
-    return buckets.between(int(t.step[max(i, 0)]), int(t.last_step[min(j, len(xs) - 1)]))
+def _points(steps: Vector, xs: list[float], track: Track) -> list[Json]:
+    places = zip(track.window_starts(steps).tolist(), steps.tolist(), xs, strict=True)
+    return [{"since": since, "step": step, "x": x} for since, step, x in places]
 
 
-def _shift(buckets: Buckets, query: Query) -> tuple[int, int]:
-    t, spare = buckets.table, int(query.zoomed)
-    count = int(t.n.sum())
-    if count <= query.points + 2 * spare or len(t.step) <= 2 * spare:
-        return 0, count
-    return shift_for(int(t.step[spare]), int(t.last_step[-1 - spare]), query.points), count
-
-
-def _columns(buckets: Buckets, axis: Axis) -> dict[str, Any]:
+def _columns(buckets: Buckets, axis: Axis, track: Track) -> Json:
     t, bad, early = buckets
     steps = t.step, t.low_step, t.high_step, bad.step, early.step
     xs = axis.at(
@@ -160,17 +157,18 @@ def _columns(buckets: Buckets, axis: Axis) -> dict[str, Any]:
     means = buckets.means()
     values = means.tolist()
     plain = "step", "time", "last_step", "n", "low", "high", "low_step", "high_step", "rank"
-    nonfinite = zip(bad.step.tolist(), bad_x, bad.value.tolist(), bad.rank.tolist(), strict=True)
+    nonfinite = zip(
+        _points(bad.step, bad_x, track), bad.value.tolist(), bad.rank.tolist(), strict=True
+    )
     provisional = zip(early.step.tolist(), early_x, early.value, strict=True)
     return {
         # The encoder writes the infinite band of a bucket without finite values as null.
         **{name: getattr(t, name).tolist() for name in plain},
+        "since": track.window_starts(t.step).tolist(),
         "x": x,
         "low_x": low_x,
         "high_x": high_x,
         "value": values if np.isfinite(means).all() else list(map(spell, values)),
-        "nonfinite": [
-            {"step": s, "x": x, "value": spell(v), "rank": r} for s, x, v, r in nonfinite
-        ],
+        "nonfinite": [place | {"value": spell(v), "rank": r} for place, v, r in nonfinite],
         "provisional": [{"step": s, "x": x, "missing": m or ()} for s, x, m in provisional],
     }

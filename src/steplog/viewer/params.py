@@ -50,6 +50,9 @@ class Params:
         value = float(text.replace(" ", "+")) if text else math.inf
         return value if math.isfinite(value) else None
 
+    def flag(self, key: str) -> bool:
+        return self.text(key, "0|1", "0 or 1") == "1"
+
     def axis(self) -> str:
         expected = "step, time, elapsed or series:NAME"
         return self.text("x", "(?s)step|time|elapsed|series:.*", expected) or "step"

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from steplog._base.settings import DEFAULT, Settings
 from steplog.analysis.overview import overview
 from steplog.store.format import roles
 from steplog.store.format.files import Folder
+from steplog.store.format.hiding import Horizon
 from steplog.store.format.schema import leaves, spelled
 from steplog.store.read.cache import Slot
 from steplog.store.read.snapshot import Snapshot, StoredRun
-from steplog.viewer import lines
+from steplog.viewer.curves.axis import Axis
 from steplog.viewer.tracks.track import Track
 
 _EVENTS = 500
@@ -29,7 +28,7 @@ class Reader:
     def __init__(self, folder: Folder, settings: Settings = DEFAULT) -> None:
         # The page shows damage, so there is no warning.
         self.run = StoredRun(folder, settings, defers=True, warns=False)
-        self._tracks: dict[tuple[str, int | None], Slot[Track]] = {}
+        self._tracks: dict[tuple[str, int | None, Horizon | None], Slot[Track]] = {}
         self._kept: Snapshot | None = None
         self._gaps: tuple[str, ...] = ()
         self.dotted_config: dict[str, Any] = {}  # As of the last `describe`.
@@ -49,23 +48,25 @@ class Reader:
                 self._kept = snapshot
             return result
 
-    def track(self, run: Snapshot, name: str) -> Track:
-        """Up to date with `run`."""
-        slot = self._tracks.pop((name, run.chosen), None) or Slot(self.run.settings)
-        track = slot.get() or Track(name, self.run.settings)
+    def track(self, run: Snapshot, name: str, abandoned: bool = False) -> Track:
+        """Up to date with `run`. If `abandoned`, only what is hidden of its chosen attempt."""
+        views = run.horizons() if abandoned else []
+        hidden_by = next((h for attempt, h in views if attempt.number == run.chosen), None)
+        slot = self._tracks.pop((name, run.chosen, hidden_by), None) or Slot(self.run.settings)
+        track = slot.get() or Track(name, self.run.settings, hidden_by)
         track.update(run)  # If this raises, the slot is gone and the track with it.
         slot.put(track, 4000 + track.buckets.size())
-        self._tracks[name, run.chosen] = slot
+        self._tracks[name, run.chosen, hidden_by] = slot
         if len(self._tracks) > _SLOTS:
             del self._tracks[next(iter(self._tracks))]
         return track
 
-    def axis(self, run: Snapshot, x: str) -> lines.Axis | None:
+    def axis(self, run: Snapshot, x: str) -> Axis | None:
         """None if the run lacks that series."""
         if not x.startswith("series:"):
-            return lines.Axis(run, {"step": None, "time": 0.0, "elapsed": run.created}[x])
+            return Axis(run, {"step": None, "time": 0.0, "elapsed": run.created}[x])
         track = self.track(run, x.removeprefix("series:"))
-        return lines.Axis(run, track=track) if track.buckets.table.finite.any() else None
+        return Axis(run, track=track) if track.buckets.table.finite.any() else None
 
     def typed_names(self, run: Snapshot) -> dict[str, str]:
         names, types = run.names(), self._types.get() or {}
@@ -97,8 +98,8 @@ class Reader:
     def marks(self, run: Snapshot, x: str) -> dict[str, Any]:
         axis, views = self.axis(run, x), run.horizons()
 
-        def place(step: int, time: float) -> float | None:
-            return None if axis is None else axis.at(np.array([step]), np.array([time])).item()
+        def places(steps: list[int], times: list[float]) -> list[float | None]:
+            return [None] * len(steps) if axis is None else axis.places(steps, times)
 
         attempts, trained = [], False
         trainers = set(map(id, roles.trainers([attempt.manifest for attempt, _ in views])))
@@ -114,20 +115,17 @@ class Reader:
                     "trained": m.start is not None,
                     "restart": trained and trains,
                     "start_step": start,
-                    "x": place(start or 0, m.created) if m.start else None,
+                    "x": places([start or 0], [m.created])[0] if m.start else None,
                     "last_step": last,
-                    "hidden": last is not None and last > horizon.closing_step,
+                    "hidden": last is not None and last > horizon.safe_step,
                     "error": m.error,
                     "dropped": m.dropped,
                 }
             )
-            trained = trained or m.start is not None or last is not None
+            trained |= m.attached is None and (m.start is not None or last is not None)
         events = [e for e in run.events() if not e.abandoned][-_EVENTS:]
         fields = "time", "step", "kind", "message", "ranks", "name", "stacks"
-        xs: list[Any] = [None] * len(events)
-        if axis is not None:
-            steps, times = (np.array([getattr(e, k) for e in events]) for k in ("step", "time"))
-            xs = axis.at(steps, times).tolist()
+        xs = places([event.step for event in events], [event.time for event in events])
         pairs = zip(events, xs, strict=True)
         listed = [{"x": at} | {k: getattr(event, k) for k in fields} for event, at in pairs]
         return {"attempts": attempts, "events": listed}

@@ -10,37 +10,61 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from steplog._base.settings import Settings
-from steplog.store.format.hiding import Horizon
-from steplog.store.format.schema import PROVISIONAL
+from steplog.store.format.hiding import Horizon, may_hold
+from steplog.store.format.schema import CLOSING, GROUP, PROVISIONAL, WRITE, Start
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.series import StoredPoints
 from steplog.store.read.snapshot import Snapshot, View
-from steplog.viewer.tracks.buckets import Buckets, shift_for
+from steplog.viewer.tracks.buckets import Buckets, Vector, shift_for
 
-LOWEST = -(2**63)
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
 _MOST_BUCKETS = 32768  # From `Settings.fewest_buckets` up to this, one for 256 points.
 _REREADS = 4  # In one update. Any more are put off and done as one.
 _REVISIONS = 256
 
 
+class _Rows(NamedTuple):
+    """How one attempt wrote a series, from its point at `first` on."""
+
+    first: int
+    window: int  # The steps that a row covers.
+    earliest: int  # The first step that any row can cover.
+
+
 class Track:
-    def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self._fewest = name, settings.fewest_buckets
+    def __init__(self, name: str, settings: Settings, hidden_by: Horizon | None = None) -> None:
+        """With `hidden_by`, it is for a snapshot of one attempt, and has only what that hides."""
+        self.name, self._fewest, self._hidden_by = name, settings.fewest_buckets, hidden_by
+        self.from_group = False  # Whether a group wrote any of it.
         self.buckets = Buckets.of(StoredPoints.empty())
         self.shift = 0
         self._id, self._revision = os.urandom(4).hex(), 0
         self._changes: deque[int] = deque(maxlen=_REVISIONS)  # The first step that each changed.
-        self._horizons: dict[int, Horizon] = {}  # By attempt, as are the next two.
+        self._horizons: dict[int, Horizon] = {}  # By attempt, as are the next three.
+        self._rows: dict[int, _Rows] = {}
         self._read: dict[int, tuple[int, int]] = {}  # A part, and how many points of it.
         self._provisional: dict[int, np.ndarray] = {}  # Steps that a commit may replace.
 
     @property
     def version(self) -> str:
         return f"{self._id}-{self._revision}"
+
+    @property
+    def longest_window(self) -> int:
+        return max((rows.window for rows in self._rows.values()), default=1)
+
+    def window_starts(self, steps: Vector) -> Vector:
+        """The first step that the row at each of these covers: its own, where that is not known."""
+        starts = steps
+        for _, (first, window, earliest) in sorted(self._rows.items()):
+            own = np.maximum((steps - 1) // window * window + 1, earliest) if window > 1 else steps
+            starts = np.where(steps >= first, np.minimum(own, steps), starts)
+        return starts
 
     def changed_since(self, version: str) -> int | None:
         """The first step that may differ, or None if none does."""
@@ -54,7 +78,7 @@ class Track:
         """The stored points from `first` to `last`, one in each bucket."""
         if not self.shift:
             return self.buckets.between(first, last)
-        return Buckets.of(run.points(self.name, first, last + 1))
+        return Buckets.of(self._own(run.points(self.name, first, last + 1)))
 
     def update(self, run: Snapshot) -> None:
         """If this raises, the track is of no more use."""
@@ -64,11 +88,12 @@ class Track:
         for attempt, horizon in views:
             for points in self._added(attempt, horizon):
                 first = self._replaced(attempt.number, points)
-                points = points.without_replaced().within(horizon).last_by_step()
+                points = self._own(points.without_replaced().within(horizon).last_by_step())
                 if len(points.steps):
+                    self._note_source(points, attempt)
                     if last == LOWEST:
                         self._widen(points, attempt)
-                    first = min(int(points.steps[0]), 2**63 - 1 if first is None else first)
+                    first = min(int(points.steps[0]), HIGHEST if first is None else first)
                 if first is None:
                     continue
                 changed.append(first)
@@ -88,15 +113,32 @@ class Track:
             self._revision += 1
             self._changes.append(min(changed))
 
+    def _own(self, points: StoredPoints) -> StoredPoints:
+        if self._hidden_by is None:
+            return points
+        closing = points.flags & CLOSING > 0
+        return points.take(self._hidden_by.hides(points.steps, closing, points.times))
+
+    def _note_source(self, points: StoredPoints, attempt: Attempt) -> None:
+        self.from_group |= points.flagged(GROUP) is not None
+        manifest = attempt.manifest
+        window = min(manifest.log_every or 1, HIGHEST)
+        start = manifest.start or Start()
+        before = start.step if start.window_start is None else start.window_start
+        new = _Rows(int(points.steps[0]), window, min((before or 0) + 1, HIGHEST))
+        rows = self._rows.setdefault(attempt.number, new)
+        if points.flagged(GROUP | WRITE) is not None:
+            self._rows[attempt.number] = rows._replace(window=1)
+
     def _newly_hidden(self, views: list[View], last: int) -> int | None:
         """The first step that a new attempt may have hidden."""
         moved = [h for a, h in views if self._horizons.get(a.number, h) != h]
         self._horizons = {attempt.number: horizon for attempt, horizon in views}
-        first = min((horizon.closing_step for horizon in moved), default=last)
+        first = min((horizon.safe_step for horizon in moved), default=last)
         return None if first >= last else first + (first > LOWEST)
 
     def _added(self, attempt: Attempt, horizon: Horizon) -> Iterator[StoredPoints]:
-        if horizon.hides_all_from(None):
+        if horizon.hides_all_from(None) or not may_hold(attempt.manifest, self.name):
             return
         at, count = self._read.get(attempt.number, (0, 0))
         parts = attempt.parts
@@ -136,7 +178,8 @@ class Track:
     ) -> list[Buckets]:
         first = first >> self.shift << self.shift
         kept = [piece.between(None, first - 1) for piece in pieces] if first > LOWEST else []
-        return [*kept, Buckets.of(run.points(self.name, first, stop)).merged(self.shift)]
+        points = self._own(run.points(self.name, first, stop))
+        return [*kept, Buckets.of(points).merged(self.shift)]
 
     def _settle(self, pieces: list[Buckets]) -> None:
         old = pieces[0]

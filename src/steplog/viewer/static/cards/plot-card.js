@@ -1,6 +1,6 @@
 // A card with a plot: its life, and the pointer and keys that read and zoom it.
 
-import { state, update } from "../data/state.js";
+import { showLogs, state, update } from "../data/state.js";
 import { ascending } from "../drawing/curves.js";
 import { Plot } from "../drawing/plot.js";
 import { resetZoom } from "../widgets/controls.js";
@@ -22,15 +22,15 @@ export function zoomTo(low, high) {
   const digits = Math.ceil(Math.log10(Math.max(Math.abs(low), Math.abs(high)) / (high - low))) + 4;
   const zoom =
     state.x === "step"
-      ? [Math.floor(low), Math.ceil(high)]
+      ? [Math.floor(low + 1e-6), Math.ceil(high - 1e-6)]
       : [low, high].map((v) => +v.toPrecision(digits));
-  update({ zoom }, { remember: true });
+  update({ zoom });
 }
 
 export class PlotCard extends Card {
   /**
    * Subclasses define `stops()`, the x values that the arrow keys visit, and `describe(x, pixelY)`,
-   * which gives {x, content, points, run, step} for the place nearest to x, or null.
+   * which gives {x, content, points, run, step, attempt} for the place nearest to x, or null.
    */
   constructor(name) {
     super(name);
@@ -142,7 +142,6 @@ export class PlotCard extends Card {
   key(event) {
     if (!drawn.has(this) || event.ctrlKey || event.metaKey || event.altKey) return;
     const [low, high] = this.range;
-    const at = this.place?.x ?? (low + high) / 2;
     const walk = (by) => {
       const stops = ascending(this.stops()).filter((x) => x >= low && x <= high);
       const here = this.place
@@ -152,7 +151,12 @@ export class PlotCard extends Card {
           : stops.length;
       if (stops.length) this.read(stops[Math.min(Math.max(here + by, 0), stops.length - 1)], null);
     };
-    const scale = (by) => this.zoom(at - (at - low) * by, at + (high - at) * by);
+    const scale = (by) => {
+      // In pixels, so that it holds on a log scale too.
+      const ends = [low, high].map(this.plot.pixelX);
+      const at = this.place ? this.plot.pixelX(this.place.x) : (ends[0] + ends[1]) / 2;
+      this.zoom(...ends.map((end) => this.plot.dataX(at + (end - at) * by)));
+    };
     const stride = event.shiftKey ? 20 : 1;
     const actions = {
       ArrowLeft: () => walk(-stride),
@@ -194,7 +198,9 @@ export class PlotCard extends Card {
     if (this.cursor.hidden) return;
     const left = this.plot.pixelX(x);
     this.cursor.style.left = `${left}px`;
-    const dots = points.filter((point) => Number.isFinite(this.plot.pixelY(point.y)));
+    const { top, bottom } = this.plot.frame;
+    const inside = (pixel) => pixel >= top - 1 && pixel <= bottom + 1;
+    const dots = points.filter((point) => inside(this.plot.pixelY(point.y)));
     this.cursor.replaceChildren(
       ...dots.map((point) =>
         h("i", {
@@ -215,21 +221,10 @@ export class PlotCard extends Card {
   }
 
   openLogs() {
-    const { run, step } = this.place ?? {};
+    const { run, step, attempt } = this.place ?? {};
     if (!run) return;
     this.leave();
-    update(
-      {
-        tab: "logs",
-        of: run.id,
-        step: String(step),
-        follow: false,
-        search: "",
-        level: "",
-        rank: "",
-      },
-      { remember: true },
-    );
+    showLogs(run, step, attempt);
   }
 }
 

@@ -4,21 +4,25 @@
 import { catalog } from "../data/catalog.js";
 import { state } from "../data/state.js";
 import { h } from "../widgets/dom.js";
-import { count, exact, short } from "../widgets/format.js";
+import { count, exact, short, stepRange } from "../widgets/format.js";
 
 const SIGNS = { nonfinite: "×", restart: "↻", health: "!" };
 const LABEL_PIXELS = 40;
 
-/** Gives {kind, x, step, run, color, text} for each mark of one run's line. */
-export function marksOf({ run, color, line }, name) {
+/** Says where a spike or a NaN was logged. In a row of several steps, that is not known exactly. */
+export function whereLogged({ since, step, rank }, run) {
+  const steps = `${since < step ? "in steps" : "at step"} ${stepRange(since, step)}`;
+  return rank >= 0 && run.world_size > 1 ? `${steps} on rank ${rank}` : steps;
+}
+
+/** Gives {kind, x, step, run, attempt, color, text} for each mark of one run's line. */
+export function marksOf({ run, color, line, attempt }, name) {
+  // An abandoned line has only the marks of its own points.
   const { attempts = [], events = [] } =
-    (catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
+    (attempt === undefined && catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
   const first = events.find((event) => event.kind === "nonfinite" && event.name === name);
-  const mark = (kind, { x, step }, text) => ({ kind, x, step, run, color, text });
-  const nonfinite = (m) => {
-    const rank = m.rank >= 0 && run.world_size > 1 ? ` on rank ${m.rank}` : "";
-    return mark("nonfinite", m, `${exact(Number(m.value))} at step ${count(m.step)}${rank}`);
-  };
+  const mark = (kind, { x, step }, text) => ({ kind, x, step, run, attempt, color, text });
+  const nonfinite = (m) => mark("nonfinite", m, `${exact(Number(m.value))} ${whereLogged(m, run)}`);
   const provisional = (m) => {
     const why = `rank ${m.missing.join(", ")} had not reported`;
     return mark("provisional", m, `step ${count(m.step)} is provisional: ${why}`);
@@ -42,14 +46,18 @@ export function badges(marks, plot) {
   return marks
     .filter((mark) => SIGNS[mark.kind])
     .sort((a, b) => a.x - b.x)
-    .flatMap(({ kind, x, color }) => {
+    .flatMap(({ kind, x, color, attempt }) => {
       const at = plot.pixelX(x);
-      if (at < left - 1 || at > right + 1 || at - last[kind] < 15) return [];
+      if (!(at >= left - 1 && at <= right + 1) || at - last[kind] < 15) return [];
       const crowded = at - last[kind] < 30;
       last[kind] = at;
       return h(
         `.mark.${kind}`,
-        { "data-crowded": crowded, style: { left: `${at}px`, "--color": color } },
+        {
+          "data-crowded": crowded,
+          "data-abandoned": attempt !== undefined,
+          style: { left: `${at}px`, "--color": color },
+        },
         h("b", SIGNS[kind]),
       );
     });
@@ -63,17 +71,14 @@ export function tips(peaks, plot) {
   return peaks
     .filter((peak) => beyond(peak) > 0)
     .sort((a, b) => beyond(b) - beyond(a))
-    .flatMap(({ trace, side, x, y }) => {
+    .flatMap(({ color, side, x, y }) => {
       const at = plot.pixelX(x);
       if (at < left || at > right) return [];
       const free = labelled[side].every((other) => Math.abs(other - at) > LABEL_PIXELS);
       if (free) labelled[side].push(at);
       return h(
         `.tip.${side}`,
-        {
-          "data-flipped": at > right - LABEL_PIXELS,
-          style: { left: `${at}px`, "--color": trace.color },
-        },
+        { "data-flipped": at > right - LABEL_PIXELS, style: { left: `${at}px`, "--color": color } },
         free && h("span", short(y, 3)),
       );
     });

@@ -3,6 +3,7 @@
 
 import { duration, tickLabels } from "../widgets/format.js";
 import { token } from "../widgets/theme.js";
+import { padded } from "./curves.js";
 
 const library = new Promise((resolve, reject) => {
   const script = document.getElementById("bokeh");
@@ -35,15 +36,26 @@ function timeTicks(start, end) {
 }
 
 // Below two decades Bokeh's own ticks are evenly spaced in value, so their labels collide.
-function logTicks(start, end) {
+function logTicks(start, end, most) {
   const [low, high] = [Math.log10(start), Math.log10(end)];
-  if (high - low < 0.8) return multiples(decimal((end - start) / 7), start, end);
+  if (high - low < 0.8) return multiples(decimal((end - start) / (most - 1)), start, end);
   if (high - low > 3)
-    return multiples(Math.ceil((high - low) / 8), low, high).map((power) => 10 ** power);
+    return multiples(Math.ceil((high - low) / most), low, high).map((power) => 10 ** power);
   const mantissas = high - low > 2 ? [1, 3] : [1, 2, 5];
   return multiples(1, low - 1, high)
     .flatMap((power) => mantissas.map((m) => m * 10 ** power))
     .filter((t) => t >= start && t <= end);
+}
+
+function xTicks({ xKind, logX }, [start, end]) {
+  if (!logX || (xKind === "time" && end < 6 * start)) return timeTicks(start, end);
+  const ticks = logTicks(start, end, 6);
+  if (xKind === "step") return ticks.filter(Number.isInteger);
+  // The round times that are nearest to those ticks.
+  const ratio = (a, b) => Math.abs(Math.log(a / b));
+  const round = (t) =>
+    t < 1 || t > 86400 ? t : TIME_STEPS.reduce((a, b) => (ratio(b, t) < ratio(a, t) ? b : a));
+  return xKind === "time" ? ticks.map(round) : ticks;
 }
 
 const columns = (...names) => Object.fromEntries(names.map((name) => [name, { field: name }]));
@@ -66,6 +78,11 @@ const LAYERS = {
     ["xs", "ys", "line_color", "line_alpha"],
     { line_width: 1.25, line_dash: [4, 3] },
   ],
+  dotted: [
+    "MultiLine",
+    ["xs", "ys", "line_color", "line_alpha"],
+    { line_width: 1.6, line_dash: [1, 3], line_cap: "round" },
+  ],
   lines: [
     "MultiLine",
     ["xs", "ys", "line_color", "line_alpha"],
@@ -75,7 +92,10 @@ const LAYERS = {
 };
 
 export class Plot {
-  /** `xKind` is "step", "time" or "value". A change of any option needs a new plot. */
+  /**
+   * `xKind` is "step", "time" or "value". `log` and `logX` set log scales, whose ranges must be
+   * positive. A change of any option needs a new plot.
+   */
   static async create(host, options, picture) {
     await library;
     const plot = new Plot(options);
@@ -86,9 +106,9 @@ export class Plot {
     return plot;
   }
 
-  constructor({ log, xKind }) {
+  constructor({ log, logX, xKind }) {
     const M = Bokeh.Models;
-    Object.assign(this, { log, xKind, sources: {} });
+    Object.assign(this, { log, logX, xKind, sources: {} });
     const axis = (Axis, ticker, labels) => {
       const formatter = new M.BasicTickFormatter();
       formatter.doFormat = labels;
@@ -109,7 +129,7 @@ export class Plot {
     };
     const whole = xKind === "step" ? { min_interval: 1 } : {};
     this.xTicker =
-      xKind === "time"
+      xKind === "time" || logX
         ? new M.FixedTicker({ ticks: [] })
         : new M.BasicTicker({ desired_num_ticks: 5, ...whole });
     const yTicker = log
@@ -117,7 +137,7 @@ export class Plot {
       : new M.BasicTicker({ desired_num_ticks: 5 });
     this.yTicker = yTicker;
     const below = axis(
-      M.LinearAxis,
+      logX ? M.LogAxis : M.LinearAxis,
       this.xTicker,
       xKind === "time" ? (ticks) => ticks.map(duration) : tickLabels,
     );
@@ -128,8 +148,9 @@ export class Plot {
       title: null,
       context_menu: null,
       lod_threshold: null,
-      x_range: new M.Range1d({ start: 0, end: 1 }),
+      x_range: new M.Range1d({ start: 1, end: 2 }),
       y_range: new M.Range1d({ start: 1, end: 2 }),
+      x_scale: logX ? new M.LogScale() : new M.LinearScale(),
       y_scale: log ? new M.LogScale() : new M.LinearScale(),
       background_fill_color: null,
       border_fill_color: null,
@@ -152,10 +173,10 @@ export class Plot {
 
   set({ x, y, layers }) {
     const M = Bokeh.Models;
-    if (this.xKind === "time") this.xTicker.ticks = timeTicks(...x);
-    if (this.log) this.yTicker.ticks = logTicks(...y);
-    const air = (x[1] - x[0]) / 100; // So that the dots at the ends are whole.
-    this.model.x_range.setv({ start: x[0] - air, end: x[1] + air });
+    if (this.xKind === "time" || this.logX) this.xTicker.ticks = xTicks(this, x);
+    if (this.log) this.yTicker.ticks = logTicks(...y, 8);
+    const [start, end] = padded(x, this.logX, 0.01); // So that the dots at the ends are whole.
+    this.model.x_range.setv({ start, end });
     this.model.y_range.setv({ start: y[0], end: y[1] });
     let added = false;
     for (const [name, [Glyph, fields, fixed]] of Object.entries(LAYERS)) {

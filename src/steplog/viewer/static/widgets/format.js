@@ -7,6 +7,9 @@ export const count = (value) => value.toLocaleString("en-US");
 
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
+export const stepRange = (first, last) =>
+  first < last ? `${count(first)}–${count(last)}` : count(last);
+
 /** Every digit that is stored. */
 export function exact(value) {
   if (!Number.isFinite(value)) return special(value);
