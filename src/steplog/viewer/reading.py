@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from steplog._base.settings import DEFAULT, Settings
+from steplog.analysis.failure import failure
 from steplog.analysis.overview import overview
 from steplog.store.format import roles
 from steplog.store.format.files import Folder
@@ -93,6 +94,7 @@ class Reader:
                 "tags": run.tags,
                 "notes": run.notes,
                 "error": run.error,
+                "failure": failed.plain() if (failed := failure(run)) else None,
             }
 
     def marks(self, run: Snapshot, x: str) -> dict[str, Any]:
