@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ class Attached(NamedTuple):
 
 
 def attached(run: Snapshot) -> list[Attached]:
-    """Those in trouble first, and else as they first opened. Wholly hidden ones are left out."""
+    """Those in trouble first, and else by name. Wholly hidden ones are left out."""
     alike: dict[str | int, list[Attempt]] = {}
     for attempt, horizon in run.horizons():
         if (own := attempt.manifest.attached) and not horizon.hides_all_from(None):
@@ -103,4 +104,18 @@ def attached(run: Snapshot) -> list[Attached]:
         error = next(filter(None, (attempt.manifest.error for attempt in newest_first)), None)
         name = key if isinstance(key, str) else None
         found.append(Attached(name, numbers, attempts[-1].status, step, error))
+    found.sort(key=lambda one: re.sub("[0-9]+", lambda number: number[0].zfill(20), one.name or ""))
     return sorted(found, key=lambda one: (one.status not in ("failed", "lost"), not one.error))
+
+
+def describe_attempts(run: Snapshot) -> str:
+    """Such as "2 attempts, 16 attaches". Empty for a single attempt."""
+    attaches = sum(m.attached is not None for m in run.manifests)
+    others = len(run.manifests) - attaches
+    parts = f"{others:,} attempts" * (others > 1), f"{attaches:,} attach{'es' * (attaches > 1)}"
+    return ", ".join(filter(None, parts if attaches else parts[:1]))
+
+
+def own_steps(run: Snapshot) -> tuple[str, ...]:
+    """The prefixes of the series whose steps are not the trainer's."""
+    return tuple({f"{m.attached.name}/" for m in run.manifests if m.attached and m.attached.name})
