@@ -22,6 +22,7 @@ TOPICS = (
     "gpu",
     "scale",
     "names",
+    "actors",
     "storage",
     "viewer",
     "imports",
