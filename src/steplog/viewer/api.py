@@ -3,7 +3,7 @@
 JSON is strict. A `num` is a number or one of the strings "NaN", "Infinity" and "-Infinity", which
 JavaScript's `Number()` undoes. `x?` may be null. `p*` is a parameter that may be repeated. Times
 are Unix seconds. A failure is `{"error": text}` with status 400 (a bad parameter), 401 (no token),
-403 (a foreign Host), 404 (no such run, name or image) or 422 (the run cannot be read).
+403 (a foreign Host), 404 (no such run, name or file) or 422 (the run cannot be read).
 
 `./` is static/index.html, `static/FILE` a file of the page, `bokeh/bokeh.min.js` (also
 `bokeh-api`, `bokeh-gl`) BokehJS. The Content-Security-Policy allows scripts from these URLs only

@@ -66,11 +66,18 @@ class FencedFolder(LocalFolder):
         return sizes
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        self._check(name)
+        return super().read(name, start, stop)
+
+    def size(self, name: str) -> int:
+        self._check(name)
+        return super().size(name)
+
+    def _check(self, name: str) -> None:
         path = os.path.join(self._path, name)
         # Opening a pipe would wait for ever.
         if not (stat.S_ISREG(os.stat(path).st_mode) and self._fence.admits(path)):
             raise FileNotFoundError(f"{path} is no file inside the viewed folders.")
-        return super().read(name, start, stop)
 
     def identity(self) -> str:
         return self._fence.resolved(self._path)

@@ -31,6 +31,9 @@ class Folder(Protocol):
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
 
+    def size(self, name: str) -> int:
+        """The bytes of a file that is written whole."""
+
     def identity(self) -> str:
         """The same for every path that leads to this folder."""
 
@@ -95,6 +98,9 @@ class LocalFolder:
             file.seek(start)
             return file.read(-1 if stop is None else max(0, stop - start))
 
+    def size(self, name: str) -> int:
+        return os.path.getsize(os.path.join(self._path, name))
+
     def identity(self) -> str:
         return os.path.realpath(self._path)
 
@@ -132,6 +138,11 @@ class RemoteFolder:
             with suppress(FileNotFoundError):  # Replaced meanwhile, perhaps by the whole file.
                 return pieces.assemble(chain, start, stop_at, self._get_all)
         return self._get(name, start, stop)
+
+    def size(self, name: str) -> int:
+        filesystem, path = self._filesystem(), self._inner(name)
+        filesystem.invalidate_cache(path)
+        return int(filesystem.size(path))
 
     def identity(self) -> str:
         return self._url
