@@ -121,6 +121,7 @@ class Reader:
                     "last_step": last,
                     "hidden": last is not None and last > horizon.safe_step,
                     "error": m.error,
+                    "attached": m.attached and {"name": m.attached.name},
                     "dropped": m.dropped,
                 }
             )
