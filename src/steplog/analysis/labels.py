@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from pathlib import PurePath
 
 # A number or a value stays with the word before it: "layer_10/", "lr1e-4_", "opt=adam,".
 _WORD = re.compile(r".+?(?:[\W_](?<!=)(?!\d)|\Z)", re.DOTALL)
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?")
 
 
 def label(name: str | None, path: str | os.PathLike[str]) -> str:
@@ -41,14 +42,18 @@ def shorten(labels: Sequence[str], width: int) -> list[str]:
     uses = Counter(word for text in forks for word in set(_WORD.findall(text)))
     short = {text: text for text in forks if len(text) <= width}
     taken, number = set(short), 1
-    for text in forks:
-        if text not in short:
-            cut = _cut(text, _cuts(text, forks[text], uses), width)
-            while cut in taken:
-                mark = f"#{(number := number + 1)}"
-                cut = _cut(text, _cuts(text, forks[text], uses), width - len(mark)) + mark
-            short[text] = cut
-            taken.add(cut)
+    idle = {text: _idle_words(text, forks[text], uses) for text in forks if text not in short}
+    # What most share and one has to lose, all lose, so that a list can be read down its columns.
+    needed = (text[s.start : s.stop] for text in idle for s in _needed(text, idle[text], width))
+    lost = {word for word in needed if 2 * uses[word] > len(forks)}
+    for text, words in idle.items():
+        shared = [span for span in words if text[span.start : span.stop] in lost]
+        cut = _cut(text, shared, words, forks[text], width)
+        while cut in taken:
+            mark = f"#{(number := number + 1)}"
+            cut = _cut(text, shared, words, forks[text], width - len(mark)) + mark
+        short[text] = cut
+        taken.add(cut)
     return [short[text] for text in labels]
 
 
@@ -64,23 +69,45 @@ def _forks(ordered: list[str]) -> dict[str, set[int]]:
     return forks
 
 
-def _cuts(text: str, forks: set[int], uses: Counter[str]) -> Iterator[range]:
-    """What to leave out, in order: the words without a fork, then the letters far from one."""
+def _idle_words(text: str, forks: set[int], uses: Counter[str]) -> list[range]:
+    """The words that tell it from no other label, the most common first."""
     words = sorted(_WORD.finditer(text), key=lambda word: -uses[word[0]])
-    spans = [range(*word.span()) for word in words]
-    yield from (span for span in spans if forks.isdisjoint(span))
-    letters = [at for span in spans if not forks.isdisjoint(span) for at in span]
-    letters.sort(key=lambda at: -min(abs(at - fork) for fork in forks))
-    yield from (range(at, at + 1) for at in letters)
+    return [span for word in words if forks.isdisjoint(span := range(*word.span()))]
 
 
-def _cut(text: str, cuts: Iterator[range], width: int) -> str:
+def _letters(text: str, forks: set[int], gone: list[range]) -> Iterator[range]:
+    """The remaining letters: separators before a gap, then those far from a fork and its number."""
+    numbers = (range(n.start(), n.end() + 1) for n in _NUMBER.finditer(text))
+    kept = forks.union(*(span[:-1] for span in numbers if not forks.isdisjoint(span)))
+    starts = {span.start for span in gone}
+
+    def worth(at: int) -> tuple[bool, bool, int]:
+        idle = at + 1 in starts and not text[at].isalnum() and at not in kept
+        return not idle, at in kept, -min(abs(at - fork) for fork in forks)
+
+    left = sorted(set(range(len(text))).difference(*gone))
+    yield from (range(at, at + 1) for at in sorted(left, key=worth))
+
+
+def _needed(
+    text: str, cuts: Iterable[range], width: int, anyway: Sequence[range] = ()
+) -> Iterator[range]:
+    """Those to make `anyway`, and as many of `cuts` as it takes to fit."""
     ends: set[int] = set()  # Of the gaps. Two that meet become one, with one "…".
     length = len(text)
-    for span in cuts:
-        if length <= width:
-            break
+    for i, span in enumerate(chain(anyway, cuts)):
+        if length <= width and i >= len(anyway):
+            return
         length += 1 - len(span) - (span.start in ends) - (span.stop in ends)
+        ends ^= {span.start, span.stop}
+        yield span
+
+
+def _cut(text: str, anyway: list[range], words: list[range], forks: set[int], width: int) -> str:
+    made = set(anyway)
+    cuts = chain((span for span in words if span not in made), _letters(text, forks, words))
+    ends: set[int] = set()
+    for span in _needed(text, cuts, width, anyway):
         ends ^= {span.start, span.stop}
     bounds = [0, *sorted(ends), len(text)]
     return "…".join(text[start:stop] for start, stop in zip(bounds[::2], bounds[1::2], strict=True))
