@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from steplog.analysis.filter import choose
+from steplog.analysis.filter import choose, searching
 from steplog.store.read.snapshot import Snapshot
 
 _WORDS = {  # The first direction with a word in the name counts: "reward_loss" is a loss.
@@ -21,6 +21,7 @@ _WORDS = {  # The first direction with a word in the name counts: "reward_loss" 
     "top_5 top_10 em exact_match ndcg mrr",
 }
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
+_FAMILY = 5  # From so many on, names that differ only in their numbers are per layer, or per class.
 
 
 class Goal(NamedTuple):
@@ -41,13 +42,48 @@ def goals(asked: Sequence[str], names: Counter[str]) -> list[Goal]:
     """`names` counts the runs that have each series."""
     if not asked:
         known = [name for name in names if direction_of(name) != "last"]
-        known.sort(key=lambda name: (_HELD_OUT.isdisjoint(_words(name)), -names[name]))
+        known.sort(key=lambda name: (not _held_out(name), -names[name]))
         return [Goal(name, direction_of(name)) for name in known[:1]]
     found = []
     for text in asked:
         pattern, direction = (text, "") if text in names else split_goal(text)
         found += [Goal(n, direction or direction_of(n)) for n in choose([*names], [pattern])]
     return found
+
+
+def results(names: Counter[str], count: int) -> list[str]:
+    """At most `count` series that tell how runs did, in their order.
+
+    Those are the names with a direction, where there are any. Each prefix, such as `train/`, gives
+    one before any gives a second, held-out ones first. Per-layer and `system/` series are a last
+    resort.
+    """
+    family = {name: re.sub("[0-9]+", "", name) for name in names}
+    sizes = Counter(family.values())
+    own = [name for name in names if not name.startswith("system/")]
+    single = [name for name in own if sizes[family[name]] < _FAMILY]
+    fit = [name for name in single if direction_of(name) != "last"] or single or own or [*names]
+    taken, ranks = Counter[str](), {}
+    for name in sorted(fit, key=lambda name: (name.rpartition("/")[2] != "loss", -names[name])):
+        taken[prefix := name.partition("/")[0] if "/" in name else f"{_held_out(name)}"] += 1
+        ranks[name] = taken[prefix], not _held_out(name), -names[name]
+    chosen = set(sorted(ranks, key=ranks.__getitem__)[:count])
+    return [name for name in fit if name in chosen]
+
+
+def searched(pattern: str, names: Sequence[str]) -> list[Goal]:
+    """The names that hold a regular expression, whose parts may end as in `loss|gap:max`."""
+    asked: dict[str, str] = {}
+
+    def strip(part: re.Match[str]) -> str:
+        text, direction = split_goal(part[0])
+        if not (text and direction) or any(name.endswith(part[0]) for name in names):
+            return part[0]
+        asked.update(dict.fromkeys(compress(names, searching(text, names)[0]), direction))
+        return text
+
+    found = compress(names, searching(re.sub("[^|]+", strip, pattern), names)[0])
+    return [Goal(name, asked.get(name) or direction_of(name)) for name in found]
 
 
 def split_goal(text: str) -> tuple[str, str]:
@@ -75,6 +111,10 @@ def best_of(run: Snapshot, goal: Goal) -> Best | None:
     if goal.direction != "last" and (finite := np.isfinite(values)).any():
         at = int(np.where(finite, values if goal.direction == "min" else -values, np.inf).argmin())
     return Best(float(values[at]), int(series.steps[at]), float(values[-1]))
+
+
+def _held_out(name: str) -> bool:
+    return not _HELD_OUT.isdisjoint(_words(name))
 
 
 def _words(name: str) -> set[str]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from steplog.analysis.configs import as_number
 from steplog.analysis.labels import natural
 
 _TERM = re.compile(
@@ -83,31 +84,40 @@ def hint(wanted: str, names: Sequence[str]) -> str:
     return f"There are: {some}." if names else "There are none yet."
 
 
-def _naming(term: str, runs: Sequence[Candidate]) -> list[bool]:
-    """A status, or a pattern for the name. What is no valid pattern may still be part of one."""
+def searching(pattern: str, texts: Sequence[str]) -> tuple[list[bool], str]:
+    """Which texts hold the regular expression, in any case.
+
+    What is no valid one is looked for as it is, and the second result then says why.
+    """
     # Not `re`, which can take hours over `(\w+_?)+x`, during which no other thread runs.
     import regex
 
     # It compiles a repeat by spelling it out, which its timeout does not cover.
-    counts = [int(count) + 1 for count in re.findall(r"\{(\d+)", term)]
-    if math.prod(counts) * 2 ** term.count(")+") > 10**5:
+    counts = [int(count) + 1 for count in re.findall(r"\{(\d+)", pattern)]
+    if math.prod(counts) * 2 ** pattern.count(")+") > 10**5:
         raise ValueError("This repeats too much. Write + in place of a large count.")
     try:
-        pattern, doubt = regex.compile(term, regex.IGNORECASE), ""
+        compiled, doubt = regex.compile(pattern, regex.IGNORECASE), ""
     except Exception as error:  # Flags that clash raise KeyError or ValueError.
-        pattern = regex.compile(regex.escape(term), regex.IGNORECASE)
+        compiled = regex.compile(regex.escape(pattern), regex.IGNORECASE)
         doubt = f"This is not a regular expression: {error}."
-    if re.search("[<>=]", term) or term.lower() in ("and", "or", "not", "&&"):
-        doubt = _HOW
     deadline = time.monotonic() + 1
 
     def found(text: str) -> bool:
-        return bool(pattern.search(text, timeout=max(deadline - time.monotonic(), 0.01)))
+        return bool(compiled.search(text, timeout=max(deadline - time.monotonic(), 0.01)))
 
     try:
-        verdicts = [term in run.statuses or found(run.name) or found(run.folder) for run in runs]
+        return list(map(found, texts)), doubt
     except TimeoutError:
         raise ValueError("This takes too long to match. Avoid a repeat inside a repeat.") from None
+
+
+def _naming(term: str, runs: Sequence[Candidate]) -> list[bool]:
+    """A status, or a pattern for the name. What is no valid pattern may still be part of one."""
+    found, doubt = searching(term, [text for run in runs for text in (run.name, run.folder)])
+    if re.search("[<>=]", term) or term.lower() in ("and", "or", "not", "&&"):
+        doubt = _HOW
+    verdicts = [term in run.statuses or any(found[2 * i : 2 * i + 2]) for i, run in enumerate(runs)]
     if doubt and not any(verdicts):
         raise ValueError(doubt)
     return verdicts
@@ -130,7 +140,7 @@ def _comparing(key: str, relation: str, text: str, runs: Sequence[Candidate]) ->
     seen = [value for values in held for value in values or ()]
     if wanted == text and re.search("[<>=]", text) and text not in seen and not any(named):
         raise ValueError(_HOW)  # As for `lr>1,wd=0`.
-    if relation in _ORDERS and not isinstance(wanted, str) and _number(wanted) is None:
+    if relation in _ORDERS and not isinstance(wanted, str) and as_number(wanted) is None:
         raise ValueError(f"Only numbers and text have an order. Try {key}={text}.")
     if isinstance(wanted, str) and seen and not any(isinstance(v, str | dict) for v in seen):
         raise ValueError(f"{key} holds values such as {seen[0]!r}, and {wanted!r} is text.")
@@ -170,17 +180,8 @@ def _literal(text: str) -> Any:
     if text.startswith(("[", "{")):
         with suppress(ValueError):
             return json.loads(text)
-    number = _number(text)
+    number = as_number(text)
     return _CONSTANTS.get(text.lower(), text) if number is None else number
-
-
-def _number(value: Any) -> float | None:
-    """Text counts, as YAML leaves `1e-3` text. Whole numbers stay exact."""
-    if isinstance(value, str):
-        for kind in (int, float):
-            with suppress(ValueError):
-                return kind(value)
-    return value if type(value) in (int, float) else None
 
 
 def _test(relation: str, wanted: Any, text: str) -> Callable[[Any], bool]:
@@ -189,7 +190,7 @@ def _test(relation: str, wanted: Any, text: str) -> Callable[[Any], bool]:
 
     def test(value: Any) -> bool:
         if type(wanted) in (int, float):
-            if (number := _number(value)) is None:
+            if (number := as_number(value)) is None:
                 return False
             both_nan = number != number and wanted != wanted
             return bool(order(number, wanted) if order else number == wanted or both_nan)

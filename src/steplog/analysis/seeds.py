@@ -1,11 +1,12 @@
-"""Which runs belong together: the seeds of one config, or the runs with one value of a key."""
+"""Which runs belong together: the seeds of one config, or those that agree in some keys."""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from steplog.analysis.configs import differing, setting_order, spell_setting
 
 # A key that may be an input, such as `data_dir`, `ckpt_path` or `model.name`, is not here: a group
 # that is split too finely shows, and a mean over different configs does not.
@@ -20,7 +21,6 @@ _NAMES_A_RUN = re.compile(
       | (^|\.)(checkpoint|ckpt|default_root)s?[._]?(dir|dirpath|folder)$""",
     re.VERBOSE,
 )
-_LOOKS_LIKE_NO_TEXT = re.compile(r"|unset|true|false|null|[-+.\de]*\d|[\"[{].*", re.DOTALL)
 
 
 def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
@@ -28,10 +28,7 @@ def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
 
     The configs have dotted keys. A run without one is in no group.
     """
-    given = [config for config in configs if config]
-    keys = [key for key in {key: None for c in given for key in c} if _differs(given, key)]
-    seeds = [key for key in keys if "seed" in key.lower()]
-    keys = [key for key in keys if not _names_a_run(key) or _names_seeds(given, key, seeds)]
+    keys = _settings([config for config in configs if config])
     return [
         ", ".join(_pair(config, key) for key in keys if key in config) or "all seeds"
         if config
@@ -40,15 +37,37 @@ def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
     ]
 
 
-def key_groups(configs: Sequence[Mapping[str, Any]], key: str) -> list[str]:
-    return [_pair(config, key) for config in configs]
+def key_groups(configs: Sequence[Mapping[str, Any]], *keys: str) -> list[str]:
+    return [", ".join(_pair(config, key) for key in keys) for config in configs]
 
 
-def _differs(configs: Sequence[Mapping[str, Any]], key: str) -> bool:
-    first = configs[0].get(key, ...)
-    # Most keys are plainly the same in all, which is quicker to see than to spell them out.
-    others = (c for c in configs if type(v := c.get(key, ...)) is not type(first) or v != first)
-    return any(_pair(config, key) != _pair(configs[0], key) for config in others)
+def in_order(
+    groups: Sequence[str | None], configs: Sequence[Mapping[str, Any]], keys: Sequence[str]
+) -> list[str]:
+    """Each group once, in order of its values of `keys`."""
+    one = {group: config for group, config in zip(groups, configs, strict=True) if group}
+    return sorted(one, key=lambda group: [setting_order(one[group], key) for key in keys])
+
+
+def swept(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys to compare runs by: those that differ, with what only names a run last.
+
+    A run without a config does not make all keys differ, unless only one run has one.
+    """
+    given = [config for config in configs if config]
+    keys = differing(given if len(given) > 1 else configs)
+    return sorted(keys, key=lambda key: (_names_a_run(key), _names_a_run(key) != _is_seed(key)))
+
+
+def _settings(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys that tell one config from another, rather than one seed from another."""
+    keys = [key for key in differing(configs) if len({_pair(c, key) for c in configs}) > 1]
+    seeds = list(filter(_is_seed, keys))
+    return [key for key in keys if not _names_a_run(key) or _names_seeds(configs, key, seeds)]
+
+
+def _is_seed(key: str) -> bool:
+    return "seed" in key.lower()
 
 
 def _names_a_run(key: str) -> bool:
@@ -70,8 +89,7 @@ def _pair(config: Mapping[str, Any], key: str) -> str:
     value = config[key]
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
-    if type(value) in (int, float) or (
-        isinstance(value, str) and not _LOOKS_LIKE_NO_TEXT.fullmatch(value)
-    ):
-        return f"{key}={value}"
-    return f"{key}={json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+    text = spell_setting(value)
+    if text == value and ", " in text:  # It could be taken for further pairs.
+        text = f'"{text}"'
+    return f"{key}={text}"

@@ -59,6 +59,10 @@ class RunIndex:
                 self._search()
         return self._entries.get(id)
 
+    def config(self, id: str) -> dict[str, Any]:
+        """Under dotted keys, as of the last look at the run."""
+        return entry.config if (entry := self._entries.get(id)) else {}
+
     def ids(self) -> list[str]:
         with self._lock:
             self._search()

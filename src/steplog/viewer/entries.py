@@ -6,6 +6,7 @@ import os
 import threading
 import zlib
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from steplog._base.settings import Settings
@@ -23,6 +24,12 @@ def explain(error: BaseException) -> str:
     return without_password(str(error) if known else f"{type(error).__name__}: {error}")
 
 
+@lru_cache(16)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The runs of a sweep have the same names, of which one copy will do."""
+    return names
+
+
 class ListedRun:
     kind = "steplog"
 
@@ -35,6 +42,12 @@ class ListedRun:
         self._version = ""
         self._facts: dict[str, Any] = {}
         self._summaries: dict[str, tuple[str, dict[str, Any] | None]] = {}
+        self._scalars: tuple[str | None, tuple[str, ...]] = None, ()  # With their version.
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Under dotted keys. Unlike the row's, it tells an infinity from the text "Infinity"."""
+        return {} if (reader := self._reader) is None else reader.dotted_config
 
     @property
     def live(self) -> bool:
@@ -60,15 +73,24 @@ class ListedRun:
             "name": os.path.basename(self.where),
             "path": without_password(self.where),
             "kind": self.kind,
-            **dict.fromkeys(("health", "step", "created", "updated", "error")),
+            **dict.fromkeys(("health", "step", "created", "updated", "error", "notes")),
             "status": "finished",
             "attempts": [],
             "world_size": 1,
             "config": {},
+            "tags": [],
             **self._facts,
             "damage": list(map(without_password, damage)),
             "version": self._version,
         }
+
+    def scalars(self) -> tuple[str, ...]:
+        """The names of its series of numbers."""
+        if self._scalars[0] != (version := self._version):
+            reader = self.reader()
+            types = reader.look(reader.typed_names)
+            self._scalars = version, _shared(tuple(n for n in types if types[n] == "scalar"))
+        return self._scalars[1]
 
     def summary(self, names: list[str]) -> dict[str, Any]:
         """Remembered, as the tracks of a thousand runs may not all stay in the cache."""

@@ -4,56 +4,45 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 from steplog.analysis.filter import Candidate, matching
 from steplog.analysis.labels import distinct, label, shorten
-from steplog.analysis.seeds import key_groups, seed_groups
+from steplog.analysis.seeds import in_order, key_groups, seed_groups, swept
+from steplog.viewer.catalog import RunIndex
 
 Json = dict[str, Any]
+
+_MOST_KEYS = 200  # To group by.
 
 shortened = lru_cache(16)(shorten)  # The same labels are asked for at each key that is typed.
 
 
-class Roster:
-    """Follows the table's answers, so that a filter never waits for a search of the disk."""
+@dataclass
+class RunList:
+    """All runs at one moment, newest first. A run's `folder` is its id."""
 
-    def __init__(self, table: Callable[[str], Json]) -> None:
-        self._table = table
-        self._lock = threading.Lock()
-        self._rows: dict[str, tuple[float, Candidate]] = {}
-        self._listed: tuple[str, list[Candidate]] = "", []  # Replaced whole: read without the lock.
+    version: str
+    runs: list[Candidate]
 
-    def table(self, since: str) -> Json:
-        with self._lock:
-            table = self._table(since)
-            rows = {} if table["whole"] else dict(self._rows)
-            for row in table["runs"]:
-                name, damaged = label(row["name"], row["path"]), bool(row["damage"])
-                run = Candidate(
-                    name, row["id"], row["status"], row["config"], damaged, row["health"]
-                )
-                rows[run.folder] = -(row["created"] or 0), run
-            if rows != self._rows or not self._listed[0]:
-                ids = sorted(rows, key=lambda id: (rows[id][0], id))
-                self._rows, self._listed = rows, (os.urandom(8).hex(), [rows[id][1] for id in ids])
-            return table | {"roster": self._listed[0]}
+    @cached_property
+    def keys(self) -> list[str]:
+        return swept([run.config for run in self.runs])[:_MOST_KEYS]
 
-    def selection(self, find: str, group: str, widths: Sequence[int]) -> Json:
-        if not self._listed[0]:
-            self.table("")
-        version, runs = self._listed
+    def selection(self, find: str, by: Sequence[str], widths: Sequence[int]) -> Json:
+        runs = self.runs
         labels = tuple(distinct([run.name for run in runs], [run.folder for run in runs]))
         passed, problems = matching(find, runs)
-        groups = _groups(group, runs)
-        named = tuple(dict.fromkeys(filter(None, groups)))
+        groups, named = self._groups(by)
         short_labels = [shortened(labels, width) for width in widths]
         short_groups = [shortened(named, width) for width in widths]
         return {
-            "roster": version,
+            "roster": self.version,
             "problems": problems,
+            "keys": self.keys,
             "runs": [
                 {"id": run.folder, "label": labels[i], "short": [each[i] for each in short_labels]}
                 | {"passed": passed[i], "group": groups[i]}
@@ -62,9 +51,45 @@ class Roster:
             "groups": {name: [each[i] for each in short_groups] for i, name in enumerate(named)},
         }
 
+    def _groups(self, by: Sequence[str]) -> tuple[Sequence[str | None], tuple[str, ...]]:
+        """Each run's, and all of them in order."""
+        configs = [run.config for run in self.runs]
+        keys = [one.removeprefix("key:") for one in dict.fromkeys(by) if one.startswith("key:")]
+        if not keys and "seeds" not in by:
+            return [None] * len(configs), ()
+        groups = key_groups(configs, *keys) if keys else seed_groups(configs)
+        return groups, tuple(in_order(groups, configs, keys or self.keys))
 
-def _groups(group: str, runs: Sequence[Candidate]) -> Sequence[str | None]:
-    configs = [run.config for run in runs]
-    if group.startswith("key:"):
-        return key_groups(configs, group.removeprefix("key:"))
-    return seed_groups(configs) if group == "seeds" else [None] * len(runs)
+
+class Roster:
+    """Follows the table's answers, so that a filter never waits for a search of the disk."""
+
+    def __init__(self, catalog: RunIndex) -> None:
+        self._catalog = catalog
+        self._lock = threading.Lock()
+        self._rows: dict[str, tuple[float, Candidate]] = {}
+        self._listed = RunList("", [])  # Replaced whole: read without the lock.
+
+    def table(self, since: str) -> Json:
+        with self._lock:
+            table = self._catalog.table(since)
+            rows = {} if table["whole"] else dict(self._rows)
+            rows |= {row["id"]: (-(row["created"] or 0), _candidate(row)) for row in table["runs"]}
+            if rows != self._rows or not self._listed.version:
+                ids = sorted(rows, key=lambda id: (rows[id][0], id))
+                # Rows are compared with NaN as text, which equals itself.
+                runs = [rows[id][1]._replace(config=self._catalog.config(id)) for id in ids]
+                self._rows, self._listed = rows, RunList(os.urandom(8).hex(), runs)
+            return table | {"roster": self._listed.version}
+
+    def listed(self) -> RunList:
+        if not self._listed.version:
+            self.table("")
+        return self._listed
+
+
+def _candidate(row: Json) -> Candidate:
+    name, damaged = label(row["name"], row["path"]), bool(row["damage"])
+    return Candidate(
+        name, row["id"], row["status"], row["config"], damaged, row["health"], row["tags"]
+    )

@@ -1,23 +1,35 @@
 """The routes that list and compare runs.
 
-api/runs ? since, and to get a `selection` with a whole table: find, group, width*
+api/runs ? since, and to get a `selection` with a whole table: find, group*, width*
     The run table, and the poll for what changed: ask each second with the last `cursor` as `since`.
     {cursor, whole, roots: [text], problems: [text], removed: [id], runs: [Run], roster, selection}
     If `whole`, `runs` is all runs, newest first; otherwise only the new and changed ones.
     Run: {id, name, path, kind, status, health?, step?, created?, updated?, attempts: [int],
-          world_size, config: {dotted key: JSON value}, error?, damage: [text], version}
+          world_size, config: {dotted key: JSON value}, tags: [text], notes?, error?,
+          damage: [text], version}
     `id` is the path below the root: stable, and what `run` takes. `kind` is "steplog" or the kind
     of a foreign log, whose step and config are known once something of it was asked for. `status`
     is running, finished, failed, interrupted, lost, or unreadable (`error` says why). `version`
     is text that changes whenever anything in the run does: then ask again for what is on screen.
     `health` is stalled or nonfinite, if the newest steps are.
 
-api/selection ? find, group, width*
+api/selection ? find, group*, width*
     {roster, problems: [text], runs: [{id, label, short: [text], passed, group?}],
-     groups: {group: [text]}}
+     groups: {group: [text]}, keys: [text]}
     All runs, newest first, as api/runs last saw them: ask again when its `roster` changes.
     `passed`: the run passes the filter `find`. `problems` names the terms that are not understood.
-    `group` is `seeds` or `key:KEY`. `short` and `groups` hold a label for each `width`, in letters.
+    `group` is `seeds`, or one or more of `key:KEY`; `keys` are those worth grouping by. `groups`
+    are in order of their values. `short` and `groups` hold a label for each `width`, in letters.
+
+api/columns ? find, pattern, pin*
+    {runs: [id], metrics: [{name, label, direction, main}], settings: [Setting], notes: [text]}
+    The columns of the Runs tab, for the `runs` that pass the filter. `metrics` are the series that
+    match `pattern`, else the `pin`ned ones and the results. The `main` one is what `steplog ls`
+    would compare by. `notes` say what is left out.
+    Setting: {key, label, texts, short, brief: [text], of: [index?], scale, places: [number]}
+    A key in which the runs differ. `texts` are its values, spelled and in order, `short` and
+    `brief` shorter forms, and `of` has each run's. `places` puts them on an axis, whose `scale`
+    is linear, log or ordinal.
 
 api/summary ? name*, run* (default: all runs), best*
     {directions: {name: min, max or last}, runs: {id: {name: {last: num, min: num?, max: num?,
@@ -27,24 +39,47 @@ api/summary ? name*, run* (default: all runs), best*
 
 api/config ? run
     {config: the nested config}
+
+api/settings ? run*, key, differing
+    {total, count, empty: [bool], rows: [{key, differs, values: [text?]}]}
+    The runs' configs side by side, differences first. Of `total` keys, `count` hold the regular
+    expression `key` and, with `differing=1`, differ; `rows` are the first 1,000. A value is spelled
+    so that different ones look different, or null if the run lacks the key. `empty`: it has none.
 """
 
 from __future__ import annotations
 
-from steplog.analysis.best import direction_of, split_goal
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
+
+from steplog.analysis.best import Goal, direction_of, goals, results, searched, split_goal
+from steplog.analysis.configs import compare_configs, levels, side_by_side
+from steplog.analysis.filter import Candidate, hint, matching, searching
+from steplog.analysis.labels import shorten
+from steplog.analysis.seeds import swept
 from steplog.store.format.schema import spelled
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.params import Params
 from steplog.viewer.roster import Roster
 from steplog.viewer.routes.base import Json, Routes
 
+_RESULTS = 6
+_MOST_METRICS = 12
+_MOST_SETTINGS = 40
+_MOST_ROWS = 1000
+_NAMING_RUNS = 200  # The newest, whose series are looked through for columns.
+_HEADING = 30  # In letters, as are the widths of a setting in a hint, a cell and on an axis.
+_WIDTHS = {"texts": 500, "short": 60, "brief": 24}
+
 
 class RunRoutes(Routes):
-    NAMES = ("runs", "selection", "summary", "config")
+    NAMES = ("runs", "selection", "columns", "summary", "config", "settings")
 
     def __init__(self, catalog: RunIndex) -> None:
         super().__init__(catalog)
-        self._roster = Roster(catalog.table)
+        self._roster = Roster(catalog)
 
     def runs(self, params: Params) -> Json:
         table = self._roster.table(params.text("since"))
@@ -53,7 +88,20 @@ class RunRoutes(Routes):
         return table
 
     def selection(self, params: Params) -> Json:
-        return self._roster.selection(params.text("find"), params.text("group"), params.widths())
+        listed = self._roster.listed()
+        return listed.selection(params.text("find"), params.all("group"), params.widths())
+
+    def columns(self, params: Params) -> Json:
+        runs = self._roster.listed().runs
+        runs = list(compress(runs, matching(params.text("find"), runs).passed))
+        names = Counter[str]()
+        for run in runs[:_NAMING_RUNS]:
+            with suppress(Exception):  # Its row says why it cannot be read.
+                names.update(self.entry(run.folder).scalars())
+        metrics, notes = _metrics(names, params.text("pattern"), params.all("pin"))
+        settings, more = _settings(runs)
+        ids = [run.folder for run in runs]
+        return {"runs": ids, "metrics": metrics, "settings": settings, "notes": notes + more}
 
     def summary(self, params: Params) -> Json:
         names, ids = params.all("name"), params.all("run") or self.catalog.ids()
@@ -68,6 +116,54 @@ class RunRoutes(Routes):
 
     def config(self, params: Params) -> Json:
         return {"config": spelled(self.reader(params).config)}
+
+    def settings(self, params: Params) -> Json:
+        known = {run.folder: run.config for run in self._roster.listed().runs}
+        configs = [known.get(id, {}) for id in params.all("run")]
+        every = compare_configs(configs)
+        found = compress(every, searching(params.text("key"), [row.key for row in every])[0])
+        rows = [row for row in found if row.differs] if params.whole("differing") else list(found)
+        return {
+            "total": len(every),
+            "count": len(rows),
+            "empty": [not config for config in configs],
+            "rows": [
+                row._asdict() | {"values": side_by_side(configs, row.key)}
+                for row in rows[:_MOST_ROWS]
+            ],
+        }
+
+
+def _metrics(names: Counter[str], pattern: str, pins: list[str]) -> tuple[list[Json], list[str]]:
+    notes = []
+    if pattern:
+        try:
+            found = searched(pattern, list(names))
+        except ValueError as error:
+            return [], [f"{pattern}: {error}"]
+        if names and not found:
+            notes.append(f"No series matches {pattern!r}. {hint(pattern, list(names))}")
+    else:
+        chosen = dict.fromkeys([*filter(names.__contains__, pins), *results(names, _RESULTS)])
+        found = [Goal(name, direction_of(name)) for name in chosen]
+    if len(found) > _MOST_METRICS:
+        notes.append(f"The first {_MOST_METRICS} of {len(found):,} metrics are shown.")
+    found = found[:_MOST_METRICS]
+    labels = shorten([goal.name for goal in found], _HEADING)
+    main = [goal.name for goal in goals([], Counter({g.name: names[g.name] for g in found}))]
+    pairs = zip(found, labels, strict=True)
+    return [g._asdict() | {"label": text, "main": g.name in main} for g, text in pairs], notes
+
+
+def _settings(runs: Sequence[Candidate]) -> tuple[list[Json], list[str]]:
+    configs = [run.config for run in runs]
+    keys, columns = swept(configs), []
+    for key, text in zip(keys, shorten(keys[:_MOST_SETTINGS], _HEADING), strict=False):
+        found = levels(configs, key)
+        fitted = {place: shorten(found.texts, width) for place, width in _WIDTHS.items()}
+        columns.append({"key": key, "label": text} | found._asdict() | fitted)
+    cut = f"The first {_MOST_SETTINGS} of {len(keys):,} differing settings are shown."
+    return columns, [cut] if len(keys) > _MOST_SETTINGS else []
 
 
 def _with_best(summary: Json, direction: str) -> Json:

@@ -5,14 +5,17 @@ import { get, serial } from "./api.js";
 import { state, update } from "./state.js";
 
 const NEWEST = 8;
-export const MOST_SHOWN = 100;
+export const MOST_LINES = 100; // Each is a run or a group.
+export const MOST_SHOWN = 300; // Runs, in all groups together.
 const POLL_MS = 700;
 
 /** The letters of a label that fit each place. A run's `short` has a label under each key. */
-export const room = { list: 28, brief: 28, table: 40 };
+export const room = { list: 28, brief: 28, table: 40, legend: 24 };
 
 /**
  * `matching` are the runs that pass the filter, and `doubts` what the server says of its terms.
+ * `groups` gives each group's place in their order, and `keys` are the config keys to group by.
+ * `roster` changes when any run's label, status, tags or config does.
  * `epoch` grows when the server comes back, so that whatever failed meanwhile is asked again.
  */
 export const store = {
@@ -20,7 +23,9 @@ export const store = {
   all: [],
   matching: [],
   doubts: [],
-  differing: [],
+  groups: new Map(),
+  keys: [],
+  roster: null,
   roots: [],
   problems: [],
   loaded: false,
@@ -31,22 +36,27 @@ export const store = {
 /** What the runs are grouped by: nothing, `seeds`, or some of `key:KEY`. */
 export const grouping = () => [state.group].flat().filter(Boolean);
 
+// The ticks from before a choice in the Group menu, until the user changes them.
+let regrouped = null;
+
 /** Starts to poll. Gives a function to call after a change of the state or of `room`. */
 export function watchRuns(changed) {
   const rows = new Map();
-  const question = () => ({ find: state.find, group: state.group, width: Object.values(room) });
+  const question = () => ({ find: state.find, group: grouping(), width: Object.values(room) });
   let [roster, selection, answered] = [null, null, null];
 
   const select = serial(async () => {
-    const key = JSON.stringify([question(), roster]);
+    const asked = question();
+    const key = JSON.stringify([asked, roster]);
     if (key === answered || !store.loaded) return;
     try {
-      [selection, answered] = [await get("selection", question()), key];
+      [selection, answered] = [await get("selection", asked), key];
     } catch (error) {
       // The next poll asks again.
       [selection, answered] = [{ ...selection, problems: [error.message] }, null];
     }
     index(rows, selection);
+    if (answered) completeGroups(asked.group);
     changed();
   });
 
@@ -70,10 +80,7 @@ export function watchRuns(changed) {
         loaded: true,
         error: null,
       });
-      if (news) {
-        store.differing = differingKeys([...rows.values()]);
-        index(rows, selection);
-      }
+      if (news) index(rows, selection);
       select();
     } catch (error) {
       store.error = error.message;
@@ -87,7 +94,7 @@ export function watchRuns(changed) {
 }
 
 /** A run is listed once both the table and the selection have it. */
-function index(rows, { runs, groups, problems }) {
+function index(rows, { runs, groups, keys, roster, problems }) {
   const byPlace = (labels) =>
     Object.fromEntries(Object.keys(room).map((place, i) => [place, labels[i]]));
   const all = runs
@@ -104,50 +111,97 @@ function index(rows, { runs, groups, problems }) {
     byId: new Map(all.map((run) => [run.id, run])),
     matching: all.filter((run) => run.passed),
     doubts: problems,
+    groups: new Map(Object.keys(groups).map((group, i) => [group, i])),
+    keys,
+    roster,
   });
 }
 
-export function differingKeys(runs) {
-  const configs = runs.map((run) => run.config).filter((config) => Object.keys(config).length);
-  const keys = new Set(configs.flatMap(Object.keys));
-  return [...keys].filter((key) => {
-    const first = JSON.stringify(configs[0][key]);
-    return configs.some((config) => JSON.stringify(config[key]) !== first);
-  });
+/** The runs of each line that `runs` would give: of a group, or one run that is in none. */
+const byLine = (runs) => Map.groupBy(runs, (run) => run.group ?? run);
+
+const readable = () => store.matching.filter((run) => run.status !== "unreadable");
+
+const ticked = (ids) => [...new Set(ids)].flatMap((id) => store.byId.get(id) ?? []);
+
+/** The runs of each group, which are those that pass the filter or are ticked. */
+export function members() {
+  const runs = new Set([...readable(), ...(state.picked ? ticked(state.run) : [])]);
+  return byLine([...runs].filter((run) => run.group));
 }
 
-export const settingOf = (run, key) =>
-  Object.hasOwn(run.config, key) ? run.config[key] : undefined;
+/** The runs that the user asks for, by line. Those that pass a limit are `absent` as a whole. */
+export function chosen() {
+  const following = store.groups.size ? readable() : readable().slice(0, NEWEST);
+  const [present, absent] = [[], []];
+  let space = MOST_SHOWN;
+  for (const runs of byLine(state.picked ? ticked(state.run) : following).values()) {
+    const fits = runs.length <= space && present.length < MOST_LINES;
+    (fits ? present : absent).push(runs);
+    if (fits) space -= runs.length;
+  }
+  return { present, absent };
+}
 
-/** The runs on the charts, each as {run, group, color}. Runs of one group share a colour. */
+/**
+ * The runs on the charts, newest first, each as {run, color, group, groupSize}. Runs of one group
+ * share a colour. Fewer than `groupSize` of them are shown only if the user has left some unticked.
+ */
 export function shown() {
-  const runs = state.picked
-    ? [...new Set(state.run)].flatMap((id) => store.byId.get(id) ?? []).slice(0, MOST_SHOWN)
-    : store.matching
-        .filter((run) => run.status !== "unreadable")
-        .slice(0, grouping().length ? 4 * NEWEST : NEWEST);
-  // A run keeps the colour of its age when others come and go, unless an older one has it.
+  const runs = chosen().present.flat();
+  const groups = members();
+  // A line keeps the colour of its place when others come and go, unless an older one has it.
   const [slots, taken, entries] = [new Map(), new Set(), []];
   for (const run of runs.sort((a, b) => a.age - b.age)) {
     const { group } = run;
     const key = group ?? run;
     if (!slots.has(key)) {
-      let slot = group ? slots.size % COLORS : run.age % COLORS;
+      let slot = (store.groups.get(group) ?? run.age) % COLORS;
       if (taken.size === COLORS) taken.clear();
       while (taken.has(slot)) slot = (slot + 1) % COLORS;
       taken.add(slot);
       slots.set(key, slot);
     }
-    entries.unshift({ run, group, color: color(slots.get(key)) });
+    const groupSize = groups.get(group)?.length;
+    entries.unshift({ run, group, groupSize, color: color(slots.get(key)) });
   }
   return entries;
 }
 
-export const pick = (ids) => update({ picked: true, run: ids.slice(0, MOST_SHOWN) });
+/** Makes these runs the selection. Where they are too many, the first ones are shown. */
+export function pick(runs) {
+  regrouped = null;
+  update({ picked: true, run: idsOf(runs) });
+}
 
-export function flip(id) {
-  const ids = shown().map(({ run }) => run.id);
-  pick(ids.includes(id) ? ids.filter((other) => other !== id) : [id, ...ids]);
+export function followNewest() {
+  regrouped = null;
+  update({ picked: false, run: [] });
+}
+
+/** Ticks the runs, or unticks them if all are shown. */
+export function flip(runs) {
+  const ids = new Set(idsOf(runs));
+  const now = chosen().present.flat();
+  const others = now.filter((run) => !ids.has(run.id));
+  pick(now.length - others.length === ids.size ? others : [...runs, ...others]);
+}
+
+const idsOf = (runs) => runs.map((run) => run.id);
+
+/** Groups the runs anew. A ticked run then brings its whole group along. */
+export function regroup(group) {
+  regrouped = state.picked ? { run: regrouped?.run ?? state.run, pending: true } : null;
+  update({ group });
+}
+
+function completeGroups(by) {
+  if (!regrouped?.pending || `${by}` !== `${grouping()}`) return;
+  regrouped.pending = false;
+  const own = ticked(regrouped.run);
+  const groups = new Set(own.map((run) => run.group));
+  const others = readable().filter((run) => run.group && groups.has(run.group));
+  update({ run: [...new Set(idsOf([...own, ...others]))] }, { quiet: true });
 }
 
 /** Text that changes whenever the run's data may have. */

@@ -1,37 +1,51 @@
 // The Config tab: the shown runs' settings side by side, and what happened to each run.
 
+import { get, serial } from "../data/api.js";
 import { catalog } from "../data/catalog.js";
-import { differingKeys, settingOf, shown } from "../data/runs.js";
+import { shown, store } from "../data/runs.js";
 import { state } from "../data/state.js";
 import { check, noRuns, search, tab } from "../widgets/controls.js";
-import { fill, h, matcher, who } from "../widgets/dom.js";
-import { compare, count, date, plural, setting } from "../widgets/format.js";
-import { flags, status } from "../widgets/sidebar.js";
+import { fill, h, who } from "../widgets/dom.js";
+import { count, date, plural } from "../widgets/format.js";
+import { flags, status, tags } from "../widgets/sidebar.js";
 
-const MOST_KEYS = 1000;
 const MOST_EVENTS = 20;
 
-function settings(entries) {
-  const runs = entries.map(({ run }) => run);
-  const differing = new Set(differingKeys(runs));
-  const all = [...new Set(runs.flatMap((run) => Object.keys(run.config)))];
-  const keys = all
-    .filter(matcher(state.key))
-    .filter((key) => !state.differing || differing.has(key))
-    .sort((a, b) => differing.has(b) - differing.has(a) || compare(a, b));
+/** The rows above the settings, for what is said of a run and is not in its config. */
+function remarks(runs) {
+  const row = (title, content) =>
+    h(
+      "tr.remarks",
+      h("th", { scope: "row" }, title),
+      runs.map((run) => h("td", content(run))),
+    );
+  return [
+    runs.some((run) => run.tags.length) && row("Tags", (run) => tags(run)),
+    runs.some((run) => run.notes) && row("Notes", (run) => run.notes),
+  ];
+}
+
+/** The last argument is the answer of api/settings for these entries. */
+function settings(entries, { total, count: found, empty, rows, error }) {
+  if (error) return h("p.fault", error);
   const call = h("code", "sl.Run(config=...)");
-  if (!all.length) return h("p.muted", "These runs have no config. Pass one as ", call, ".");
-  if (!keys.length)
-    return h("p.muted", `None of ${plural(all.length, "setting")} passes the filter.`);
-  const headings = entries.map((entry) => h("th", { scope: "col" }, who(entry)));
-  const rows = keys.slice(0, MOST_KEYS).map((key) => {
-    const cells = runs.map((run) => h("td", setting(settingOf(run, key))));
-    return h(differing.has(key) ? "tr.differs" : "tr", h("th", { scope: "row" }, key), cells);
-  });
-  const cut = `The first ${count(MOST_KEYS)} of ${count(keys.length)}. Filter to see the others.`;
+  const none = state.key
+    ? `None of ${plural(total, "setting")} passes the filter.`
+    : `There is no difference in ${plural(total, "setting")}.`;
+  const cut = `The first ${count(rows.length)} of ${count(found)}. Filter to see the others.`;
+  const note = total
+    ? (!found && none) || (rows.length < found && cut)
+    : ["These runs have no config. Pass one as ", call, "."];
+  const headings = entries.map((entry, i) =>
+    h("th", { scope: "col" }, who(entry), empty[i] && h("small", "no config")),
+  );
+  const cell = (text) => h("td", { "data-unset": text === null }, text ?? "unset");
+  const lines = rows.map(({ key, differs, values }) =>
+    h(differs ? "tr.differs" : "tr", h("th", { scope: "row" }, key), values.map(cell)),
+  );
   const head = h("thead", h("tr", h("th", "Setting"), headings));
-  const caption = keys.length > MOST_KEYS && h("caption", cut);
-  return h(".panel", h("table.config", head, h("tbody", rows), caption));
+  const body = h("tbody", remarks(entries.map(({ run }) => run)), lines);
+  return [note && h("p.muted", note), body.rows.length > 0 && h("table.config", head, body)];
 }
 
 function history(entry) {
@@ -65,33 +79,55 @@ function history(entry) {
         item("Health", `The last ${MOST_EVENTS} of ${count(events.length)} events:`),
       events.slice(-MOST_EVENTS).map((event) => item(event.kind, event.message, stacks(event))),
       run.damage.map((text) => item("Damage", text)),
-      run.error && item("Error", h("pre.fault", run.error)),
+      run.status === "unreadable" && item("Error", h("pre.fault", run.error)),
     ),
   );
 }
 
-/** All that the tab shows of a run. */
+/** All that the history of a run shows. */
 function looks({ run, color }) {
   const { attempts, events } = catalog.marks.get(run.id) ?? {};
-  const facts = [run.id, run.short.brief, run.status, run.health, run.config, run.damage];
-  return [facts, color, attempts?.length, events?.at(-1)?.time];
+  const facts = [run.id, run.short.brief, run.status, run.health, run.damage];
+  return [facts, color, attempts?.map((attempt) => attempt.status), events?.at(-1)?.time];
 }
 
 export function configTab() {
-  const content = h(".scroll.page");
+  const [table, past] = [h(".settings"), h(".past")];
   const controls = [search("key", "Filter settings"), check("differing", "Only differences")];
-  let drawn;
+  let asked;
+
+  // A live run must not undo a selection of text or close an open stack.
+  function redraw(element, looks, content) {
+    const key = JSON.stringify(looks);
+    if (key !== element.key) fill(element, content());
+    element.key = key;
+  }
+
+  const compare = serial(async () => {
+    const entries = shown();
+    const run = entries.map((entry) => entry.run.id);
+    const query = { run, key: state.key, differing: +state.differing };
+    const heads = entries.map(({ run, color }) => [run.short.brief, color, run.tags, run.notes]);
+    const question = JSON.stringify([query, heads, store.roster, store.epoch]);
+    if (question === asked) return;
+    asked = question;
+    const answer = await get("settings", query).catch((error) => ({ error: error.message }));
+    redraw(table, [run, heads, answer, !state.key], () =>
+      run.length ? [h("h2", "Settings"), settings(entries, answer)] : noRuns(),
+    );
+    past.hidden = !run.length;
+  });
+
+  past.hidden = true; // Until the table above it has come.
   return {
-    element: tab(controls, content),
+    element: tab(controls, h(".scroll.page.compared", table, past)),
     render() {
       const entries = shown();
-      // A live run must not undo a selection of text or close an open stack.
-      const key = JSON.stringify([state.key, state.differing, entries.map(looks)]);
-      if (key === drawn) return;
-      drawn = key;
-      if (!entries.length) return void fill(content, noRuns());
-      const past = [h("h2", "Attempts and health"), entries.map(history)];
-      fill(content, h("h2", "Settings"), settings(entries), past);
+      compare();
+      redraw(past, entries.map(looks), () => [
+        h("h2", "Attempts and health"),
+        entries.map(history),
+      ]);
     },
   };
 }

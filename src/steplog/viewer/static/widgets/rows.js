@@ -5,20 +5,32 @@ import { h, refill } from "./dom.js";
 const MARGIN = 10;
 
 export class Rows {
-  /** `body` lies inside `scroller`; `make(item)` gives a row that is `height` pixels high. */
-  constructor(scroller, body, height, make) {
-    Object.assign(this, { scroller, body, height, make, items: [] });
+  /**
+   * `body` lies inside `scroller`; `make(item)` gives a row that is `height` pixels high.
+   * `drawn()` is called after rows were made.
+   */
+  constructor(scroller, body, height, make, drawn = () => {}) {
+    Object.assign(this, { scroller, body, height, make, drawn, items: [], pressed: false });
+    // A row that was replaced between a press and its release would lose the click.
+    body.addEventListener("pointerdown", ({ button }) => (this.pressed = button === 0));
+    const release = () => {
+      this.pressed = false;
+      this.draw();
+    };
+    for (const type of ["pointerup", "pointercancel"])
+      addEventListener(type, () => this.pressed && setTimeout(release));
     scroller.addEventListener("scroll", () => this.draw(), { passive: true });
     new ResizeObserver(() => this.draw()).observe(scroller);
   }
 
-  /** `looks(item)` is all that its row shows: until it changes, rows stay, mid-click too. */
+  /** `looks(item)` is all that its row shows: until it changes, the rows stay. */
   set(items, looks) {
     Object.assign(this, { items, looks });
     this.draw();
   }
 
   draw() {
+    if (this.pressed) return;
     const { scroller, body, height, items } = this;
     const first = Math.max(
       0,
@@ -43,5 +55,6 @@ export class Rows {
       shown.map((item) => this.make(item)),
       gap(items.length - first - shown.length),
     );
+    this.drawn();
   }
 }

@@ -1,0 +1,173 @@
+// One of the table's metrics against one of its config keys, with a dot for each run. The dots are
+// elements placed in percent, so that they follow the window's size and take clicks.
+
+import { declare, state, toggle } from "../data/state.js";
+import { choice } from "../widgets/controls.js";
+import { field, fill, h, setOptions, setText } from "../widgets/dom.js";
+import { plural, tickLabels } from "../widgets/format.js";
+import { hideTooltip, showTooltip } from "../widgets/tooltip.js";
+
+const FEW_VALUES = 12; // Each of them gets a label.
+const SPREAD = 3; // In percent: runs with one value stand side by side, so that none is hidden.
+
+// Whether it is open, the metric's name, and the config key.
+declare({ scatter: false, plot: "", against: "" });
+
+/** Round numbers between two ends. */
+function roundTicks(low, high, log) {
+  const multiples = (step, from, to) => {
+    const first = Math.ceil(from / step);
+    return Array.from({ length: Math.floor(to / step) - first + 1 }, (_, i) => (first + i) * step);
+  };
+  if (log && high > 10 * low) {
+    const [from, to] = [low, high].map(Math.log10);
+    const powers = multiples(Math.ceil((to - from) / 6), from - 1, to).map((p) => 10 ** p);
+    const ticks = powers.flatMap((power) => (to - from < 3 ? [power, 3 * power] : power));
+    return ticks.filter((tick) => tick >= low && tick <= high);
+  }
+  const least = (high - low) / 6;
+  const steps = [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(least)));
+  return multiples(
+    steps.find((step) => step >= least),
+    low,
+    high,
+  );
+}
+
+/** `at(number)` is a place in percent, and `ticks` are [number, label]. */
+function axis(numbers, log, air) {
+  const [scale, unscale] = log ? [Math.log10, (power) => 10 ** power] : [Number, Number];
+  const scaled = numbers.length ? numbers.map(scale) : [0];
+  const [least, most] = [Math.min(...scaled), Math.max(...scaled)];
+  const level = most - least <= Math.abs(most) * 1e-12;
+  const margin = level ? Math.abs(most) / 10 || 1 : (most - least) * air;
+  const [low, high] = [least - margin, most + margin];
+  const ticks = roundTicks(unscale(low), unscale(high), log);
+  return {
+    at: (number) => `${(100 * (scale(number) - low)) / (high - low)}%`,
+    ticks: tickLabels(ticks).map((label, i) => [ticks[i], label]),
+  };
+}
+
+/** Few values are named one by one, each within `room`. */
+function settingAxis({ scale, places, labels }) {
+  const stride = Math.ceil(places.length / FEW_VALUES);
+  const air = scale === "ordinal" ? stride / 2 / Math.max(1, places.length - 1) : 0.06;
+  const found = axis(places, scale === "log", air);
+  if (scale !== "ordinal" && stride > 1) return found;
+  const ticks = places.map((place, i) => [place, labels[i]]).filter((_, i) => i % stride === 0);
+  return { ...found, ticks, room: `${95 / ticks.length}%` };
+}
+
+/** `clicked(run)` is called for a click on its dot. */
+export function scatter(clicked) {
+  const [metricMenu, keyMenu] = [choice("plot"), choice("against")];
+  const logBox = h("input", { type: "checkbox", onchange: () => toggle("log", logBox.name) });
+  const [note, frame] = [h("span.remark"), h(".frame")];
+  const menus = [field("Plot", metricMenu), field("against", keyMenu)];
+  const bar = h(".bar", menus, h("label.check", logBox, "Log scale"), note);
+  const element = h(".scatter", { role: "region", "aria-label": "Metric by setting" }, bar, frame);
+  let drawn;
+
+  function dot({ run, color, lines }, style) {
+    const point = ({ clientX, clientY }) =>
+      showTooltip(
+        clientX,
+        clientY,
+        h("b", run.label),
+        lines.map((line) => h("div", line)),
+      );
+    const events = { onpointermove: point, onpointerleave: hideTooltip };
+    const label = [run.label, ...lines].join(", ");
+    const names = { role: "img", "aria-label": label, onclick: () => clicked(run) };
+    const kind = `span.dot${color ? ".on" : ""}${style.bottom ? "" : ".off"}`;
+    return h(kind, {
+      ...names,
+      ...events,
+      style: { ...style, "--color": color ?? "var(--muted)" },
+    });
+  }
+
+  function draw(points, setting, log) {
+    const fits = ({ y }) => Number.isFinite(y) && (!log || y > 0);
+    const x = settingAxis(setting.axis);
+    const y = axis(
+      points.filter(fits).map((point) => point.y),
+      log,
+      0.07,
+    );
+    const columns = Map.groupBy(points, (point) => point.x);
+    function place(point) {
+      const column = columns.get(point.x);
+      const gap = columns.size > FEW_VALUES ? 0 : Math.min(0.5, SPREAD / column.length);
+      const aside = gap * (column.indexOf(point) - (column.length - 1) / 2);
+      const left = `calc(${x.at(point.x)} + ${aside}%)`;
+      return fits(point) ? { left, bottom: y.at(point.y) } : { left };
+    }
+    hideTooltip();
+    fill(
+      frame,
+      y.ticks.map(([at, label]) => h(".y", { style: { bottom: y.at(at) } }, h("span", label))),
+      x.ticks.map(([at, label]) =>
+        h(".x", { title: label, style: { left: x.at(at), "max-width": x.room ?? "none" } }, label),
+      ),
+      points.map((point) => dot(point, place(point))),
+    );
+    const off = points.filter((point) => !fits(point)).length;
+    return off && `× marks ${plural(off, "run")} with no ${log ? "positive" : "finite"} value.`;
+  }
+
+  /** `metrics` and `settings` are the table's columns, and `colors` has the shown runs' by id. */
+  function render({ runs, colors, metrics, settings }) {
+    element.hidden = !state.scatter;
+    if (element.hidden) return;
+    const named = (columns, name) => columns.find(({ title }) => title === name);
+    const metric = named(metrics, state.plot) ?? metrics.find(({ main }) => main) ?? metrics[0];
+    const setting = named(settings, state.against) ?? settings[0];
+    const metricOption = ({ title, over, label }) => [title, `${over} ${label}`];
+    setOptions(metricMenu, metrics.map(metricOption), metric?.title);
+    setOptions(
+      keyMenu,
+      settings.map(({ title, label }) => [title, label]),
+      setting?.title,
+    );
+    frame.hidden = !metric || !setting;
+    if (frame.hidden) {
+      drawn = null;
+      return setText(
+        note,
+        "This needs a metric, and a config key in which the listed runs differ.",
+      );
+    }
+    const log = state.log.includes(metric.title);
+    Object.assign(logBox, { name: metric.title, checked: log });
+    const points = runs
+      .filter((run) => metric.value(run) !== undefined && setting.value(run) != null)
+      .map((run) => ({
+        run,
+        color: colors.get(run.id),
+        x: setting.axis.places[setting.value(run)],
+        y: metric.value(run),
+        lines: [
+          `${setting.title} = ${setting.hint(run)}`,
+          `${metric.over} ${metric.title} = ${metric.hint(run)}`,
+        ],
+      }));
+    const looks = points.map(({ run, color, lines }) => [run.id, run.label, color, lines]);
+    const key = JSON.stringify([looks, runs.length, setting.axis, log]);
+    if (key === drawn) return;
+    drawn = key;
+    const lacking = runs.length - points.length;
+    const remarks = [
+      { log: "The x axis is logarithmic.", ordinal: "The x values are evenly spaced." }[
+        setting.axis.scale
+      ],
+      draw(points, setting, log),
+      lacking && `Left out: ${plural(lacking, "run")} without both values.`,
+    ];
+    setText(note, remarks.filter(Boolean).join(" "));
+    note.title = note.textContent;
+  }
+
+  return { element, render };
+}
