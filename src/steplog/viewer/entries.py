@@ -73,7 +73,7 @@ class ListedRun:
             "name": os.path.basename(self.where),
             "path": without_password(self.where),
             "kind": self.kind,
-            **dict.fromkeys(("health", "step", "created", "updated", "error", "notes")),
+            **dict.fromkeys(("health", "step", "created", "updated", "error", "failure", "notes")),
             "status": "finished",
             "attempts": [],
             "world_size": 1,

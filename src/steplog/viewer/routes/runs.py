@@ -6,7 +6,7 @@ api/runs ? since, and to get a `selection` with a whole table: find, group*, wid
     If `whole`, `runs` is all runs, newest first; otherwise only the new and changed ones.
     Run: {id, name, path, kind, status, health?, step?, created?, updated?, attempts: [int],
           world_size, config: {dotted key: JSON value}, tags: [text], notes?, error?,
-          damage: [text], version}
+          damage: [text], version, failure?: {rank?, ranks: [int], step?, attempt, where, summary}}
     `id` is the path below the root: stable, and what `run` takes. `kind` is "steplog" or the kind
     of a foreign log, whose step and config are known once something of it was asked for. `status`
     is running, finished, failed, interrupted, lost, or unreadable (`error` says why). `version`

@@ -161,7 +161,7 @@ export function sidebar(resized) {
   const detail = (run) =>
     run.shortGroup?.list ||
     [
-      run.failure?.where ?? (run.step != null && `step ${count(run.step)}`),
+      run.failure?.where || (run.step != null && `step ${count(run.step)}`),
       run.notes || (run.updated && run.status !== "running" && ago(run.updated)),
     ]
       .filter(Boolean)
