@@ -288,8 +288,8 @@ def test_the_summary_is_a_plain_table(job, tmp_path):
         "Status  finished",
         "Steps   1 to 1,200",
         "",
-        "series     points   last    min  max",
-        "loss            2  0.125  0.125  2.5",
-        "a\\x1b[31m       2  3,000  3,000  nan",
+        "series     points   last    min    max",
+        "loss            2  0.125  0.125    2.5",
+        "a\\x1b[31m       2  3,000  3,000  3,000  1 nan",
         "note            1   hi\\n",
     ]
