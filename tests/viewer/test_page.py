@@ -1,6 +1,7 @@
 """The page as a whole, in a real Chromium, against the real server."""
 
 import shutil
+from string import digits
 
 from viewer.page_kit import (
     START,
@@ -98,20 +99,24 @@ def test_a_lost_connection_is_reported_and_the_page_recovers(visit, sweep):
 def test_of_10_000_names_and_1000_runs_only_those_in_sight_are_made(visit, tmp_path):
     for i in range(999):
         write_attempt(tmp_path / f"old-{i:03}", config={"i": i}, created=START - 1 - i)
-    values = {f"layer{i // 10}/w{i % 10}": i for i in range(10_000)}
+    # In letters, since names that differ in a number would be one card.
+    names = [
+        f"{i // 10}/{i % 10}".translate(str.maketrans(digits, "abcdefghij")) for i in range(10_000)
+    ]
+    values = dict(zip(names, range(10_000), strict=True))
     write_attempt(tmp_path / "wide", [(1, values), (2, values)])
     page = visit(tmp_path)
-    first = card(page, "layer0/w0")
+    first = card(page, "a/a")
     expect(page.locator(".selection")).to_have_text("8 of 1,000 runs")
     assert page.locator(".run").count() < 60
     page.locator("aside .scroll").evaluate("list => list.scrollTo(0, list.scrollHeight)")
     expect(page.locator(".run .name").last).to_have_text("old-998")
 
-    page.locator('[data-name="layer9/w0"]').scroll_into_view_if_needed()
-    assert ink(card(page, "layer9/w0")).any()
+    page.locator('[data-name="j/a"]').scroll_into_view_if_needed()
+    assert ink(card(page, "j/a")).any()
     expect(first).to_have_count(0)
-    expect(page.locator('[data-name="layer0/w0"] canvas')).to_have_count(0)
+    expect(page.locator('[data-name="a/a"] canvas')).to_have_count(0)
     assert int(page.locator("body").get_attribute("data-ready")) < 30
-    page.get_by_label("Filter charts").fill("^layer999/w9")
-    expect(press(page, "layer999/w9", "End")).to_contain_text("9,999")
+    page.get_by_label("Filter charts").fill("^jjj/j")
+    expect(press(page, "jjj/j", "End")).to_contain_text("9,999")
     ready(page, 1)
