@@ -57,7 +57,8 @@ api/means ? name, run*, group* (one for each run), and points, x, x_min, x_max, 
 api/marks ? run*, x=step
     {runs: {id: {attempts: [Attempt], events: [Event]} or {error}}}
     Attempt: {number, status, created, host?, git_commit?, world_size, trained, restart,
-              start_step?, x?, last_step?, hidden, error?, attached?: {name?}, dropped: {what: count}}
+              start_step?, x?, last_step?, hidden, error?, attached?: {name?},
+              dropped: {what: count}}
     `restart`: it took up training after an earlier attempt, at `start_step` (null: afresh).
     `hidden`: a later attempt may hide some of its points.
     Event: {time, step, x?, kind, message, ranks: [int], name?, stacks: {rank: text}}; the last 500

@@ -17,6 +17,7 @@ const report = () => (document.body.dataset.ready = drawn.size);
 let queue = Promise.resolve();
 
 export function zoomTo(low, high) {
+  if (!Number.isFinite(high - low)) return; // Zooming out on a log scale soon overflows.
   const least = state.x === "step" ? 2 : Math.max(Math.abs(high) * 1e-12, 1e-300);
   if (high - low < least) [low, high] = [(low + high - least) / 2, (low + high + least) / 2];
   const digits = Math.ceil(Math.log10(Math.max(Math.abs(low), Math.abs(high)) / (high - low))) + 4;

@@ -75,13 +75,3 @@ export function ago(time) {
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
 
 export const date = (time) => new Date(time * 1000).toLocaleString("sv-SE");
-
-export const setting = (value) =>
-  value === undefined ? "" : typeof value === "string" ? value : JSON.stringify(value);
-
-const collator = new Intl.Collator("en", { numeric: true });
-
-export const compare = (a, b) =>
-  typeof a === "number" && typeof b === "number"
-    ? a - b || 0
-    : collator.compare(setting(a), setting(b));
