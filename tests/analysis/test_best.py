@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import steplog as sl
-from steplog.analysis.best import Goal, best_of, direction_of, goals
+from steplog.analysis.best import Goal, best_of, direction_of, goals, results, searched
 
 DIRECTIONS = {
     "max": "val/acc_norm sentiment_acc top1 val/top_5 mAP mIoU rougeL valAccuracy macro_f1 acc@1 "
@@ -44,3 +44,27 @@ def test_what_is_not_finite_is_never_best(tmp_path):
             run.write({"y": value}, step)
     found = {d: best_of(sl.open_run(tmp_path), Goal("y", d))[:2] for d in ("min", "max", "last")}
     assert found == {"min": (1, 2), "max": (3, 4), "last": (math.inf, 5)}
+
+
+def test_the_results_hold_each_prefix_and_nothing_per_layer():
+    layers = [f"layers/{i}/{part}" for i in range(300) for part in ("grad_norm", "quant_error")]
+    losses = [f"train/loss_{part}" for part in ("ce", "aux", "z", "kl")]
+    tasks = [f"eval/{task}/acc" for task in "abcdefgh"]
+    names = Counter([*layers, "system/errors", "lr", *losses, "train/loss", *tasks, "val/loss"])
+    assert results(names, 3) == ["train/loss", "eval/a/acc", "val/loss"]
+    assert results(names, 99) == [*losses, "train/loss", *tasks, "val/loss"]
+    assert "val_loss" in results(Counter(["loss", "loss_a", "loss_b", "loss_c", "val_loss"]), 2)
+    assert results(Counter([*layers, "system/cpu", "margin"]), 3) == ["margin"]
+    assert results(Counter(layers), 2) == layers[:2]
+
+
+def test_each_part_of_a_pattern_may_end_with_a_direction():
+    names = ["val/loss", "val/acc", "margin", "lag:max", "f(x"]
+    found = searched("ACC:min|loss|mar.*:max|lag:max", names)
+    assert found == [
+        ("val/loss", "min"),
+        ("val/acc", "min"),
+        ("margin", "max"),
+        ("lag:max", "last"),
+    ]
+    assert searched("f(x:min", names) == [("f(x", "min")]

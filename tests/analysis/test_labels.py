@@ -1,5 +1,7 @@
 """Labels fit their width, and different ones never look alike."""
 
+import re
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,3 +51,11 @@ def test_any_labels_fit_and_stay_as_different_as_they_were(labels, width):
     short = shorten(labels, width)
     assert all(len(text) <= width for text in short)
     assert len(set(short)) == len(set(labels)) == len(set(zip(labels, short, strict=True)))
+
+
+def test_all_labels_lose_the_same_words_and_numbers_stay_whole():
+    keys = [(lr, wd) for lr in (0.01, 0.0003, 1e-5) for wd in (0, 0.01)]
+    labels = [f"llama_sft_lr{lr}_cosine_wd{wd}_seed{s}" for lr, wd in keys for s in (0, 1)]
+    assert shorten(labels, 28)[::2] == [f"…lr{lr}_…wd{wd}_seed0" for lr, wd in keys]
+    for text, (lr, wd) in zip(shorten(labels, 16)[::2], keys, strict=True):
+        assert re.findall(r"[0-9][-.e0-9]*", text) == [str(lr), str(wd), "0"]

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from steplog.analysis.seeds import key_groups, seed_groups
+from steplog.analysis.seeds import in_order, key_groups, seed_groups, swept
 
 NAMING = (
     "seed data_seed trainer.randomSeed output_dir outdir out paths.output_dir logging_dir log-dir "
@@ -45,3 +45,19 @@ def test_values_share_a_group_only_if_they_are_equal():
     values = [1, "1", True, "true", None, "", "unset", [1], "[1]", 0.001, "0.001"]
     assert len(set(key_groups([{}, *({"k": value} for value in values)], "k"))) == len(values) + 1
     assert key_groups([{"k": 1}, {"k": 1.0}, {}], "k") == ["k=1", "k=1", "k=unset"]
+
+
+def test_groups_by_several_keys_are_in_order_of_their_values():
+    configs = [{"lr": lr, "wd": wd, "seed": 0} for wd in (None, 0.1) for lr in (0.001, 1e-5)]
+    groups = key_groups(configs * 2, "lr", "wd")
+    assert in_order(groups, configs * 2, ["lr", "wd"]) == [
+        f"lr={lr}, wd={wd}" for lr in ("1e-05", "0.001") for wd in ("0.1", "null")
+    ]
+    tricky = [{"a": "x, b=y", "b": "z"}, {"a": "x", "b": "y, b=z"}]
+    assert len(set(key_groups(tricky, "a", "b"))) == 2
+
+
+def test_the_swept_keys_are_settings_then_seeds_then_names():
+    configs = [{"output_dir": f"o{i}", "seed": i, "lr": i, "same": 0} for i in (1, 2)]
+    assert swept([*configs, {}]) == ["lr", "seed", "output_dir"]
+    assert swept([configs[0], {}]) == ["lr", "same", "seed", "output_dir"]

@@ -2,12 +2,10 @@
 
 import re
 
-from viewer.page_kit import (
-    START,
-    expect,
-    press,
-    write_attempt,
-)
+from typer.testing import CliRunner
+from viewer.page_kit import START, eventually, expect, press, write_attempt
+
+from steplog.cli.app import app
 
 
 def test_the_table_shows_differing_settings_and_sorts_filters_and_selects(visit, sweep):
@@ -44,6 +42,16 @@ def test_the_best_value_goes_the_servers_way_unless_the_column_says_another(visi
     expect(cells).to_have_text(["2", "1", "1", "9"])
     expect(page.locator("thead small")).to_have_text(["min", "min", "max"])
 
+    page.get_by_label("Values").select_option("last")
+    page.get_by_label("Direction of val/cross_entropy").select_option("max")
+    page.reload()
+    expect(cells).to_have_text(["2", "5", "9", "5"])
+    expect(page.locator("thead small")).to_have_text(["last", "max", "last"])
+    page.get_by_label("Direction of val/cross_entropy").select_option("")
+    expect(cells).to_have_text(["2", "5", "5", "5"])
+    page.get_by_label("Metric columns").fill("marign")
+    expect(page.locator(".tab > .bar")).to_contain_text("Did you mean 'margin'?")
+
 
 def test_a_term_that_is_not_understood_says_so_beside_the_filter(visit, sweep):
     page = visit(sweep, "find=lr+>+2+sede=1")
@@ -79,3 +87,64 @@ def test_long_names_of_runs_and_series_show_what_tells_them_apart(visit, tmp_pat
     check(".history .who > :last-child", "seed1", "seed0")
     page.locator("aside").evaluate("list => list.style.width = '500px'")
     expect(page.locator(".run .name")).to_have_text(runs)
+
+
+def test_wide_letters_do_not_push_the_ends_of_names_out_of_the_list(visit, tmp_path):
+    for i in (0, 1):
+        write_attempt(tmp_path / f"MMWM_WMMW_MWWM_WWMM_SEED{i}", created=START - i)
+    names = visit(tmp_path).locator(".run .name")
+    expect(names).to_have_text([re.compile("….*SEED0"), re.compile("….*SEED1")])
+    fit = "all => all.every((e) => e.scrollWidth <= e.clientWidth)"
+    eventually(names.page, lambda: names.evaluate_all(fit))
+
+
+def test_config_shows_each_difference_under_headings_that_stay(visit, tmp_path):
+    same = {f"same{i}": i for i in range(80)}
+    configs = {
+        "a": {"lr": 0.001, "note": "", "id": 2**63 - 1, "clip": "Infinity"} | same,
+        "b": {"lr": "0.001", "id": 2**63 - 2, "clip": "Infinity"} | same,
+        "c": {},
+    }
+    for i, (run, config) in enumerate(configs.items()):
+        infinite = [["clip"]] * (run == "a")
+        write_attempt(tmp_path / run, config=config, config_nonfinite=infinite, created=START - i)
+    page = visit(tmp_path, "tab=config&picked=1&run=a&run=b")
+    expect(page.locator(".config .differs > *")).to_have_text(
+        [
+            *("clip", "Infinity", '"Infinity"'),
+            *("id", str(2**63 - 1), str(2**63 - 2)),
+            *("lr", "0.001", '"0.001"'),
+            *("note", '""', "unset"),
+        ]
+    )
+    page.get_by_role("rowheader", name="same70").scroll_into_view_if_needed()
+    expect(page.get_by_role("rowheader", name="clip")).not_to_be_in_viewport()
+    expect(page.locator(".config thead .who").last).to_be_in_viewport(ratio=1)
+
+    page.get_by_label("Only differences").check()
+    for run in "bc":
+        page.get_by_label(f"Show {run}", exact=True).click()
+    expect(page.locator(".config thead th")).to_have_text(["Setting", "a", "cno config"])
+    expect(page.locator(".config .differs")).to_have_count(84)
+    page.keyboard.press("2")
+    page.get_by_role("button", name="id", exact=True).click()
+    expect(page.locator("tbody:visible th")).to_have_text(["b", "a", "c"])
+
+
+def test_tags_and_notes_show_and_filter_as_they_change(visit, tmp_path):
+    write_attempt(tmp_path / "a", tags=["old"], notes="<b>Too</b> slow", status="failed")
+    write_attempt(tmp_path / "b", created=START - 1)
+    page = visit(tmp_path, "tab=config")
+    expect(page.locator(".run").first).to_contain_text("old<b>Too</b> slow")
+    expect(page.locator(".config .remarks td")).to_have_text(["old", "", "<b>Too</b> slow", ""])
+    page.get_by_label("Filter runs", exact=True).fill("tag!=old")
+    expect(page.locator(".run .name")).to_have_text(["b"])
+
+    edit = ["tag", str(tmp_path / "a"), "--remove", "old", "--add", "best", "--note", "Fine"]
+    assert CliRunner().invoke(app, edit).exit_code == 0
+    expect(page.locator(".config .remarks td")).to_have_text(["best", "", "Fine", ""])
+    page.locator("nav").get_by_text("Runs").click()
+    page.get_by_label("Filter the table").fill("tag=best")
+    expect(page.locator(".runs td:is(.plain, .tags, .notes)")).to_have_text(
+        ["failed", "best", "Fine"]
+    )
