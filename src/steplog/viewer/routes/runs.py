@@ -43,8 +43,9 @@ api/config ? run
 api/settings ? run*, key, differing
     {total, count, empty: [bool], rows: [{key, differs, values: [text?]}]}
     The runs' configs side by side, differences first. Of `total` keys, `count` hold the regular
-    expression `key` and, with `differing=1`, differ; `rows` are the first 1,000. A value is spelled
-    so that different ones look different, or null if the run lacks the key. `empty`: it has none.
+    expression `key` and, with `differing=1`, differ. `rows` are the first 1,000, or fewer for many
+    runs. A value is spelled so that different ones look different, or is null if the run lacks the
+    key. `empty` tells for each run whether no config of it is known.
 """
 
 from __future__ import annotations
@@ -69,6 +70,7 @@ _RESULTS = 6
 _MOST_METRICS = 12
 _MOST_SETTINGS = 40
 _MOST_ROWS = 1000
+_MOST_CELLS = 60_000
 _NAMING_RUNS = 200  # The newest, whose series are looked through for columns.
 _HEADING = 30  # In letters, as are the widths of a setting in a hint, a cell and on an axis.
 _WIDTHS = {"texts": 500, "short": 60, "brief": 24}
@@ -123,14 +125,12 @@ class RunRoutes(Routes):
         every = compare_configs(configs)
         found = compress(every, searching(params.text("key"), [row.key for row in every])[0])
         rows = [row for row in found if row.differs] if params.whole("differing") else list(found)
+        first = rows[: min(_MOST_ROWS, _MOST_CELLS // max(len(configs), 1))]
         return {
             "total": len(every),
             "count": len(rows),
             "empty": [not config for config in configs],
-            "rows": [
-                row._asdict() | {"values": side_by_side(configs, row.key)}
-                for row in rows[:_MOST_ROWS]
-            ],
+            "rows": [row._asdict() | {"values": side_by_side(configs, row.key)} for row in first],
         }
 
 

@@ -13,7 +13,7 @@ const POLL_MS = 700;
 export const room = { list: 28, brief: 28, table: 40, legend: 24 };
 
 /**
- * `matching` are the runs that pass the filter, and `doubts` what the server says of its terms.
+ * `matching` are the runs that pass the filter `find`, and `doubts` what is wrong with its terms.
  * `groups` gives each group's place in their order, and `keys` are the config keys to group by.
  * `roster` changes when any run's label, status, tags or config does.
  * `epoch` grows when the server comes back, so that whatever failed meanwhile is asked again.
@@ -21,6 +21,7 @@ export const room = { list: 28, brief: 28, table: 40, legend: 24 };
 export const store = {
   byId: new Map(),
   all: [],
+  find: "",
   matching: [],
   doubts: [],
   groups: new Map(),
@@ -51,6 +52,7 @@ export function watchRuns(changed) {
     if (key === answered || !store.loaded) return;
     try {
       [selection, answered] = [await get("selection", asked), key];
+      store.find = asked.find;
     } catch (error) {
       // The next poll asks again.
       [selection, answered] = [{ ...selection, problems: [error.message] }, null];
@@ -72,8 +74,10 @@ export function watchRuns(changed) {
       if (answer.whole) rows.clear();
       for (const run of answer.runs) rows.set(run.id, run);
       ({ roster, cursor } = answer);
-      if (answer.selection)
+      if (answer.selection) {
         [selection, answered] = [answer.selection, JSON.stringify([asked, roster])];
+        store.find = asked.find;
+      }
       Object.assign(store, {
         roots: answer.roots,
         problems: answer.problems,

@@ -50,7 +50,7 @@ export class RunTable {
 
   async loadColumns() {
     const { asked } = this;
-    const query = { find: state.find, pattern: state.columns, pin: state.pin };
+    const query = { find: store.find, pattern: state.columns, pin: state.pin };
     const question = JSON.stringify([query, store.roster, store.epoch]);
     const stamps = store.matching.map(stamp).join();
     clearTimeout(asked.timer);

@@ -54,6 +54,7 @@ function history(entry) {
   const attempt = (a) =>
     [
       a.created && date(a.created),
+      a.attached?.name && `as ${a.attached.name}`,
       a.status,
       a.start_step > 0 && `from step ${count(a.start_step)}`,
       plural(a.world_size, "rank"),
@@ -67,6 +68,8 @@ function history(entry) {
     Object.entries(event.stacks).map(([rank, text]) =>
       h("details", h("summary", `Stack of rank ${rank}`), h("pre", text)),
     );
+  const attached = attempts.filter((a) => a.attached);
+  const listed = attached.map((a) => h("p", `Attempt ${a.number}: ${attempt(a)}`));
   const item = (term, ...content) => [h("dt", term), h("dd", content)];
   return h(
     ".panel.history",
@@ -74,7 +77,9 @@ function history(entry) {
     h(
       "dl",
       item("Path", run.path),
-      attempts.map((a) => item(`Attempt ${a.number}`, attempt(a))),
+      attempts.map((a) => !a.attached && item(`Attempt ${a.number}`, attempt(a))),
+      attached.length > 0 &&
+        item("Attached", h("details", h("summary", plural(attached.length, "attempt")), listed)),
       events.length > MOST_EVENTS &&
         item("Health", `The last ${MOST_EVENTS} of ${count(events.length)} events:`),
       events.slice(-MOST_EVENTS).map((event) => item(event.kind, event.message, stacks(event))),

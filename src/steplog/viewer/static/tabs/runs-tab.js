@@ -141,7 +141,7 @@ export function runsTab() {
   function arrange() {
     const by = columns.find(({ key }) => key === state.sort);
     const fresh = sorted(store.matching, by);
-    const wish = JSON.stringify([by?.key, by?.over, state.descending, state.find]);
+    const wish = JSON.stringify([by?.key, by?.over, state.descending, store.find]);
     const held = settled === wish && (pointing || body.querySelector(":focus-visible"));
     const places = new Map(listed.map((run, i) => [run.id, i]));
     const place = (run) => places.get(run.id) ?? places.size;
