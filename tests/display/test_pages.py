@@ -96,3 +96,19 @@ def test_plotting_text_or_an_unknown_name_says_so(store):
         sl.open_run("run").plot("note")
     with pytest.raises(KeyError, match="Did you mean 'loss'"):
         sl.open_run("run").plot(["los"])
+
+
+def test_a_report_has_one_tooltip_for_all_runs_and_plain_ticks(cli, store, visit):
+    for run in range(3):
+        store(f"runs/r{run}", {"lr": [(step + run / 10) * 1e-5 for step in range(9)]})
+    cli("report", "runs")
+    page = visit("report.html")
+    page.wait_for_selector(".drawn")
+    rows = [line.split()[1:] for line in hover(page, 5, 4e-5).strip().splitlines()]
+    values = ["4e-05", "4.1e-05", "4.2e-05"]
+    assert rows == [[f"r{run}", value, "at", "step", "5"] for run, value in enumerate(values)]
+    assert page.locator(TOOLTIP).count() == 1
+    label = "(ticks) => Bokeh.index.roots[0].model.left[0].formatter.doFormat(ticks, {})"
+    assert page.evaluate(label, [0, 2e-5, 4e-5]) == ["0", "2e-5", "4e-5"]
+    assert page.evaluate(label, [0, 5e5, 1.5e6]) == ["0", "500k", "1.5M"]
+    assert page.evaluate(label, [123_456, 123_458]) == ["123,456", "123,458"]

@@ -33,11 +33,7 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        """The exception and the first line of its text. Notes and more lines may follow those."""
-        lines = self.traceback.strip("\n").split("\n")
-        frames = [i for i, line in enumerate(lines) if line.startswith('  File "')]
-        rest = lines[frames[-1] :] if frames else lines[-1:]
-        return next((line for line in rest if line[:1].strip()), lines[-1]).strip()
+        return exception_in(self.traceback)
 
     @property
     def brief(self) -> str:
@@ -49,6 +45,14 @@ class Failure:
         fields = asdict(self) | {"ranks": list(self.ranks)}
         del fields["traceback"]
         return fields | {"where": self.where, "summary": self.summary}
+
+
+def exception_in(traceback: str) -> str:
+    """The exception and the first line of its text. Notes and more lines may follow those."""
+    lines = traceback.strip("\n").split("\n")
+    frames = [i for i, line in enumerate(lines) if line.startswith('  File "')]
+    rest = lines[frames[-1] :] if frames else lines[-1:]
+    return next((line for line in rest if line[:1].strip()), lines[-1]).strip()
 
 
 def failure(run: Snapshot) -> Failure | None:

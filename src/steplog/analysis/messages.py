@@ -28,24 +28,29 @@ class Placed(NamedTuple):
 
 def step_under_way(stored: int, manifest: Manifest) -> int | None:
     """For a message of that attempt. None if the attempt was not taking steps."""
-    start = manifest.start
-    if start is None:
-        # A trainer that is still running may be in its first step.
-        if manifest.ended or manifest.append:
-            return stored or None
-    elif start.step is not None and stored < start.step:  # Its checkpoint was not loaded yet.
-        return None
+    start, attached = manifest.start, manifest.attached
     last = manifest.last_step if manifest.trained_to is None else manifest.trained_to
+    if start is not None and start.step is not None and stored < start.step:
+        return None  # Its checkpoint was not loaded yet.
+    if attached and attached.name:  # It has steps of its own, and records no start.
+        is_stepping = last is not None or not manifest.ended
+    else:  # A trainer that is still running may be in its first step.
+        is_stepping = start is not None or not (manifest.ended or manifest.append)
     # What follows the last step of a finished attempt belongs to no later one.
-    return stored if manifest.status == "finished" and stored == last else stored + 1
+    if not is_stepping or (manifest.status == "finished" and stored == last):
+        return stored or None
+    return stored + 1
 
 
-class Placing:
+class Placer:
     """Places the messages of one snapshot."""
 
     def __init__(self, run: Snapshot) -> None:
         self._horizons = {attempt.number: horizon for attempt, horizon in run.horizons()}
-        self.trainers = [run.attempt_of(each) for each in roles.trainers(run.manifests)]
+        counted = {id(each) for each in roles.trainers(run.manifests) if not each.attached}
+        pairs = zip(run.attempts, run.manifests, strict=True)
+        self.trainers = [attempt for attempt, manifest in pairs if id(manifest) in counted]
+        self._first = (self.trainers or run.attempts)[0]
         self._side_jobs: dict[int, str | None] = {a.number: _side_job(a) for a in run.attempts}
         self._side_jobs |= dict.fromkeys(attempt.number for attempt in self.trainers)
         basis = [(a.manifest.start, a.manifest.ended, a.manifest.created) for a in run.attempts]
@@ -63,7 +68,7 @@ class Placing:
         """The newest attempt that has taken this step, or that would have."""
         begun = [(a, a.manifest.start.step) for a in self.trainers if a.manifest.start]
         before = [attempt for attempt, start in begun if start is None or start < step]
-        return before[-1] if before else self.trainers[0]
+        return before[-1] if before else self._first
 
 
 def beginning(attempt: Attempt) -> str:

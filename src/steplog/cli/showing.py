@@ -11,11 +11,19 @@ import numpy as np
 
 from steplog._base.escaping import printable
 from steplog.analysis.configs import abridged
-from steplog.analysis.failure import Failure, failure
+from steplog.analysis.failure import Failure, exception_in, failure
 from steplog.analysis.filter import choose
 from steplog.analysis.foremost import foremost
 from steplog.analysis.health import verdict
-from steplog.analysis.overview import HiddenSteps, Overview, hidden_steps, overview
+from steplog.analysis.overview import (
+    Attached,
+    HiddenSteps,
+    Overview,
+    attached,
+    describe_attempts,
+    hidden_steps,
+    overview,
+)
 from steplog.cli.arguments import find_run, place
 from steplog.cli.screen import GAP, Cell, Printer, ago, as_json, status_style
 from steplog.display.sparkline import ASCII, BLOCKS, NONFINITE, sparkline
@@ -55,6 +63,7 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
         screen.pairs([(key, printable(setting(config, key), _SETTING_LENGTH)) for key in keys])
         for note in notes:
             screen.note(f"  and {note}; see --json")
+    _section(screen, "Attached", [*map(_attached, attached(run))], "")
     _section(screen, "Hidden steps", [*map(_hidden, hidden_steps(run))][::-1], "")
     now = [(f"{found.health} now", found.reason)] if (found := verdict(run)) else []
     events = [(f"{e.kind} at {e.step:,}", e.message) for e in run.events() if not e.abandoned]
@@ -73,6 +82,14 @@ def _section(screen: Printer, heading: str, pairs: list[tuple[str, str]], style:
         screen.note(f"  and {len(more):,} more; see --json")
 
 
+def _attached(one: Attached) -> tuple[str, str]:
+    text = one.status + (f" at step {one.last_step:,}" if one.last_step is not None else "")
+    text += f", {len(one.attempts):,} attempts" if one.attempts[1:] else ""
+    if one.error:
+        text += f"; last error: {exception_in(one.error)}"
+    return one.name or f"attempt {one.attempts[0]}", text
+
+
 def _hidden(steps: HiddenSteps) -> tuple[str, str]:
     how = "started afresh" if steps.after is None else f"resumed from step {steps.after:,}"
     text = f"went up to step {steps.last_step:,}, and then attempt {steps.by} {how}"
@@ -88,7 +105,7 @@ def _losses(run: Snapshot, facts: Overview) -> list[tuple[str, str]]:
 
 
 def _headline(screen: Printer, run: Snapshot, facts: Overview, failed: Failure | None) -> None:
-    status, attempts, name = facts.condition, len(run.attempts), facts.name
+    status, name = facts.condition, facts.name
     step = "before its first step" if facts.step is None else f"at step {facts.step:,}"
     if failed and failed.step is not None and facts.status == "failed":
         step = failed.where
@@ -98,7 +115,7 @@ def _headline(screen: Printer, run: Snapshot, facts: Overview, failed: Failure |
     print(screen.paint(shlex.quote(place(run.path)), "dim"))
     details = [
         f"updated {ago(facts.updated)}" if facts.updated else "",
-        f"{attempts} attempts" if attempts > 1 else "",
+        describe_attempts(run),
         f"{facts.world_size} ranks" if facts.world_size > 1 else "",
         f"host {facts.host}" if facts.host else "",
         f"commit {facts.git_commit[:8]}" if facts.git_commit else "",
@@ -154,6 +171,7 @@ def _plain(run: Snapshot, names: list[str]) -> dict[str, Any]:
         "series": {s.name: _plain_series(s) for s in filter(len, map(run.series, names))},
         "config": run.config,
         "events": msgspec.to_builtins(run.events()),
+        "attached": [one._asdict() for one in attached(run)],
         "hidden": [steps._asdict() for steps in hidden_steps(run)],
         "error": run.error,
         "failure": failed.plain() if (failed := failure(run)) else None,

@@ -13,7 +13,7 @@ import msgspec
 
 from steplog._base.python310 import level_names
 from steplog.analysis.failure import failure
-from steplog.analysis.messages import Placed, Placing
+from steplog.analysis.messages import Placed, Placer
 from steplog.analysis.overview import hidden_steps
 from steplog.cli.arguments import find_run
 from steplog.cli.errors import say
@@ -57,11 +57,11 @@ class _Tail:
         self._printed_error = self._told_failure = ""
 
     def write(self, messages: Iterable[Heard]) -> int:
-        count, placing = 0, None
+        count, placer = 0, None
         for attempt, record in messages:
             count += 1
-            placing = placing or Placing(self._cursor.run)  # Which has looked anew by now.
-            placed = placing.place(attempt, record)
+            placer = placer or Placer(self._cursor.run)  # Which has looked anew by now.
+            placed = placer.place(attempt, record)
             if self._json:
                 print(as_json(msgspec.structs.asdict(record) | placed._asdict()))
             else:

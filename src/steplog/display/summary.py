@@ -15,6 +15,7 @@ from steplog._base.formatting import format_number
 from steplog.analysis.failure import failure
 from steplog.analysis.health import verdict
 from steplog.analysis.labels import label
+from steplog.analysis.overview import describe_attempts, own_steps
 from steplog.store.read.series import Series
 from steplog.store.read.snapshot import Snapshot
 from steplog.values import type_of
@@ -28,16 +29,16 @@ _TEXT_WIDTH = 32
 
 def summarize(run: Snapshot) -> str:
     """For `Snapshot.read`."""
-    rows, ends, attempts = [], [], len(run.attempts)
+    rows, ends, attempts, apart = [], [], describe_attempts(run), own_steps(run)
     for one in (points.as_series(name) for name, points in run.everything()):
         if len(one):
             numbers = *statistics(one.values), nonfinite(one.values)
             rows.append((printable(one.name), f"{len(one):,}", *numbers))
-            ends += [one.steps[0], one.steps[-1]]
+            ends += [] if one.name.startswith(apart) else [one.steps[0], one.steps[-1]]
     facts = {
         "Run": label(run.given_name, run.path),
         "Where": run.path,
-        "Status": run.status + (f" ({attempts} attempts)" if attempts > 1 else ""),
+        "Status": run.status + (f" ({attempts})" if attempts else ""),
         "Error": failed.brief if (failed := failure(run)) else "",
         "Health": f"{found.health}: {found.reason}" if (found := verdict(run)) else "",
         "Tags": ", ".join(run.tags),

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from steplog._base.python310 import level_names
-from steplog.analysis.messages import Placing, beginning
+from steplog.analysis.messages import Placer, beginning
 from steplog.store.format.schema import LogRecord
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.logfile import lines_in
@@ -74,8 +74,8 @@ class _Scanned(NamedTuple):
 class Pages:
     def __init__(self, run: Snapshot, wanted: Filter) -> None:
         self._wanted, self._levels = wanted, level_names()
-        self._placing, self._streams = Placing(run), streams_of(run)
-        self._trainers = {attempt.number: attempt for attempt in self._placing.trainers}
+        self._placer, self._streams = Placer(run), streams_of(run)
+        self._trainers = {attempt.number: attempt for attempt in self._placer.trainers}
 
     def before(self, cursor: str, limit: int) -> Json:
         """Without a cursor, the last lines."""
@@ -91,7 +91,7 @@ class Pages:
     def around(self, step: int, limit: int, as_shown: bool, attempt: int | None) -> Json:
         """`step` is one that lines are shown under, or else one that they are stored with."""
         asked = (stream.attempt for stream in self._streams if stream.attempt.number == attempt)
-        owner = next(asked, None) or self._placing.trainer_of(step)
+        owner = next(asked, None) or self._placer.trainer_of(step)
         at = self._seek(owner, step - 1 if as_shown else step)
         newer = self._scan(at, limit - limit // 2, True)
         older = self._scan(at, limit - len(newer.lines), False)
@@ -114,7 +114,7 @@ class Pages:
             "beginnings": {
                 one["attempt"]: beginning(self._trainers[one["attempt"]]) for one in own
             },
-            "basis": f"{zlib.crc32(ascii(self._placing.basis).encode()):x}",
+            "basis": f"{zlib.crc32(ascii(self._placer.basis).encode()):x}",
         }
 
     def _scan(self, at: Positions, limit: int, forward: bool) -> _Scanned:
@@ -135,7 +135,7 @@ class Pages:
             at[stride.stream] = stride.to or at[stride.stream]
             if stride.line:
                 id, record = stride.line
-                placed = self._placing.place(stride.stream.attempt, record)
+                placed = self._placer.place(stride.stream.attempt, record)
                 found.append({"id": id} | msgspec.structs.asdict(record) | placed._asdict())
                 size += stride.size
             else:
