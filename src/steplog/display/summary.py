@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from rich.cells import cell_len
 
 from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
+from steplog.analysis.configs import spell_setting
 from steplog.analysis.failure import failure
 from steplog.analysis.health import verdict
 from steplog.analysis.labels import label
@@ -82,10 +82,7 @@ def best_cell(value: float, last: float) -> str:
 
 def setting(config: Config, key: str) -> str:
     """A config value on one line."""
-    if key not in config:
-        return "-"
-    value = config[key]
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    return spell_setting(config[key]) if key in config else "-"
 
 
 def kinds(series: Series) -> str:
