@@ -13,7 +13,7 @@ import os
 import platform
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,14 +118,16 @@ class Attempts:
         self.highest = max(self.highest, number)
         return manifest
 
-    def place(self, remote: Remote, attempts: list[Local]) -> None:
-        """Give each attempt a number on the mirror, in their order."""
+    def place(
+        self, remote: Remote, attempts: list[Local], chosen: Callable[[Local], bool] | None = None
+    ) -> None:
+        """Give each attempt, or each chosen one, a number on the mirror, in their order."""
         number, local = 0, {attempt.identity for attempt in attempts}
         # Local ones keep their order: those that open together may get numbers out of turn.
         foreign = [
             (n, m.created) for n, m in self.mirrored.items() if m and identity(m) not in local
         ]
-        for attempt in attempts:
+        for attempt in filter(chosen, attempts):
             if attempt.identity not in self.numbers:
                 (attempt.path / _COPY).unlink(missing_ok=True)  # It came from another mirror.
                 created = attempt.manifest.created
