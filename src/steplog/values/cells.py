@@ -37,7 +37,8 @@ _CELL_BYTES = 32
 _MAX_DEPTH = 16
 _MAX_KEYS = 100  # Dicts that have more keys between them are text, as each would be a column.
 _NONE = type(None)
-_ATOMS = frozenset({_NONE, bool, int, float, str})
+_TEXT, _SMALL = frozenset({str}), frozenset({_NONE, bool, int, float})
+_ATOMS = _TEXT | _SMALL
 _ARROW_KNOWS = (datetime.date, datetime.time, datetime.timedelta, Decimal, bytes)
 
 
@@ -102,9 +103,14 @@ class CellCopier:
     def _cell(self, cell: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:
             raise ValueError("Table: a cell contains itself or is nested too deeply. Flatten it.")
+        if type(cell) is list:
+            return self._cells(cell.copy(), depth)
+        if type(cell) is dict and _TEXT.issuperset(map(type, cell)):
+            self.count(sum(map(len, cell)))
+            return dict(zip(cell, self._cells([*cell.values()], depth), strict=True))
         if isinstance(cell, np.generic) and cell.dtype.kind in "biuf":
             cell = float(cell) if cell.dtype.kind == "f" else cell.item()
-        if type(cell) in _ATOMS - {str}:
+        if type(cell) in _SMALL:
             return cell
         if is_instance(cell, "PIL.Image", "Image"):
             cell = Image(cell)
@@ -113,8 +119,7 @@ class CellCopier:
             self.on_device += kind.on_device(cell := kind.capture(cell))
             return cell
         if isinstance(cell, Mapping):
-            keys = self._cells(list(map(str, cell)), depth)
-            return dict(zip(keys, self._cells(list(cell.values()), depth), strict=True))
+            return self._cell({f"{key}": item for key, item in cell.items()}, depth + 1)
         if isinstance(cell, list | tuple | set | frozenset):
             return self._cells(list(cell), depth)
         if hasattr(cell, "__array__") and hasattr(cell, "shape") and not np.isscalar(cell):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import mimetypes
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -22,6 +21,7 @@ from steplog.viewer import api
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.entries import explain
 from steplog.viewer.guard import AccessGuard
+from steplog.viewer.media.files import ServedFile, respond
 from steplog.viewer.params import Params, Refusal
 
 _STATIC = Path(__file__).with_name("static")
@@ -33,7 +33,6 @@ _TYPES = {
     ".css": "text/css",
     ".svg": "image/svg+xml",
 }
-_MEDIA_TYPES = mimetypes.MimeTypes()  # Python's own table alone.
 
 
 def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> Starlette:
@@ -74,13 +73,12 @@ def _endpoint(method: Callable[[Params], Any]) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:  # Starlette runs it in a thread.
         try:
             answer = method(Params(request.query_params))
+            if isinstance(answer, ServedFile):
+                return respond(answer, request.headers.get("range", ""))
         except Refusal as refusal:
             return _json({"error": str(refusal)}, refusal.status)
         except Exception as error:
             return _json({"error": explain(error)}, 422)
-        if isinstance(answer, bytes):
-            kind = _MEDIA_TYPES.guess_type(request.query_params["file"])[0]
-            return Response(answer, 200, {"cache-control": "private, max-age=86400"}, kind)
         return _json(answer)
 
     return endpoint

@@ -3,34 +3,60 @@
 import { stamp } from "../data/runs.js";
 import { state, update } from "../data/state.js";
 import { band, extent, nearest, padded } from "../drawing/curves.js";
-import { badges } from "../drawing/marks.js";
+import { badges, tips } from "../drawing/marks.js";
 import { table } from "../drawing/readout.js";
 import { choice } from "../widgets/controls.js";
-import { fill, setOptions } from "../widgets/dom.js";
+import { fill, h, setOptions, swatch } from "../widgets/dom.js";
 import { count, short } from "../widgets/format.js";
 import { theme } from "../widgets/theme.js";
 import { stepZoom } from "./card.js";
 import { PlotCard, zoomTo } from "./plot-card.js";
 
-function cells({ steps, edges, counts }, fill_color) {
-  const middle = (i, j) =>
-    steps[j] === undefined ? steps[i] + (j - i) * 0.5 : (steps[i] + steps[j]) / 2;
-  return counts.flatMap((bins, i) => {
+const MOST_FLAGS = 4;
+
+/** Where each column lies: in the middle of its steps. */
+const middles = ({ first_steps, steps }) => steps.map((last, i) => (first_steps[i] + last) / 2);
+
+function cells({ first_steps, steps, edges, counts, below, above }, fill_color) {
+  const between = (i) =>
+    ((steps[i - 1] ?? first_steps[i] - 1) + (first_steps[i] ?? steps[i - 1] + 1)) / 2;
+  return counts.flatMap((all, i) => {
+    // An outlier has an arrow, and no cell at a value that it does not have.
+    const bins = all.map((n, j) => n - (j ? 0 : below[i]) - (j < all.length - 1 ? 0 : above[i]));
     const most = Math.max(...bins);
-    const [left, right] = [middle(i, i - 1), middle(i, i + 1)];
+    const [left, right] = [between(i), between(i + 1)];
     // The root keeps a thin tail visible beside the mode.
     return bins.flatMap((n, j) => {
-      const fill_alpha = 0.04 + 0.7 * Math.sqrt(n / most);
+      const fill_alpha = 0.08 + 0.66 * Math.sqrt(n / most);
       const cell = { left, right, bottom: edges[j], top: edges[j + 1], fill_color, fill_alpha };
-      return n > 0 ? cell : [];
+      return n > 1e-9 ? cell : [];
     });
   });
+}
+
+/** What a column holds that its colours cannot show: {kind, x, y, text}, each at its own step. */
+function oddities(data, i) {
+  const outlier = (kind, key) => {
+    const [x, y] = [data[`${key}_steps`][i], Number(data[key][i])];
+    return { kind, x, y, text: `${short(y)} at step ${count(x)}` };
+  };
+  const [n, first] = [data.nonfinite[i], data.nonfinite_steps[i]];
+  const since = data.first_steps[i] < data.steps[i] ? "first at" : "at";
+  return [
+    n > 0 && {
+      kind: "nonfinite",
+      x: first,
+      text: `${count(n)} not finite, ${since} step ${count(first)}`,
+    },
+    data.above[i] > 0 && outlier("high", "max"),
+    data.below[i] > 0 && outlier("low", "min"),
+  ].filter(Boolean);
 }
 
 export class Distribution extends PlotCard {
   constructor(name) {
     super(name);
-    // The choice of a run is shared with the other distributions, and with the logs.
+    // The choice of a run is shared with the other distributions.
     this.choice = choice("of", {}, { class: "quiet", "aria-label": "Run" });
     this.tools.prepend(this.choice);
     this.traces = [];
@@ -67,8 +93,9 @@ export class Distribution extends PlotCard {
       dots: [],
     };
     for (const { data, color } of traces) {
-      const q = (level) => data.quantiles[level].map(Number);
-      const [xs, ys] = [data.steps, q("0.5")];
+      const inGrid = (y) => Math.min(Math.max(y, data.edges[0]), data.edges.at(-1));
+      const q = (level) => data.quantiles[level].map((y) => inGrid(Number(y)));
+      const [xs, ys] = [middles(data), q("0.5")];
       const paint = { fill_color: color, line_color: color };
       layers.lines.push({ xs, ys, ...paint, line_alpha: 1 });
       if (xs.length === 1) layers.dots.push({ x: xs[0], y: ys[0], size: 5, ...paint });
@@ -76,14 +103,15 @@ export class Distribution extends PlotCard {
       const shapes = [...band(xs, q("0.05"), q("0.95")), ...band(xs, q("0.25"), q("0.75"))];
       layers.bands.push(...shapes.map((shape) => ({ ...shape, ...paint, fill_alpha: 0.12 })));
     }
-    const steps = extent(traces.map(({ data }) => data.steps)) ?? [0, 1];
+    const steps = extent(traces.flatMap(({ data }) => [data.first_steps, data.steps])) ?? [0, 1];
     const x = zoom.length ? zoom : steps[0] < steps[1] ? steps : [steps[0] - 1, steps[0] + 1];
     const y = extent(
       traces.length === 1
         ? [traces[0].data.edges]
         : [...layers.bands, ...layers.lines].map((shape) => shape.ys),
     );
-    await this.draw({ log: false, xKind: "step" }, { x, y: padded(y), layers }, signal);
+    this.yRange = padded(y);
+    await this.draw({ log: false, xKind: "step" }, { x, y: this.yRange, layers }, signal);
     Object.assign(this, { traces, drawnKey: key });
     this.painted();
     const { faults } = loaded;
@@ -91,49 +119,56 @@ export class Distribution extends PlotCard {
   }
 
   painted() {
-    const marks = this.traces.flatMap(({ data, color }) =>
-      data.steps
-        .filter((_, i) => data.nonfinite[i] > 0)
-        .map((x) => ({ kind: "nonfinite", x, color })),
+    const odd = this.traces.flatMap(({ data, color }) =>
+      data.steps.flatMap((_, i) => oddities(data, i).map((one) => ({ ...one, color }))),
     );
-    if (this.plot) fill(this.marks, badges(marks, this.plot));
+    const peaks = odd
+      .filter(({ kind }) => kind !== "nonfinite")
+      .map((one) => ({ ...one, side: one.kind, tip: this.yRange[+(one.kind === "high")] }));
+    if (this.plot) fill(this.marks, badges(odd, this.plot), tips(peaks, this.plot));
     super.painted();
   }
 
   stops() {
-    return this.traces.flatMap(({ data }) => data.steps);
+    return this.traces.flatMap(({ data }) => middles(data));
   }
 
   describe(x) {
     const rows = this.traces.map(({ run, color, data }) => {
-      const i = nearest(data.steps, x);
+      const xs = middles(data);
+      const i = nearest(xs, x);
+      const [first, last] = [data.first_steps[i], data.steps[i]];
       const text = (column) => short(Number(column[i]));
       return {
         run,
         color,
-        x: data.steps[i],
+        x: xs[i],
+        last,
+        odd: oddities(data, i),
         y: Number(data.quantiles["0.5"][i]),
-        step: count(data.steps[i]),
+        step: first < last ? `${count(first)}–${count(last)}` : count(last),
         min: text(data.min),
         low: text(data.quantiles["0.05"]),
         median: text(data.quantiles["0.5"]),
         high: text(data.quantiles["0.95"]),
         max: text(data.max),
-        nonfinite: data.nonfinite[i] > 0 && count(data.nonfinite[i]),
       };
     });
     if (!rows.length) return null;
-    const xs = rows.map((row) => row.x);
-    const { x: step, run } = rows[nearest(xs, x)];
+    const chosen = rows.reduce((a, b) => (Math.abs(b.x - x) < Math.abs(a.x - x) ? b : a));
     const columns = [
       ["min", "min"],
       ["low", "5%"],
       ["median", "median"],
       ["high", "95%"],
       ["max", "max"],
-      ["nonfinite", "not finite"],
       ["step", "step"],
     ];
-    return { x: step, step, run, points: rows, content: table(columns, rows) };
+    const flags = rows.flatMap(({ run, color, odd }) =>
+      odd.map(({ text }) => h("p.flag", swatch(color), h("span", `${run.short.brief}: ${text}`))),
+    );
+    const content = [table(columns, rows), flags.slice(0, MOST_FLAGS)];
+    const step = chosen.odd[0]?.x ?? chosen.last;
+    return { x: chosen.x, step, run: chosen.run, points: rows, content };
   }
 }

@@ -1,69 +1,51 @@
-// Images or texts of one name: the shown runs side by side, with a slider over steps.
+// Images, sounds, videos or texts of one name: the shown runs side by side, at one step.
 
-import { state, update } from "../data/state.js";
-import { ascending } from "../drawing/curves.js";
-import { fill, h, who } from "../widgets/dom.js";
+import { fill, h } from "../widgets/dom.js";
 import { count } from "../widgets/format.js";
-import { Card } from "./card.js";
+import { player } from "../widgets/player.js";
+import { heading, SteppedCard } from "./stepped.js";
 
-export class Samples extends Card {
+export class Samples extends SteppedCard {
   constructor(name) {
     super(name);
-    this.slider = h("input", {
-      type: "range",
-      min: 0,
-      "aria-label": `Step of ${name}`,
-      oninput: () => this.slide(),
-    });
-    this.label = h("output");
     this.figures = h(".figures");
     this.element.classList.add("samples");
-    this.body.append(this.figures, h(".scrub", this.slider, this.label));
+    this.body.append(this.scrub, this.figures);
     this.release();
   }
 
   release() {
-    this.drawnKey = null;
+    super.release();
+    this.drawn = new Map();
     this.figures.replaceChildren();
   }
 
-  /** At its end the slider follows the newest step. Elsewhere it sets the step of every card. */
-  slide() {
-    const index = +this.slider.value;
-    update({ at: index === this.steps.length - 1 ? "" : String(this.steps[index]) });
-  }
-
-  async load(signal) {
-    const { traces, faults } = await this.loadEach(this.entries, "media", {}, signal);
-    this.steps = ascending(traces.flatMap(({ data }) => data.items.map((item) => item.step)));
-    const last = this.steps.findLastIndex((step) => state.at === "" || step <= +state.at);
-    const index = Math.max(0, last);
-    const step = this.steps[index];
-    this.slider.max = Math.max(0, this.steps.length - 1);
-    Object.assign(this.slider, { value: index, disabled: this.steps.length < 2 });
-    this.label.textContent = step === undefined ? "" : `Step ${count(step)}`;
-    this.say(faults || (step === undefined ? "Nothing in this range" : ""), Boolean(faults));
-
-    const samples = traces.flatMap(({ run, color, data }) => {
-      const item = data.items.findLast((other) => other.step <= step);
-      return item ? { run, color, item } : [];
-    });
-    const key = JSON.stringify([step, samples.map((s) => [s.run.short.brief, s.color, s.item])]);
-    const figures = () => samples.map((sample) => figure(sample, step));
-    if (key !== this.drawnKey) fill(this.figures, figures());
-    this.drawnKey = key;
+  /** A figure keeps its content until that changes, so a sound plays on while the runs grow. */
+  present(samples, step) {
+    const drawn = new Map();
+    for (const sample of samples) {
+      const { run, item } = sample;
+      const figure = this.drawn.get(run.id) ?? h("figure", h("figcaption.who"), h("div"));
+      const key = JSON.stringify(item ?? step);
+      fill(figure.firstChild, heading(sample, step));
+      if (figure.key !== key) figure.lastChild.replaceWith(content(item, step, run.label));
+      drawn.set(run.id, Object.assign(figure, { key, className: item?.type ?? "" }));
+    }
+    const [figures, before] = [[...drawn.values()], [...this.figures.children]];
+    if (figures.length !== before.length || figures.some((figure, i) => figure !== before[i]))
+      fill(this.figures, figures);
+    this.drawn = drawn;
   }
 }
 
-function image({ url, width, caption, step }, label) {
-  const broken = ({ target }) => target.replaceWith(h("p.muted", "This image cannot be read."));
-  const attributes = { src: url, alt: caption ?? `Step ${step} of ${label}`, onerror: broken };
-  return h("a", { href: url, target: "_blank" }, h(width < 128 ? "img.coarse" : "img", attributes));
-}
-
-function figure({ run, color, item }, step) {
-  const earlier = item.step !== step && h("small", `step ${count(item.step)}`);
-  const caption = h("figcaption.who", who({ run, color }), earlier);
-  const content = item.type === "image" ? image(item, run.label) : h("pre", item.text);
-  return h(`figure.${item.type}`, caption, content, item.caption && h("small", item.caption));
+function content(item, step, label) {
+  if (!item) return h("p.muted", `Nothing up to step ${count(step)}`);
+  if (item.type === "text") return h("pre", item.text);
+  const about = `Step ${item.step} of ${label}`;
+  if (!item.images) return player(item, about);
+  if (!item.images.length) return h("p.muted", "No images");
+  return h(
+    ".pictures",
+    item.images.map((image) => player(image, about)),
+  );
 }

@@ -1,22 +1,31 @@
-// The Media tab: distributions, images and texts.
+// The Media tab: distributions, tables, images, sounds, videos and texts.
 
 import { Distribution } from "../cards/distribution.js";
 import { Gallery } from "../cards/gallery.js";
 import { Samples } from "../cards/samples.js";
+import { Sheet } from "../cards/sheet.js";
 import { search, tab, zoomButton } from "../widgets/controls.js";
 import { empty, h } from "../widgets/dom.js";
+import { loadStyles } from "../widgets/styles.js";
 
+await loadStyles("media");
+
+const SAMPLED = ["text", "image", "images", "audio", "video"];
 const EXAMPLE = `sl.log_distribution("weights", tensor)
-run.write({"sample": sl.Image(pixels), "answer": text})`;
+run.write({"sample": sl.Image(pixels), "rollouts": sl.Table(rows)})`;
 
 export function mediaTab() {
   const gallery = new Gallery({
-    kinds: { histogram: Distribution, image: Samples, text: Samples },
+    kinds: {
+      histogram: Distribution,
+      table: Sheet,
+      ...Object.fromEntries(SAMPLED.map((type) => [type, Samples])),
+    },
     filterKey: "media",
     other: "Media",
     nothing: () =>
       empty(
-        "No distributions, images or texts",
+        "No distributions, tables, images or texts",
         h("p", "The selected runs have none. These calls store them:"),
         h("pre", EXAMPLE),
       ),

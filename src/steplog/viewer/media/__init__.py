@@ -1,0 +1,1 @@
+"""What the Media tab asks for: values at a step, distributions, tables, and files."""
