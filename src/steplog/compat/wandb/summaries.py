@@ -1,0 +1,83 @@
+"""`wandb.summary`: each name's last value, and what the script sets there."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from steplog import devices
+from steplog.compat.wandb.configs import AttributeDict, as_items
+from steplog.devices import Pending
+
+#: Before the name of a series that holds what a script has set.
+PREFIX = "summary/"
+
+
+class Stored(Pending):
+    """A series' last value, as an earlier attempt left it. It is read when it is asked for."""
+
+    def __init__(self, read: Callable[[str], np.ndarray], name: str) -> None:
+        self._read, self._name = read, name
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> Any:
+        return self._read(self._name)[-1:].tolist()[0]
+
+
+class WandbSummary(AttributeDict):
+    """Reading a value that was given as a tensor waits for its device."""
+
+    #: By flat name: numbers, text, what is `Pending`, or media as they were given.
+    _last: dict[str, Any]
+    _store: Callable[[dict[str, Any]], None]
+    _statistics: Callable[[str], dict[str, Any]]
+
+    def __init__(
+        self,
+        last: dict[str, Any],
+        store: Callable[[dict[str, Any]], None],
+        statistics: Callable[[str], dict[str, Any]],
+    ) -> None:
+        """`store` also notes the values in `last`. `statistics` are those of `define_metric`."""
+        vars(self).update(_last=last, _store=store, _statistics=statistics)
+
+    def update(self, d: Any = (), **more: Any) -> None:  # type: ignore[override]
+        self._store({**(d if isinstance(d, Mapping) else as_items(d)), **more})
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._last:
+            return self._statistics(key) or _arrived(self._last[key])
+        inside = [name for name in self if name.startswith(f"{key}.")]
+        if not inside:
+            raise KeyError(key)
+        keys = dict.fromkeys(name[len(key) + 1 :].partition(".")[0] for name in inside)
+        return {part: self[f"{key}.{part}"] for part in keys}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._last or any(name.startswith(f"{key}.") for name in self)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._store({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        del self._last[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._last))
+
+    def __len__(self) -> int:
+        return len(self._last)
+
+
+def _arrived(value: Any) -> Any:
+    if not isinstance(value, Pending):
+        return value
+    devices.ship()
+    while not value.ready():
+        time.sleep(0.0005)
+    return value.result()
