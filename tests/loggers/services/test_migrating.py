@@ -14,10 +14,15 @@ import steplog as sl
 
 def table(title):
     page = (ROOT / "docs/migrating.md").read_text()
-    section = page.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+    section = page.partition(f"\n### From {title}\n")[2].partition("\n#")[0]
     rows = re.findall(r"^\| `([^`]+)` \| `([^`]+)` \|$", section, re.MULTILINE)
     assert rows
     return rows
+
+
+def blocks(title):
+    """Each column as one `with` block."""
+    return ["\n    ".join(column) for column in zip(*table(title), strict=True)]
 
 
 def batch(n):
@@ -37,11 +42,9 @@ def test_the_summary_writer_lines_give_the_same_events():
     given = batch(3) | {"step": 1, "lr": 0.1, "bleu": 31.5, "text": "hi"}
     given |= {"weights": given["guess"], "pixels": torch.ones(3, 2, 5)}
     ours, theirs = dict(given), given | {"SummaryWriter": SummaryWriter}
-    for before, after in table("SummaryWriter"):
-        exec(before.replace("runs/a", "theirs"), theirs)
-        if after == "run.close()":
-            ours["run"].step()
-        exec(after, ours)
+    before, after = blocks("SummaryWriter")
+    exec(before.replace("runs/a", "theirs"), theirs)
+    exec(after, ours)
 
     def shown(folder, text_tag):
         events = EventAccumulator(folder).Reload()
@@ -58,12 +61,13 @@ def test_the_summary_writer_lines_give_the_same_events():
 
 def test_the_wandb_lines_store_their_values(caplog):
     names = batch(3) | {"config": {"lr": 0.1}, "lr": 0.1, "bleu": 31.5}
-    for _, after in table("wandb"):
-        exec(after, names)
+    names["pixels"] = torch.ones(3, 2, 5)
+    exec(blocks("wandb")[1], names)
     stored = sl.open_run("runs/a")
     assert (stored.config, stored.status) == ({"lr": 0.1, "seed": 1}, "finished")
     assert stored.series("loss").values.tolist() == [names["loss"].item()]
     assert stored.series("bleu").steps.tolist() == [7]
+    assert stored.series("input").values[0].width == 5
     assert "WandbLogger" not in caplog.text
 
 
