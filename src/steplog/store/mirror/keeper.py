@@ -129,7 +129,7 @@ class Mirror:
     def _work(self, remote: Remote) -> None:
         retry, every = self._settings.mirror_retry, self._settings.mirror_every
         self._attempts.survey(remote)
-        self._attempts.place(remote, self._attempts.local())
+        self._attempts.place(remote, self._attempts.local(), self._cares)
         self._surveyed.set()
         loose = LooseCopies(remote, self._dir)
         chores: Iterator[None] | None = None
@@ -158,7 +158,7 @@ class Mirror:
     def _send_own(self, remote: Remote) -> bool:
         """Send this run's attempts. False if there is none yet."""
         attempts = self._attempts.local()
-        self._attempts.place(remote, attempts)
+        self._attempts.place(remote, attempts, self._cares)
         own = [attempt for attempt in attempts if self._is_own(attempt)]
         guests = [] if self._attached else list(filter(_is_guest, attempts))
         # The newest one's `start` hides what the others abandoned.
@@ -180,11 +180,12 @@ class Mirror:
         loose.send()
         yield from loose.fetch()
         attempts = self._attempts.local()
-        self._attempts.place(remote, attempts)
+        self._attempts.place(remote, attempts, self._cares)
         # A writer of this process may still be syncing after its last manifest.
         busy = [a for a in attempts if a.may_be_written or (self._is_own(a) and not closing)]
         finished = [a for a in attempts if a not in busy and not a.is_copy]
-        finished = [a for a in finished if a.identity not in self._complete and self._cares(a)]
+        placed = self._attempts.numbers.keys() - self._complete
+        finished = [a for a in finished if a.identity in placed and self._cares(a)]
         for attempt in finished:
             self._chore = f"what the earlier {attempt.path.name} left unsent"
             yield from self._upload(remote, attempt).send(attempt.path)
@@ -222,8 +223,12 @@ class Mirror:
         return is_new and attempt.manifest.attached == self._attached
 
     def _cares(self, attempt: Local) -> bool:
+        """Two processes that gave one attempt a number at once could give it two."""
         own, other = self._attached, attempt.manifest.attached
-        return own is None or (other is not None and other.name == own.name)
+        if other is None or not other.mirrors:
+            return own is None
+        is_left = not attempt.may_be_written and (own is None or other.name == own.name)
+        return is_left or self._is_own(attempt)
 
     def _check(self) -> None:
         if self._abandoned:
