@@ -23,9 +23,11 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import cloudpickle
+from versions import has_version
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC")
 _GRACE_SECONDS = 5  # For the other ranks, once one has failed a checked launch.
+_TAKES_LISTENER = has_version("torch", "2.8")  # An older torch's store makes its own socket.
 _servers = {}  # By the modules that they have imported.
 
 
@@ -239,14 +241,16 @@ def _serve(connection):
             port = reserved.getsockname()[1]
             if sys.platform != "linux":  # Elsewhere two sockets cannot share an address.
                 reserved.close()
-            listener.bind(("127.0.0.1", port))
-            listener.listen(128)
+            if _TAKES_LISTENER:
+                listener.bind(("127.0.0.1", port))
+                listener.listen(128)
             pids = []
             for rank in range(job["world_size"]):
                 if (pid := os.fork()) == 0:
                     os.setpgid(0, 0)
                     connection.close()
-                    return job, rank, port, listener.detach() if rank == 0 else None
+                    hosts = rank == 0 and _TAKES_LISTENER
+                    return job, rank, port, listener.detach() if hosts else None
                 pids.append(pid)
             listener.close()
             result = _wait(pids, job, connection)
@@ -297,6 +301,8 @@ def _be_rank(job, rank, port, listener):
     if listener is not None:
         _host_store_on(listener)
     if job["init"]:
+        if rank and not _TAKES_LISTENER:
+            until(lambda: _is_open(port))
         dist.init_process_group("gloo")
         dist.barrier()  # Or a quick rank could exit while another is still connecting to it.
     function, args = pickle.loads(job["call"])
@@ -304,6 +310,11 @@ def _be_rank(job, rank, port, listener):
     partial = job["folder"] / f"{rank}.partial"
     partial.write_bytes(value)
     partial.rename(job["folder"] / f"{rank}.value")
+
+
+def _is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _host_store_on(listener):

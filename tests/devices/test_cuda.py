@@ -8,6 +8,7 @@ from single import python, start, stored
 from torch._dynamo.utils import counters
 from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.fx.experimental.proxy_tensor import make_fx
+from versions import needs
 
 import steplog as sl
 
@@ -106,6 +107,7 @@ def test_reduce_overhead_never_gives_a_stale_value(tmp_path, device):
     assert counters["inductor"]["cudagraph_skips"] == 0
 
 
+@needs("torch", "2.8")
 def test_inductor_keeps_a_logging_call_out_of_cuda_graphs():
     unsafe = []
 

@@ -186,7 +186,7 @@ def faked(function, x):
 
 def exported(function, x):
     module = type("Model", (torch.nn.Module,), {"forward": lambda self, x: function(x)})
-    torch.export.export(module(), (x,))
+    torch.export.export(module(), (x,), strict=False)
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.trace", "ignore::torch.jit.TracerWarning")

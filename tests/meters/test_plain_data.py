@@ -1,7 +1,8 @@
+import enum
 import json
 import math
 from collections import Counter, deque
-from http import HTTPMethod, HTTPStatus
+from http import HTTPStatus
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,7 +75,7 @@ def test_plain_leaves_only_built_in_types():
         deque([np.float64(1)]),
         {np.int8(2)},
         HTTPStatus.OK,
-        HTTPMethod.GET,
+        enum.Enum("Method", {"GET": "GET"}, type=str).GET,
         torch.ones(1, dtype=torch.bfloat16),
         jnp.ones(1, "bfloat16"),
         np.ones(1, np.longdouble),

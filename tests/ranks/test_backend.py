@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import launch
 import pytest
+from versions import has_version
 
 import steplog as sl
 
@@ -26,6 +27,9 @@ def chosen_backend(rank, visible):
     torch.cuda.device_count = lambda: len(gpus)
     torch.cuda.set_device = lambda device: None
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(uuid=gpus[device.index])
+    if not has_version("torch", "2.5"):
+        torch.cuda.get_device_properties = lambda device: SimpleNamespace()
+        torch.cuda._raw_device_uuid_nvml = lambda: [f"GPU-{gpu}" for gpu in gpus]
     dist.is_nccl_available = lambda: True
     dist.init_process_group = init_process_group
     sl.initialize_distributed_training()

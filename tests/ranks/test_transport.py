@@ -69,6 +69,8 @@ def channel(store, world_size, name="run"):
 
 
 def keys(store):
+    if not hasattr(store, "list_keys"):
+        pytest.skip("the rest of this test lists the store's keys, which this torch cannot")
     return [key for key in store.list_keys() if "steplog" in key]
 
 

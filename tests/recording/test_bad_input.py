@@ -82,7 +82,7 @@ def test_a_name_means_one_thing(tmp_path, again):
 
 def test_any_text_is_a_name(tmp_path):
     names = ["../../x", " ", "a\nb", "\0", "\x1b[2J", '"\\', "损失📉", "$float", "step", "x" * 1024]
-    names.append(enum.StrEnum("Name", "loss").loss)
+    names.append(enum.Enum("Name", {"loss": "loss"}, type=str).loss)
     run = start(tmp_path)
     for number, name in enumerate(names):
         sl.log_summed(name, number, reset=False)

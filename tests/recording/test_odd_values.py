@@ -103,7 +103,8 @@ def test_a_write_past_a_limit_is_refused_and_one_at_it_travels_between_ranks(tmp
                 with pytest.raises(ValueError, match=message):
                     run.write({"odd": value})
             if rank:
-                run.write({"text": text, "word": enum.StrEnum("Word", "a").a, "int": 2**999})
+                word = enum.Enum("Word", {"a": "a"}, type=str).a
+                run.write({"text": text, "word": word, "int": 2**999})
             sl.log_summed("n", 1)
             run.step()
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from steplog._base.process import loaded
 from steplog._base.python310 import method_name
 
 
@@ -37,7 +38,7 @@ def call_lazy(function: Callable[[], Any]) -> Any:
     The recomputation does not call it, and must save the same tensors as the first run.
     """
     engine = sys.modules.get("torch._C._autograd")
-    if engine is None or not _may_be_in_a_checkpoint(engine):
+    if not _may_be_in_a_checkpoint(engine):
         return function()
     torch = sys.modules["torch"]
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
@@ -48,7 +49,8 @@ def _may_be_in_a_checkpoint(engine: Any) -> bool:
     if hasattr(engine, "_top_saved_tensors_default_hooks"):
         return engine._top_saved_tensors_default_hooks(False) is not None
     # An older torch tells only whether hooks may be set, which `torch.func.grad` forbids.
-    return bool(engine._saved_tensors_hooks_is_enabled())
+    allowed = getattr(engine, "_saved_tensors_hooks_is_enabled", None)
+    return allowed is not None and hasattr(loaded("torch"), "autograd") and bool(allowed())
 
 
 def is_recomputing() -> bool:
@@ -59,15 +61,27 @@ def is_recomputing() -> bool:
     """
     if graph_task() == -1:
         return False
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in _frames_of_backward():
         code = frame.f_code
-        if code.co_name == "_engine_run_backward":
-            return False
         if code.co_name == "recompute_fn" and "checkpoint" in code.co_filename:
             return True
         # The reentrant kind: torch's CheckpointFunction, and DeepSpeed's and Megatron's like it.
         if code.co_name == "backward" and "checkpoint" in method_name(frame).lower():
             return True
-        frame = frame.f_back
     return False
+
+
+def in_compiled_backward() -> bool:
+    """Say whether the caller is an operator in a backward graph of torch.compile's."""
+    return any(
+        frame.f_code.co_name == "backward" and "CompiledFunction" in method_name(frame)
+        for frame in _frames_of_backward()
+    )
+
+
+def _frames_of_backward() -> Iterator[FrameType]:
+    """The callers, up to the autograd engine. There are none outside a backward pass."""
+    frame: FrameType | None = None if graph_task() == -1 else sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        yield frame
+        frame = frame.f_back

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
@@ -14,6 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
+from steplog._base.process import is_instance
 from steplog.devices import pinned, slabs
 from steplog.devices.pending import (
     BUCKET_SHIFT,
@@ -102,7 +102,9 @@ class _Fetched(Pending):
 
 
 def _is_dtensor(value: torch.Tensor) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    # torch 2.4 has only the second.
+    homes = "torch.distributed.tensor", "torch.distributed._tensor"
+    return any(is_instance(value, home, "DTensor") for home in homes)
 
 
 def holders(value: Any) -> tuple[int, ...] | None:

@@ -19,12 +19,8 @@ import weakref
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
-
-from lightning.fabric.loggers.logger import _DummyExperiment
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.trainer.states import TrainerFn
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from steplog.integrations.adapter import Adapter
 from steplog.integrations.own_steps import OwnSteps
@@ -32,6 +28,17 @@ from steplog.integrations.patching import wrap
 from steplog.recording.groups import discarding
 from steplog.recording.run import Run
 from steplog.store.format.paths import new_run_dir
+
+if TYPE_CHECKING or find_spec("lightning") or not find_spec("pytorch_lightning"):
+    from lightning.fabric.loggers.logger import _DummyExperiment
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.trainer.states import TrainerFn
+else:  # The same code under its older name.
+    from lightning_fabric.loggers.logger import _DummyExperiment
+    from pytorch_lightning import Callback, LightningModule, Trainer
+    from pytorch_lightning.loggers import Logger
+    from pytorch_lightning.trainer.states import TrainerFn
 
 _KEY, _OWN_STEPS = "steplog", "steplog_own_steps"
 
@@ -122,7 +129,7 @@ class LightningCallback(Callback):
         if step is not None and trainer.state.fn != TrainerFn.FITTING:
             self._loaded = weakref.ref(module), step
             self._adapter.evaluate_at(step)
-        if trainer.enable_autolog_hparams and self in trainer.callbacks:
+        if getattr(trainer, "enable_autolog_hparams", True) and self in trainer.callbacks:
             for source in (trainer.datamodule, module):
                 if source is not None and source._log_hyperparams:
                     given = source.hparams_initial

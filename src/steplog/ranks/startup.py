@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from steplog._base.libraries import gpu_uuid
 from steplog.ranks import launchers
 from steplog.ranks.identity import get_rank, world_group
 
@@ -70,7 +71,7 @@ def _agree_on_backend(store: Any, placement: launchers.Placement, device: torch.
 
     gpu = ""
     if device.type == "cuda":
-        gpu = f"GPU {torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
+        gpu = f"GPU {gpu_uuid(torch.cuda, device)} of {socket.gethostname()}"
     question, answer = f"steplog/gpu/{placement.rank}", f"steplog/backend/{placement.rank}"
     store.set(question, gpu)
     if placement.rank == 0:

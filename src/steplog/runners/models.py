@@ -40,7 +40,8 @@ def ddp_of(model: Any) -> Any:
 def sharded_modules(model: Any) -> list[Any]:
     """Return the FSDP2 modules, whose forward passes all ranks must make together."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    return [each for each in modules if is_instance(each, "torch.distributed.fsdp", "FSDPModule")]
+    homes = "torch.distributed.fsdp", "torch.distributed._composable.fsdp"  # From 2.6, and before.
+    return [m for m in modules if any(is_instance(m, home, "FSDPModule") for home in homes)]
 
 
 def positions(mask: torch.Tensor) -> torch.Tensor:

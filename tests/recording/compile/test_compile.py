@@ -6,8 +6,11 @@ import torch
 from single import Total, start, stored
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
+from versions import has_version, needs
 
 import steplog as sl
+
+TRACES_LAMBDAS = has_version("torch", "2.7")
 
 
 @pytest.fixture(autouse=True)
@@ -15,12 +18,16 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+def tripled():
+    return Total(3)
+
+
 def forward(x, w):
     hidden = (x @ w).tanh()
     sl.log_averaged("mean", hidden.mean(), weight=x.shape[0], round=4)
     sl.log_averaged("weighted", hidden[0, 0], weight=(x > 0).sum())
     sl.log_averaged("constant", 0.5)
-    sl.log_averaged("lazy", lambda: hidden.std())
+    sl.log_averaged("lazy", (lambda: hidden.std()) if TRACES_LAMBDAS else hidden.std())
     sl.log_averaged_exponent("exp", hidden.mean())
     sl.log_std("std", hidden.mean())
     sl.log_summed("rows", x.shape[0], reset=False)
@@ -34,7 +41,7 @@ def forward(x, w):
     sl.log_distribution("spread", x)
     sl.log_gathered("gathered", {"first": x[0]})
     sl.log_meter("own", Total, value=hidden.sum())
-    sl.log_meter("scaled", lambda: Total(3), value=hidden.sum())
+    sl.log_meter("scaled", tripled, value=hidden.sum())
     return (hidden * 2).exp().sum()
 
 
@@ -80,6 +87,18 @@ def test_a_graph_that_was_compiled_before_the_run_opened_logs_into_it(tmp_path):
     assert stored(run) == {"n": {1: 3}}
 
 
+def test_lambdas_of_the_compiled_function_are_traced_or_break_the_graph(tmp_path):
+    def function(x):
+        sl.log_meter("scaled", lambda: Total(3), value=x.sum())
+        sl.log_summed("lazy", lambda: x.sum())
+        return x + 1
+
+    run = start(tmp_path)
+    torch.compile(function, backend="eager", fullgraph=has_version("torch", "2.13"))(torch.ones(2))
+    run.step()
+    assert stored(run) == {"scaled": {1: 6}, "lazy": {1: 2}}
+
+
 def test_changing_sizes_and_floats_do_not_compile_again(tmp_path):
     def function(x, lr):
         sl.log_averaged("mean", x.mean(), weight=x.shape[0])
@@ -94,12 +113,16 @@ def test_changing_sizes_and_floats_do_not_compile_again(tmp_path):
         compiled(torch.full((rows,), float(rows)), rows / 10)
         run.step()
     assert stored(run) == {"mean": {4: 54 / 14}, "rows": {4: 14}, "lr": {4: 0.5}}
-    assert counter.frame_count == 1
+    if has_version("torch", "2.7"):  # Before, each new float is a new graph.
+        assert counter.frame_count == (1 if has_version("torch", "2.8") else 2)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("compiled_part", ["around", "inside"])
 def test_a_checkpointed_block_counts_once(tmp_path, reentrant, compiled_part):
+    if (reentrant, compiled_part) == (False, "inside") and not has_version("torch", "2.5"):
+        pytest.skip("torch 2.4 cannot do this, with or without logging")
+
     def block(x):
         y = x.sin()
         sl.log_summed("n", y.new_ones(()))
@@ -118,6 +141,30 @@ def test_a_checkpointed_block_counts_once(tmp_path, reentrant, compiled_part):
     outer(x).backward()
     run.step()
     assert stored(run) == {"n": {1: 1}, "y": {1: pytest.approx(x.sin().sum().item())}}
+
+
+def test_a_custom_backward_counts_beside_a_checkpointed_call_of_the_same_name(tmp_path):
+    class Logged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            sl.log_summed("n", gradient.sum())
+            return gradient * 2
+
+    def block(x):
+        sl.log_summed("n", x.sum())
+        return x.sin()
+
+    def model(x):
+        return Logged.apply(checkpoint(block, x, use_reentrant=False)).sum()
+
+    run = start(tmp_path)
+    torch.compile(model, backend="aot_eager")(torch.full((3,), 10.0, requires_grad=True)).backward()
+    run.step()
+    assert stored(run) == {"n": {1: 30 + 3}}
 
 
 def test_a_gradient_hook_in_a_graph_counts(tmp_path):
@@ -171,21 +218,22 @@ def test_a_whole_training_step_may_be_compiled_with_graph_breaks(tmp_path):
     assert points["val/n11"] == dict.fromkeys((1, 2, 3, 4), 33)
     assert list(points["time"]) == list(points["val/block"]) == [1, 2, 3, 4]
     assert counts == [counts[0]] * 4
-    assert counts[0] <= 2
+    assert counts[0] <= (2 if has_version("torch", "2.7") else 3)
 
 
+@needs("torch", "2.7")
 def test_a_timer_in_a_full_graph_is_refused_with_the_cure(tmp_path):
     def function(x):
         with sl.timed("block"):
             return x * 2
 
-    with start(tmp_path), pytest.raises(Exception, match="outside the compiled function"):
+    with start(tmp_path), pytest.raises(Exception, match=r"outside.the.compiled.function"):
         torch.compile(function, backend="eager", fullgraph=True)(torch.ones(3))
 
 
 def test_replicated_blocks_and_dtensors_count_once_in_a_graph(tmp_path):
     def job(rank):
-        from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+        from torch.distributed._tensor import DTensor, Replicate, init_device_mesh
 
         mesh = init_device_mesh("cpu", (2,))
         world = torch.distributed.group.WORLD

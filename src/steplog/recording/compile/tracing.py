@@ -7,6 +7,7 @@ eager call nothing, where asking `torch.compiler.is_compiling()` would add a thi
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from steplog.recording.compile.registry import functions
@@ -14,14 +15,18 @@ from steplog.recording.compile.registry import functions
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _traced(*args: Any, **kwargs: Any) -> Any:
+    from steplog.recording.compile import operators  # Dynamo runs imports for real.
+
+    return getattr(operators, "HOW")("NAME", *args, **kwargs)  # noqa: B009
+
+
 def _replace(function: F, how: str) -> F:
-    name = function.__qualname__
-
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        from steplog.recording.compile import operators  # Dynamo runs imports for real.
-
-        return getattr(operators, how)(name, *args, **kwargs)
-
+    # A copy of `_traced` with its two constants filled in. A closure would not do: torch 2.4 looks
+    # for its cells on `function`.
+    name, code = function.__qualname__, _traced.__code__
+    constants = tuple({"HOW": how, "NAME": name}.get(each, each) for each in code.co_consts)
+    traced = FunctionType(code.replace(co_consts=constants), globals())
     functions[name] = function
     function._torchdynamo_inline = traced  # type: ignore[attr-defined]
     return function

@@ -1,4 +1,7 @@
-"""Between NumPy and pyarrow, by buffers: `pyarrow.array` would import pandas if it is there."""
+"""Between NumPy and pyarrow, by buffers: `pyarrow.array` would import pandas if it is there.
+
+Take `pa` and `pq` from here, so that a pyarrow that does not suit NumPy is refused with the cure.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+
+from steplog._base.libraries import check_pyarrow
+
+check_pyarrow()
+
+import pyarrow as pa  # noqa: E402
+import pyarrow.parquet as pq  # noqa: E402
+
+__all__ = ["from_numbers", "from_texts", "pa", "pq", "to_numbers"]
 
 
 def from_numbers(values: np.ndarray, valid: np.ndarray | None = None) -> Any:

@@ -16,13 +16,12 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from steplog._base.imports import holding_forks
+from steplog._base.libraries import check_pyarrow
 from steplog._base.notices import Notices
-from steplog._base.process import at_fork
 from steplog._base.settings import Settings
 from steplog.store.write.columns import Columns, from_journal
 from steplog.store.write.disk import AttemptFiles
-
-_importing = threading.RLock()
 
 
 class _EndedJournal(NamedTuple):
@@ -41,6 +40,10 @@ class Sealer:
         self._lock = threading.Lock()  # for `_working` together with `_waiting`
         self._encoding = threading.Lock()
         self._cancelled = threading.Event()
+        try:
+            check_pyarrow()
+        except ImportError as error:  # Said now, and not hours into the run.
+            self._say("seal", f"{error} Until then no number is lost, but runs take more space.")
 
     def written(self, files: AttemptFiles, columns: Columns, size: int) -> None:
         """Take note of rows that have just been appended."""
@@ -146,13 +149,7 @@ class Sealer:
 @functools.cache
 def import_pyarrow() -> None:
     """For a background thread: a child forked meanwhile would hang on its own import of it."""
-    _hold_forks()
-    with _importing:
+    with holding_forks():
+        importlib.import_module("steplog.store.format.arrow")
         importlib.import_module("steplog.store.write.segment_writing")
         importlib.import_module("steplog.store.read.segment")
-
-
-@functools.cache
-def _hold_forks() -> None:
-    release = _importing.release
-    at_fork(before=_importing.acquire, after_in_parent=release, after_in_child=release)

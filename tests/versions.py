@@ -1,0 +1,14 @@
+"""For tests of what only the newer of a library's supported releases can do."""
+
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
+
+def has_version(package, oldest):
+    return Version(version(package)).release >= Version(oldest).release
+
+
+def needs(package, oldest):
+    return pytest.mark.skipif(not has_version(package, oldest), reason=f"needs {package} {oldest}")
