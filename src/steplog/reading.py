@@ -185,10 +185,9 @@ def load_table(
     The columns are run, label, step, time, name, value, and `config.<key>` for each key. `names`
     takes names, or patterns such as "val/*". With no path, it reads `$STEPLOG_DIR` or `./runs`.
     """
-    import pyarrow
-
     from steplog.analysis.survey import count_names, survey
     from steplog.analysis.tables import RunColumns
+    from steplog.store.format.arrow import pa
 
     runs: dict[str, Snapshot] = {}
     for path in paths or [default_root()]:
@@ -213,7 +212,7 @@ def load_table(
     for i, one in enumerate(chosen):
         own = [*filter({*one.names}.__contains__, wanted)]
         tables.append(beside.around(_table(one.run, own), i))
-    return pyarrow.concat_tables(tables)
+    return pa.concat_tables(tables)
 
 
 def _table(run: Snapshot, names: list[str] | None) -> pyarrow.Table:

@@ -106,11 +106,20 @@ def test_a_thousand_bf16_ones_and_a_large_integer_are_exact(tmp_path):
 @pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
 def test_every_real_dtype_is_a_scalar(tmp_path, library):
     module = pytest.importorskip(library)
-    kinds = ["bool", "uint8", "int8", "int16", "int32", "float16", "float32"]
+    kinds = [
+        "bool_" if module is np else "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "float16",
+        "float32",
+    ]
     kinds += ["uint64", "longdouble"] if module is np else ["bfloat16", "float8_e4m3fn"]
     run = start(tmp_path)
     for kind in kinds:
-        one = module.ones((1, 1), dtype=getattr(module, kind))
+        one, dtype = module.ones((1, 1)), getattr(module, kind)
+        one = one.astype(dtype) if module is np else one.to(dtype)
         sl.log_averaged(f"mean {kind}", one, weight=one)
         sl.log_averaged(f"mean {kind}", 4.0, weight=2)
         sl.log_dict({f"a {kind}": one, f"b {kind}": one[0, 0]})

@@ -1,8 +1,10 @@
 """Lines beside live displays, on a real pty read by a terminal emulator."""
 
 import contextlib
+import fcntl
 import os
 import pty
+import struct
 import subprocess
 import sys
 import termios
@@ -33,7 +35,7 @@ def test_lines_stay_whole_beside_a_display(display, mark, tmp_path):
     screen = pyte.Screen(80, 40)
     stream = pyte.ByteStream(screen)
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (40, 80))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 40, 80, 0, 0))
     command = [sys.executable, "-c", SCRIPT, display]
     env = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=tmp_path, env=env) as process:

@@ -12,11 +12,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from steplog._base.escaping import encodable
 from steplog.analysis.survey import Compared
-from steplog.store.format.arrow import from_numbers, from_texts
+from steplog.store.format.arrow import from_numbers, from_texts, pa
 
 _TEXT_BLOCK, _INDEX_BLOCK = 8192, 65_536  # rows
 

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from steplog._base.escaping import printable
 from steplog._base.settings import DEFAULT, Settings
@@ -23,7 +22,7 @@ from steplog.analysis.tables import Defuse, RunColumns
 from steplog.cli.arguments import find_runs, no_runs, none_passes, run_or_runs
 from steplog.cli.errors import say
 from steplog.cli.output import STDOUT, check_output, opened
-from steplog.store.format.arrow import from_numbers, from_texts
+from steplog.store.format.arrow import from_numbers, from_texts, pa
 from steplog.store.format.schema import spelled
 from steplog.store.read.snapshot import Snapshot
 

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from steplog._base.libraries import gpu_uuid
+
 _GB = 1e9
 
 
@@ -92,7 +94,7 @@ def _gpus_of_torch() -> list[str]:
         return []
     # By UUID, as CUDA_VISIBLE_DEVICES renumbers them. This thread has no current device.
     used = max(range(cuda.device_count()), key=cuda.memory_reserved)
-    return [f"GPU-{cuda.get_device_properties(used).uuid}"] if cuda.memory_reserved(used) else []
+    return [f"GPU-{gpu_uuid(cuda, used)}"] if cuda.memory_reserved(used) else []
 
 
 def _gpus_of_jax() -> list[str]:

@@ -13,12 +13,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from steplog._base.settings import DEFAULT
 from steplog.store.format import schema
-from steplog.store.format.arrow import from_numbers, from_texts
+from steplog.store.format.arrow import from_numbers, from_texts, pa, pq
 from steplog.store.format.schema import GROUPS_KEY, NAMES_KEY, Detail, RowGroup, first_point
 from steplog.store.write.columns import EXTREMES, OBJECT, ROW, WITH_EXTREMES, Columns
 
