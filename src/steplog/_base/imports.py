@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# pandas imports this, which fails once the interpreter is exiting, as it may be at the last write.
+import concurrent.futures.thread  # noqa: F401
 import functools
 import importlib
 import threading
