@@ -1,10 +1,12 @@
 """The live display, on a real pty read by a terminal emulator."""
 
 import contextlib
+import fcntl
 import os
 import pty
 import re
 import select
+import struct
 import subprocess
 import sys
 import termios
@@ -35,7 +37,7 @@ class Terminal:
         self.screen = pyte.Screen(columns, 12)
         self.stream = pyte.ByteStream(self.screen)
         self.fd, child = pty.openpty()
-        termios.tcsetwinsize(child, (12, columns))
+        fcntl.ioctl(child, termios.TIOCSWINSZ, struct.pack("4H", 12, columns, 0, 0))
         self.process = subprocess.Popen(
             [sys.executable, "-c", PRELUDE + script],
             stdin=subprocess.PIPE,

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from steplog._base.libraries import check_pyarrow
 from steplog._base.process import at_fork
 
 _importing = threading.RLock()
@@ -33,6 +34,7 @@ def _watch_forks() -> None:
 @functools.cache
 def arrow() -> Any:
     """pyarrow, with its `parquet`, and ready to convert Python's objects."""
+    check_pyarrow()
     with holding_forks():
         importlib.import_module("pyarrow.parquet")
         pyarrow = importlib.import_module("pyarrow")

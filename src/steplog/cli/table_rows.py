@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from steplog.analysis.tables import Defuse, RunColumns
+from steplog.store.format.arrow import pa
 from steplog.store.read.snapshot import Snapshot
 from steplog.values import Table, cells
 

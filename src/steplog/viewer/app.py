@@ -64,7 +64,7 @@ def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> S
     routes = [Route(f"/api/{name}", _endpoint(one)) for name, one in api.methods(catalog).items()]
     return Starlette(
         routes=[*routes, Route("/{path:path}", file)],
-        middleware=[Middleware(AccessGuard, token, list(allow_hosts))],
+        middleware=[Middleware(AccessGuard, token=token, allow_hosts=list(allow_hosts))],
         lifespan=lifespan,
     )
 

@@ -16,10 +16,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from steplog.store.format.arrow import to_numbers
+from steplog.store.format.arrow import pa, pq, to_numbers
 from steplog.store.format.schema import GROUPS_KEY, NAMES_KEY, Detail, RowGroup, SegmentNames
 from steplog.store.read.cache import Slot
 from steplog.store.read.parts import AttemptFolder, Moved, type_name

@@ -222,9 +222,7 @@ class StoredPoints(NamedTuple):
 
 def long_table(named: Iterable[tuple[str, StoredPoints]]) -> pyarrow.Table:
     """The numeric points as step, time, name and value, in order of step."""
-    import pyarrow as pa
-
-    from steplog.store.format.arrow import from_numbers, from_texts
+    from steplog.store.format.arrow import from_numbers, from_texts, pa
 
     names: list[bytes] = []
     columns = zip(("step", "time", "value"), StoredPoints.empty(), strict=False)

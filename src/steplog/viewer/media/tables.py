@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from steplog._base.escaping import spell
+from steplog.store.format.arrow import pa, pq
 from steplog.values import TYPES, cells
 from steplog.viewer.media.files import ServedFile, content_type
 from steplog.viewer.media.items import TEXT_CHARACTERS, cut
+
+import pyarrow.compute as pc  # isort: skip (after the check of pyarrow)
 
 #: A column of texts that are shorter than this on average gets no more room than they need.
 _SHORT_TEXT = 24
