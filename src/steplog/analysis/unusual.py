@@ -250,7 +250,8 @@ def _find_steps(run: Snapshot, onsets: list[_Onset]) -> None:
     first, last = np.array([(onset.anomaly.step, onset.last) for onset in vague]).T
     below, above = np.array([(onset.below, onset.above) for onset in vague]).T
     found = np.full(len(vague), LAST_STEP)
-    for block in visible_blocks(run, Wanted([onset.anomaly.name for onset in vague], first, last)):
+    wanted = Wanted([onset.anomaly.name for onset in vague], first, last)
+    for _, block in visible_blocks(run, wanted):
         size, rows = np.maximum(block.high, -block.low), block.rows
         past = (size > above[rows]) | (size < below[rows]) | (block.bad & (below[rows] < 0))
         np.minimum.at(found, rows[past], block.steps[past])

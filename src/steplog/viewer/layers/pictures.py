@@ -33,9 +33,17 @@ def medians(grid: Grid) -> np.ndarray:
 
 
 def heat_map(
-    values: np.ndarray, bad: np.ndarray, usual: np.ndarray, most_bands: int, relative: bool
+    values: np.ndarray,
+    bad: np.ndarray,
+    usual: np.ndarray,
+    onsets: Sequence[tuple[int, int]],
+    most_bands: int,
+    relative: bool,
 ) -> Json:
-    """Rows that share a band are shown, in each column, by the one that most needs to be seen."""
+    """Rows that share a band are shown, in each column, by the one that most needs to be seen.
+
+    That is a NaN, else one of the `onsets`, else a high value, else one near zero.
+    """
     rows, columns = values.shape
     with np.errstate(divide="ignore", over="ignore"):
         ratios = np.abs(values) / usual[:, None]
@@ -43,6 +51,8 @@ def heat_map(
         heed = powers.copy() if relative else np.log10(np.abs(values)).clip(-99, 99)
     heed = np.where(powers <= _LOW, _TIER - powers, heed)
     heed = np.where(powers >= _HIGH, 2 * _TIER + powers, heed)
+    for cell in onsets:
+        heed[cell] = 3 * _TIER
     heed = np.where(bad, np.inf, np.nan_to_num(heed, nan=-np.inf))
     each = -(-rows // most_bands)
     bands = -(-rows // each)

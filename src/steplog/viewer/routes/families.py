@@ -119,7 +119,7 @@ class FamilyRoutes(Routes):
             "unplaced": int((~placed).sum()),
             "flags": flags,
             "labels": pictures.row_labels(names, params.required("pattern"), foremost, *labels),
-            **_drawn(grid, whole, columns, foremost, params),
+            **_drawn(grid, whole, columns, foremost, flags, params),
         }
 
     def _families_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
@@ -154,7 +154,8 @@ def _placing(
     assert axis is not None
 
     def place(steps: np.ndarray) -> np.ndarray:
-        return axis.at(steps, np.interp(steps, table.step, table.time))
+        xs, (first, last) = axis.at(steps, np.interp(steps, table.step, table.time)), axis.span
+        return np.where((first <= steps) & (steps <= last), xs, np.nan)
 
     if not zoomed:
         return place, None
@@ -181,12 +182,18 @@ def _flags(found: Sequence[Anomaly], names: Sequence[str], spans: np.ndarray) ->
 
 
 def _drawn(
-    grid: Grid, whole: Grid, columns: np.ndarray, foremost: list[int], params: Params
+    grid: Grid,
+    whole: Grid,
+    columns: np.ndarray,
+    foremost: list[int],
+    flags: list[Json],
+    params: Params,
 ) -> Json:
     values, bad = pictures.peaks(grid)[:, columns], grid.bad[:, columns]
     rows = params.whole("rows", 1, 2000) or 200
     if params.text("mode", "heat|lines", "heat or lines") == "lines":
         return {"lines": pictures.lines(values, bad, foremost, rows)}
     relative = params.whole("relative", 0, 1) != 0
-    # The medians are the whole run's, or a zoom into a blow-up would make it look ordinary.
-    return {"heat": pictures.heat_map(values, bad, pictures.medians(whole), rows, relative)}
+    onsets = [(flag["row"], flag["column"]) for flag in flags if flag["column"] is not None]
+    usual = pictures.medians(whole)  # Or a zoom into a blow-up would make it look ordinary.
+    return {"heat": pictures.heat_map(values, bad, usual, onsets, rows, relative)}

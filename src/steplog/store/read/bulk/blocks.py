@@ -64,8 +64,8 @@ class NumberBlock(NamedTuple):
             three = np.stack([values, low, high])
             three[np.isinf(three)] = np.nan
             low, high = np.fmin.reduce(three), np.fmax.reduce(three)
-        block = cls(rows, points.steps, low, high, ~good, points.flags)
-        return block.where(~points.is_other())
+        # A value that is no number stays as a blank, since it may replace one that is.
+        return cls(rows, points.steps, low, high, ~(good | points.is_other()), points.flags)
 
     @classmethod
     def joined(cls, blocks: Sequence[NumberBlock]) -> NumberBlock:
@@ -119,8 +119,8 @@ def read_block(part: Part, wanted: Wanted) -> NumberBlock:
     return block.where(kept)
 
 
-def visible_blocks(run: Snapshot, wanted: Wanted) -> Iterator[NumberBlock]:
-    """In the order written, with the points that a later one replaces. Use it inside `read`."""
+def visible_blocks(run: Snapshot, wanted: Wanted) -> Iterator[tuple[int, NumberBlock]]:
+    """Each with its attempt's number, as written: replaced points too. Use it inside `read`."""
     for attempt, horizon in run.views():
-        if wanted.rows and not horizon.hides_all_from(None):
-            yield from (read_block(part, wanted).within(horizon) for part in attempt.parts)
+        for part in attempt.parts if wanted.rows and not horizon.hides_all_from(None) else ():
+            yield attempt.number, read_block(part, wanted).within(horizon)

@@ -57,6 +57,10 @@ class _Taken:
     committed: _Ranges = field(default_factory=_Ranges)  # Hidden points too.
     provisional: NumberBlock = field(default_factory=lambda: NumberBlock.joined([]))
 
+    def standing(self, block: NumberBlock) -> NumberBlock:
+        """Without the provisional points that a committed one has reached."""
+        return block.where(~block.provisional() | (block.steps > self.committed.last[block.rows]))
+
 
 @dataclass
 class _Sum:
@@ -82,23 +86,24 @@ class _Sum:
             self.repeated.include(rows[back], steps[back], before[back])
         ends = (extreme.reduceat(steps, starts) for extreme in (np.minimum, np.maximum))
         taken.committed.include(rows[starts], *ends)
-        taken.provisional = waiting.where(waiting.steps > taken.committed.last[waiting.rows])
+        taken.provisional = taken.standing(waiting)
         taken.parts += 1
         self.grid.add(block.within(taken.horizon))
 
     def finish(self, run: Snapshot, names: Sequence[str]) -> Grid:
-        for one, other in combinations(self.attempts.values(), 2):
-            first = np.maximum(one.committed.first, other.committed.first)
-            last = np.minimum(one.committed.last, other.committed.last)
-            last = last.clip(max=min(one.horizon.step, other.horizon.step))
+        grid, spans = self.grid, []
+        for taken in self.attempts.values():
+            early, span = taken.provisional, taken.committed.grown(len(names))
+            grid.add(early.within(taken.horizon).last_by_step())
+            span.include(early.rows, early.steps, early.steps)
+            spans.append(_Ranges(span.first, span.last.clip(max=taken.horizon.step)))
+        for one, other in combinations(spans, 2):
+            first, last = np.maximum(one.first, other.first), np.minimum(one.last, other.last)
             rows = np.flatnonzero(first <= last)
             self.repeated.include(rows, first[rows], last[rows])
-        grid = self.grid
         again = Wanted(names, *grid.clear(self.repeated.first, self.repeated.last))
-        blocks = [block.where(~block.provisional()) for block in visible_blocks(run, again)]
+        blocks = [self.attempts[n].standing(block) for n, block in visible_blocks(run, again)]
         grid.add(NumberBlock.joined(blocks).last_by_step())
-        for taken in self.attempts.values():
-            grid.add(taken.provisional.within(taken.horizon).last_by_step())
         return grid
 
 
@@ -132,7 +137,7 @@ class GridReader:
         return sum(grid.size() for grid in grids) + (300 + 16 * attempts) * len(self.rows)
 
     def read(self, run: Snapshot, names: Sequence[str], seconds: float = np.inf) -> Grid | None:
-        """The same object for as long as nothing has changed; nobody may change it.
+        """The grid holds until the next call, and the caller must not change it.
 
         Gives None if segments are left after that time: call it again. A name may be new only
         if its points are.
@@ -153,7 +158,8 @@ class GridReader:
                 kept.add(taken, read_block(part, wanted))
                 if time.monotonic() > deadline:
                     return None
-        whole = kept.grown(len(self.rows))
+        is_final = not growing and not any(len(a.provisional.rows) for a in kept.attempts.values())
+        whole = kept if is_final else kept.grown(len(self.rows))
         for number, part in growing:
             whole.add(whole.attempts[number], read_block(part, wanted))
         self._made = state, whole.finish(run, wanted.names)
