@@ -8,6 +8,10 @@ has an empty cache and no GPU, and can reach only 127.0.0.1. The page is opened 
 server answers, and TensorBoard's as soon as it has read a series, since it would not look again for
 30 s. TensorBoard uses its Rust loader, and draws SVG. steplog's spikes are counted in screenshots.
 A live point is timed from its `step()` until the chart's hover gives it.
+
+Among many layers, one blows up. That is timed from opening the page of a new server, which has read
+nothing yet, until the page names the series, and until its chart and the heat map are both drawn
+on the first screen.
 """
 
 import importlib.util
@@ -26,7 +30,7 @@ from urllib.parse import urlencode
 
 import psutil
 
-from benchmarks import storage, viewer_launch, workload
+from benchmarks import storage, viewer_launch, viewer_layers, workload
 from benchmarks.processes import Failed, environment, fresh, medians, together
 from benchmarks.table import Row
 from benchmarks.viewer_launch import SPIKES, STEPS, TOOLS, fetch
@@ -74,6 +78,15 @@ def _requests(folder: str) -> dict[str, float]:
     return seconds
 
 
+def _culprits(folder: str, repeats: int, browser: object) -> Iterator[Row]:
+    for count, steps in viewer_layers.SIZES:
+        run, work = f"layers-{count}-{steps}", f"one of {count:,} series x {steps:,} steps"
+        fresh(viewer_layers.written, f"{folder}/{run}", count, steps)()
+        way = partial(viewer_layers.found, folder, run, count, browser)
+        for key, seconds in medians({run: way}, repeats)[run].items():
+            yield Row(f"{work} blows up: {key}", seconds, "s", at_most=2)
+
+
 def _launches(folder: str, repeats: int) -> Iterator[Row]:
     work, path = f"{STEPS:,} steps x {len(SPIKES)}", viewer_launch.find_chromium()
     if path is None or not importlib.util.find_spec("playwright"):
@@ -88,6 +101,7 @@ def _launches(folder: str, repeats: int) -> Iterator[Row]:
         got = medians(ways, repeats)
         with _server(folder, "spiky") as (url, _):
             lag = viewer_launch.lag(url, f"{folder}/spiky/live", browser)
+        yield from _culprits(folder, repeats, browser)
     yield Row("from step() to the chart, slowest of 10", lag, "s", at_most=2)
     ours, launch = got.pop("steplog"), f"{work}, launch to first chart"
     for peer in [name for name in TOOLS if name != "steplog"]:

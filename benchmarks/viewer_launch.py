@@ -180,7 +180,7 @@ def launch(tool: Tool, folder: str, browser: Any) -> Figures:
             with started(tool, folder) as (url, _):
                 page.goto(url + tool.page, wait_until="commit")
                 # Not `wait_for_selector`, which looks only twice a second after a while.
-                page.evaluate(_APPEARS, [tool.chart, 1000 * PATIENCE])
+                page.evaluate(APPEARS, [tool.chart, 1000 * PATIENCE])
                 seconds = time.perf_counter() - start
                 return {
                     "seconds": seconds,
@@ -209,7 +209,7 @@ def lag(url: str, path: str, browser: Any) -> float:
     return max(lags[1:])  # The first includes loading the page.
 
 
-_APPEARS = """([selector, patience]) => new Promise((resolve, reject) => {
+APPEARS = """([selector, patience]) => new Promise((resolve, reject) => {
   setInterval(() => document.querySelector(selector) && resolve(), 10);
   setTimeout(reject, patience, new Error(`nothing matches ${selector}`));
 })"""
@@ -217,7 +217,7 @@ _APPEARS = """([selector, patience]) => new Promise((resolve, reject) => {
 
 def _spikes(page: Any) -> int:
     """The charts whose only tall stroke of colour is at the spike's step. All else is grey."""
-    page.evaluate(_APPEARS, [f'body[data-ready="{len(SPIKES)}"]', 1000 * PATIENCE])
+    page.evaluate(APPEARS, [f'body[data-ready="{len(SPIKES)}"]', 1000 * PATIENCE])
     drawn = 0
     for name, step in SPIKES.items():
         picture = page.locator(".card", has_text=name).locator(".plot").screenshot()

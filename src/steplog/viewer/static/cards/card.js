@@ -4,7 +4,7 @@ import { get, serial } from "../data/api.js";
 import { shortName } from "../data/catalog.js";
 import { stamp } from "../data/runs.js";
 import { state, toggle } from "../data/state.js";
-import { fill, h, iconButton, letters } from "../widgets/dom.js";
+import { fill, h, iconButton, letters, setText } from "../widgets/dom.js";
 
 const TITLE_MARGINS = 24; // In pixels.
 
@@ -25,10 +25,11 @@ export class Card {
     this.note = h(".note", { hidden: true });
     this.title = h("h3", { title: name, "aria-label": name });
     this.entitle(name);
+    this.alarm = h("span.alarm", { hidden: true });
     this.element = h(
       "article.card.loading",
       { "data-name": name },
-      h("header", this.title, this.tools),
+      h("header", this.title, this.alarm, this.tools),
       this.body,
       this.note,
     );
@@ -44,8 +45,10 @@ export class Card {
       }
       this.element.classList.remove("loading");
       // Only now, so that shortening thousands of names does not hold up the first chart.
-      if (this.inSight)
-        this.entitle(shortName(name, letters(this.element.offsetWidth - TITLE_MARGINS)));
+      if (!this.inSight || this.hasWholeTitle) return;
+      const alarm = this.alarm.hidden ? 0 : this.alarm.offsetWidth + TITLE_MARGINS;
+      const room = this.element.offsetWidth - alarm - TITLE_MARGINS;
+      this.entitle(shortName(name, letters(room)));
     });
   }
 
@@ -56,6 +59,13 @@ export class Card {
       button.setAttribute("aria-pressed", state[key].includes(this.name));
     this.element.classList.toggle("wide", state.wide.includes(this.name));
     this.refresh();
+  }
+
+  /** Says that the series is unusual, in a `word` and a `text`. Null takes that back. */
+  flag(alarm) {
+    setText(this.alarm, alarm?.word ?? "");
+    this.alarm.title = alarm?.text ?? "";
+    this.alarm.classList.toggle("leads", Boolean(alarm?.leads));
   }
 
   /** Asks `route` about the zoomed steps of each run that changed. Each trace has its `data`. */

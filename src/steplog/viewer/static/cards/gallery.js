@@ -5,11 +5,14 @@ import { catalog } from "../data/catalog.js";
 import { shown } from "../data/runs.js";
 import { state, toggle } from "../data/state.js";
 import { noRuns } from "../widgets/controls.js";
-import { empty, fill, h, icon, matcher } from "../widgets/dom.js";
+import { empty, fill, h, icon } from "../widgets/dom.js";
+import { alarmOfAll } from "../widgets/findings.js";
 import { count } from "../widgets/format.js";
+import { sectionsOf } from "./sections.js";
 
 const CARDS = 12;
 const SECTIONS = 20;
+const TITLES = { pinned: "Pinned", unusual: "Unusual" };
 
 /** Makes `parent` hold `children`, moving as few as it can: a moved element loses the focus. */
 function arrange(parent, children) {
@@ -25,7 +28,7 @@ export class Gallery {
   /** `kinds` maps a type of series to its card; `filterKey` is the state that holds the pattern. */
   constructor({ kinds, filterKey, other, nothing }) {
     Object.assign(this, { kinds, filterKey, other, nothing });
-    Object.assign(this, { cards: new Map(), sections: new Map(), limit: SECTIONS });
+    Object.assign(this, { cards: new Map(), sections: new Map(), limit: SECTIONS, ranking: {} });
     this.element = h(".gallery.scroll");
     this.end = h("button.more", { onclick: () => this.grow() }, "More sections");
     this.message = h("div");
@@ -44,31 +47,33 @@ export class Gallery {
     this.render();
   }
 
-  /** The matching names, as [key, names] in the order of the page. */
-  groups(names) {
-    const pins = new Set(state.pin);
-    const matches = matcher(state[this.filterKey]);
-    const groups = new Map([["pinned", []]]);
-    for (const entry of names) {
-      if (!pins.has(entry.name) && !matches(entry.name)) continue;
-      const key = pins.has(entry.name)
-        ? "pinned"
-        : `${entry.name.slice(0, Math.max(0, entry.name.indexOf("/")))}/`;
-      if (!groups.has(key)) groups.set(key, []);
-      groups.get(key).push(entry);
-    }
-    return [...groups]
-      .filter(([, members]) => members.length)
-      .sort(([a], [b]) => (a === "system/") - (b === "system/"));
-  }
-
-  render() {
+  /** `alarms` flag the unusual names, and `order` ranks them. If `sorted`, their cards go first. */
+  render(ranking = this.ranking) {
+    this.ranking = ranking;
+    const { order = new Map(), alarms = new Map(), sorted = false } = ranking;
     const names = catalog.names.filter((entry) => this.kinds[entry.type]);
-    const groups = this.groups(names);
+    const groups = sectionsOf(names, state[this.filterKey], order, sorted);
     const [entries, cards, sections] = [shown(), new Map(), new Map()];
+    const sought = this.seek(groups);
+    const place = (tile, id = `${tile.type} ${tile.name}`) => {
+      const card = this.cards.get(id) ?? this.card(tile.name, tile.type);
+      cards.set(id, card);
+      card.element.classList.toggle("opened", tile.name === state.open);
+      card.flag(tile.members ? alarmOfAll(alarms, tile.members) : alarms.get(tile.name));
+      card.show(
+        entries.filter(({ run }) => tile.runs.has(run.id)),
+        tile,
+      );
+      if (!tile.beside) return card.element;
+      const beside = place(tile.beside, `beside ${tile.beside.name}`);
+      beside.card.hasWholeTitle = true;
+      arrange(card.pair, [card.element, beside]);
+      return card.pair;
+    };
     for (const [key, members] of groups.slice(0, this.limit)) {
       const section = this.sections.get(key) ?? this.section(key);
-      const open = !state.toggled.includes(key);
+      const open = !state.toggled.includes(key) || members.includes(sought);
+      section.limit = Math.max(section.limit, members.indexOf(sought) + 1);
       const page = open ? members.slice(0, section.limit) : [];
       section.heading.setAttribute("aria-expanded", open);
       section.size.textContent = count(members.length);
@@ -76,12 +81,7 @@ export class Gallery {
       section.more.textContent = `Show more (${count(members.length - page.length)} left)`;
       arrange(
         section.grid,
-        page.map(({ name, type, runs }) => {
-          const card = this.cards.get(`${type} ${name}`) ?? this.card(name, type);
-          cards.set(`${type} ${name}`, card);
-          card.show(entries.filter(({ run }) => runs.has(run.id)));
-          return card.element;
-        }),
+        page.map((tile) => place(tile)),
       );
       sections.set(key, section);
     }
@@ -99,6 +99,27 @@ export class Gallery {
       this.end,
       this.message,
     ]);
+    if (sought) this.element.querySelector(".opened").scrollIntoView({ block: "nearest" });
+  }
+
+  /** Has the next render scroll to the opened series, even if it did so before. */
+  seekAgain() {
+    this.opened = null;
+  }
+
+  /** The tile of a series that has just been opened, for which it makes room on the page. */
+  seek(groups) {
+    if (state.open === this.opened) return null;
+    for (const [i, [key, tiles]] of groups.entries()) {
+      const tile = tiles.find(({ name, beside }) => (beside?.name ?? name) === state.open);
+      if (!tile) continue;
+      this.opened = state.open;
+      this.limit = Math.max(this.limit, i + 1);
+      if (state.toggled.includes(key)) queueMicrotask(() => toggle("toggled", key));
+      return tile;
+    }
+    this.opened = null;
+    return null;
   }
 
   why(names, runs) {
@@ -121,7 +142,7 @@ export class Gallery {
 
   section(key) {
     const section = { limit: CARDS, size: h("span.size"), grid: h(".grid") };
-    const title = key === "pinned" ? "Pinned" : key.slice(0, -1) || this.other;
+    const title = TITLES[key] ?? (key.slice(0, -1) || this.other);
     section.heading = h(
       "button",
       { onclick: () => toggle("toggled", key) },

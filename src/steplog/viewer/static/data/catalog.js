@@ -4,7 +4,10 @@ import { get, serial } from "./api.js";
 import { shown, stamp, store } from "./runs.js";
 import { state } from "./state.js";
 
-/** `names` holds {name, type, runs: Set of ids}; `marks` is by run id, in units of `marksX`. */
+/**
+ * `names` holds {name, type, runs: Set of ids, family}, where a family is {pattern, names}.
+ * `marks` is by run id, in units of `marksX`.
+ */
 export const catalog = {
   names: [],
   errors: {},
@@ -56,10 +59,14 @@ export function watchCatalog(changed) {
     }
     Object.assign(asked, { names: key, ids: JSON.stringify(ids) });
     try {
-      const answer = ids.length ? await get("names", { run: ids }) : { names: [], errors: {} };
+      const [answer, { families }] = ids.length
+        ? await Promise.all([get("names", { run: ids }), get("families", { run: ids })])
+        : [{ names: [], errors: {} }, { families: [] }];
+      const familyOf = new Map(families.flatMap((one) => one.names.map((name) => [name, one])));
       catalog.names = answer.names.map((entry) => ({
         ...entry,
         runs: new Set(entry.runs.map((i) => ids[i])),
+        family: entry.type === "scalar" ? familyOf.get(entry.name) : undefined,
       }));
       Object.assign(catalog, { errors: answer.errors, error: null });
     } catch (error) {

@@ -59,7 +59,7 @@ export class Family extends PlotCard {
     };
     this.choice = choice("layersOf", {}, { class: "quiet", "aria-label": `Run of ${name}` });
     this.tools.before(h(".modes", this.choice, Object.values(this.buttons)));
-    this.legend = h(".legend");
+    this.legend = h(".explained");
     this.body.after(this.legend);
     this.element.classList.add("family");
     this.pair = h(".pair");

@@ -1,6 +1,6 @@
 // A family as a heat map of one run: a band for each series, or for a few, against x.
 
-import { state } from "../data/state.js";
+import { state, update } from "../data/state.js";
 import { h } from "../widgets/dom.js";
 import { count, short } from "../widgets/format.js";
 import { paintHeat, RELATIVE, ramp } from "./paint.js";
@@ -32,6 +32,8 @@ export class HeatView {
         {
           class: flagged.has(row) ? "flagged" : data.names[row] === state.open && "open",
           style: { top: `${this.pixelY(row, plot)}px` },
+          title: data.names[row],
+          onclick: () => update({ open: data.names[row] }),
         },
         text,
       );

@@ -3,9 +3,14 @@
 import { Chart } from "../cards/chart.js";
 import { Gallery } from "../cards/gallery.js";
 import { scalars } from "../data/catalog.js";
-import { state } from "../data/state.js";
+import { declare, state, update } from "../data/state.js";
+import { unusual, watchUnusual } from "../data/unusual.js";
+import { Family } from "../family/card.js";
 import { bound, check, choice, search, tab, zoomButton } from "../widgets/controls.js";
 import { empty, field, h, setOptions } from "../widgets/dom.js";
+import { alarmsOf, findingsBar } from "../widgets/findings.js";
+
+declare({ unusualFirst: true });
 
 const MOST_AXES = 200;
 
@@ -31,7 +36,7 @@ function axes() {
 
 export function chartsTab() {
   const gallery = new Gallery({
-    kinds: { scalar: Chart },
+    kinds: { scalar: Chart, family: Family },
     filterKey: "filter",
     other: "Metrics",
     nothing: () =>
@@ -46,15 +51,36 @@ export function chartsTab() {
     search("filter", "Filter charts"),
     zoomButton(),
     field("X axis", axis),
+    check("logx", "Log x"),
     field("Smoothing", bound("smooth", { type: "range", min: 0, max: 1, step: 0.05 })),
     check("band", "Min/max"),
     check("hidden", "Hidden attempts"),
   ];
-  return {
-    element: tab(controls, gallery.element),
-    render() {
-      setOptions(axis, axes(), state.x);
-      gallery.render();
-    },
-  };
+  const bar = findingsBar(check("unusualFirst", "Unusual first"), (open, layersOf) => {
+    gallery.seekAgain();
+    update({ open, layersOf });
+    render();
+  });
+  const refresh = watchUnusual(render);
+  let [found, alarms, order] = [null, new Map(), new Map()];
+
+  // Flags are always up to date. The order waits while somebody is at the cards, but for the
+  // page's first findings, which a pointer that happens to rest there must not hold up.
+  function render() {
+    refresh();
+    if (found !== unusual.found) [found, alarms] = [unusual.found, alarmsOf(unusual.found)];
+    const isFirst = unusual.isFirstLook && !order.size && alarms.size > 0;
+    const isHeld =
+      gallery.element.querySelector(":focus-visible") ||
+      (gallery.element.matches(":hover") && !isFirst);
+    if (isFirst && !isHeld) gallery.seekAgain();
+    if (!isHeld) order = alarms;
+    setOptions(axis, axes(), state.x);
+    bar.render();
+    gallery.render({ order, alarms, sorted: state.unusualFirst });
+  }
+  for (const event of ["pointerleave", "focusout"])
+    gallery.element.addEventListener(event, () => order === alarms || setTimeout(render));
+
+  return { element: tab(controls, [bar.element, gallery.element]), render };
 }

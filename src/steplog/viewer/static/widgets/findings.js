@@ -1,1 +1,105 @@
-// What the page says of unusual series.
+// What the page says of unusual series: a bar above the charts, and a flag on each.
+
+import { catalog } from "../data/catalog.js";
+import { shown, store } from "../data/runs.js";
+import { state } from "../data/state.js";
+import { unusual } from "../data/unusual.js";
+import { h, matcher, refill, swatch } from "./dom.js";
+import { count, short } from "./format.js";
+
+const MOST_NAMED = 5;
+const WORDS = { spike: "spike", blowup: "blow-up", collapse: "collapse", nonfinite: "NaN/∞" };
+
+/** As in "blows up to 1,000× at step 1,401". */
+export function account({ kind, step, times }) {
+  const [at, size] = [`at step ${count(step)}`, times && `${short(times, 2)}×`];
+  if (kind === "spike") return `spikes to ${size} ${at}`;
+  if (kind === "blowup") return `blows up to ${size} from step ${count(step)}`;
+  if (kind === "collapse") return `collapses to zero ${at}`;
+  return size ? `rises ${at}, and turns NaN or ∞` : `is NaN or ∞ ${at}`;
+}
+
+/** By name, the most telling finding as {rank, word, text, leads, runId}. */
+export function alarmsOf(found) {
+  const alarms = new Map();
+  for (const finding of found) {
+    const { name, kind, follows, runId } = finding;
+    if (alarms.has(name)) continue;
+    const after = follows ? `, after ${follows}` : "";
+    const text = `In ${store.byId.get(runId).label}, ${name} ${account(finding)}${after}.`;
+    alarms.set(name, { rank: alarms.size, word: WORDS[kind], text, leads: !follows, runId });
+  }
+  return alarms;
+}
+
+/** One alarm for a family's `members`, or none. */
+export function alarmOfAll(alarms, members) {
+  const some = members.flatMap(({ name }) => alarms.get(name) ?? []);
+  if (!some.length) return null;
+  const first = some.reduce((a, b) => (b.rank < a.rank ? b : a));
+  return { ...first, word: `${count(some.length)} of ${count(members.length)} unusual` };
+}
+
+/** Of the findings that pass the filter, the first of each episode, with how many `others`. */
+function episodes() {
+  const [matches, firsts] = [matcher(state.filter), new Map()];
+  for (const finding of unusual.found) {
+    if (!matches(finding.name)) continue;
+    const key = JSON.stringify([finding.runId, finding.follows ?? finding.name]);
+    if (firsts.has(key)) firsts.get(key).others += 1;
+    else firsts.set(key, { ...finding, others: 0 });
+  }
+  return [...firsts.values()];
+}
+
+function chip(finding, entries, open) {
+  const { name, runId, others, tied, follows } = finding;
+  const { run, color } = entries.find((entry) => entry.run.id === runId);
+  const isTied = !follows && tied > 0;
+  const company = isTied
+    ? `${count(tied)} more at that very step`
+    : others > 0 && `${count(others)} more after it`;
+  return h(
+    "button",
+    {
+      "data-series": name,
+      "data-key": `${runId} ${name}`,
+      title: `${run.label}: ${name}`,
+      onclick: () => open(name, runId),
+    },
+    entries.length > 1 && [swatch(color), h("span.muted", run.short.brief)],
+    h("b", name),
+    h("span", account(finding)),
+    company && h("span.muted", `· ${company}`),
+  );
+}
+
+/** Its height never changes, so that no card moves when a finding comes. A click calls `open`. */
+export function findingsBar(control, open) {
+  const list = h(".list", { role: "group", "aria-label": "Unusual series" });
+  let drawn = [];
+  function content(entries) {
+    const all = episodes();
+    const none = unusual.waiting ? "Looking for unusual series…" : "No series is unusual.";
+    return [
+      all.slice(0, MOST_NAMED).map((finding) => chip(finding, entries, open)),
+      all.length > MOST_NAMED && h("span.muted", `and ${count(all.length - MOST_NAMED)} more`),
+      unusual.errors.length > 0 && h("span.fault", `Not judged: ${unusual.errors.join("; ")}`),
+      !all.length &&
+        !unusual.errors.length &&
+        h("span.muted", unusual.found.length ? "No series that matches is unusual." : none),
+    ];
+  }
+  const element = h(".findings", list, control);
+  return {
+    element,
+    render() {
+      const entries = shown();
+      element.hidden = catalog.loaded && !catalog.names.length;
+      const looks = entries.map(({ run, color }) => [run.short.brief, color]);
+      const key = [unusual.found, JSON.stringify([state.filter, looks])];
+      if (key.some((part, i) => part !== drawn[i])) refill(list, content(entries));
+      drawn = key;
+    },
+  };
+}
