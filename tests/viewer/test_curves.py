@@ -101,6 +101,13 @@ def test_a_steep_start_keeps_its_first_value_and_its_bend(amount):
     assert np.abs(y - course).max() < 0.2
 
 
+def test_the_few_points_of_a_last_bucket_put_no_hook_on_the_line():
+    values = noise(64 * 300 + 1, 1)
+    values[-1] = 2
+    _, y, _ = drawn(values, 6, 0.3)
+    assert abs(y[-1]) < 0.4  # About three standard errors of a full bucket's mean.
+
+
 def test_frequent_ones_among_zeros_are_smoothed_to_their_rate():
     values = (np.random.default_rng(0).random(500) < 0.25) * 1.0
     _, y, _ = drawn(values, 0, 1)

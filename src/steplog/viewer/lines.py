@@ -45,7 +45,7 @@ class _Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Line:
+class AskedLine:
     """One run's series as a chart asks for it. Without `smooth`, it has no shape."""
 
     track: Track
@@ -66,10 +66,12 @@ class Line:
         now = _Held(asked, track.version, x_version, str(smooth), *held[4:])
         more: Json = {}
         if changed is not None or now.smooth != held.smooth:
-            buckets, grid = excerpt(track, self.run, axis, query, buckets, least_level)
-            shift = max((grid.shift_at(s) for s in buckets.table.step[-1:].tolist()), default=0)
+            buckets, coarseness = excerpt(track, self.run, axis, query, buckets, least_level)
+            shift = max(
+                (coarseness.shift_at(s) for s in buckets.table.step[-1:].tolist()), default=0
+            )
             now = now._replace(shift=shift, points=int(buckets.table.n.sum()))
-            more["level"] = grid.level
+            more["level"] = coarseness.level
         if changed is None:
             start: int | None = int(buckets.table.last_step.max(initial=-1)) + 1
         elif changed > LOWEST and now.shift == held.shift and not query.log_x:

@@ -28,7 +28,7 @@ class Query:
         return self.x_min is not None or self.x_max is not None
 
 
-class Grid(NamedTuple):
+class Coarseness(NamedTuple):
     """How wide the buckets are. At level 0 each is one step, and a higher level is coarser.
 
     They are 2**level steps wide. For a log scale they double in width wherever the step does, so
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
     log: bool
 
     @classmethod
-    def fitting(cls, buckets: Buckets, query: Query) -> Grid:
+    def fitting(cls, buckets: Buckets, query: Query) -> Coarseness:
         t, spare = buckets.table, int(query.zoomed)
         if t.n.sum() <= query.points + 2 * spare or len(t.step) <= 2 * spare:
             return cls(0, query.log_x)
@@ -67,24 +67,26 @@ class Grid(NamedTuple):
 
 def excerpt(
     track: Track, run: Snapshot, axis: Axis, query: Query, buckets: Buckets, least_level: int
-) -> tuple[Buckets, Grid]:
+) -> tuple[Buckets, Coarseness]:
     """From the `buckets` that are `in_range`. Where they are too wide, their points are read."""
 
-    def fitting(buckets: Buckets) -> Grid:
-        return max(Grid.fitting(buckets, query), Grid(least_level, query.log_x))
+    def fitting(buckets: Buckets) -> Coarseness:
+        return max(Coarseness.fitting(buckets, query), Coarseness(least_level, query.log_x))
 
-    grid = fitting(buckets)
+    coarseness = fitting(buckets)
     if not len(buckets.table.step):
-        return buckets, grid
+        return buckets, coarseness
     first, last = _ends(buckets)
-    if fine := [end for _, end, shift in grid.spans(first, last) if shift < track.shift]:
+    if fine := [end for _, end, shift in coarseness.spans(first, last) if shift < track.shift]:
         rest = buckets.between(min(fine[-1] + 1, HIGHEST), None)
         buckets = _zoomed(Buckets.joined([track.exact(run, first, fine[-1]), rest]), axis, query)
         if not len(buckets.table.step):  # A resume has hidden them since the track's last update.
-            return buckets, grid
-        grid = fitting(buckets)
-    pieces = [buckets.between(a, b).merged(shift) for a, b, shift in grid.spans(*_ends(buckets))]
-    return Buckets.joined(pieces), grid
+            return buckets, coarseness
+        coarseness = fitting(buckets)
+    pieces = [
+        buckets.between(a, b).merged(shift) for a, b, shift in coarseness.spans(*_ends(buckets))
+    ]
+    return Buckets.joined(pieces), coarseness
 
 
 def in_range(track: Track, run: Snapshot, axis: Axis, query: Query) -> Buckets:

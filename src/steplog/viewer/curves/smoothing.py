@@ -72,7 +72,7 @@ def shape_of(buckets: Buckets, amount: float) -> Shape:
         far = _spikes(means, t.low[kept], t.high[kept])
         if not as_logged:
             is_spike = far["low"] | far["high"]
-            calm = _bridged(means, is_spike, first)
+            calm = _bridged(_filled(means, t.finite[kept], kept, is_spike), is_spike, first)
             noise = _noise(calm)
             # On a ramp a bucket's mean lies ahead of its x, and on a cliff halfway down.
             one_way = np.abs(last - first) == t.most[kept] - t.least[kept]
@@ -116,6 +116,19 @@ def _spikes(means: Vector, low: Vector, high: Vector) -> dict[str, Vector]:
         # Zeros and ones have no wobble, but the ones are spikes only while they are rare.
         found[side] = far & ((usual > 0) | (_around(far, _NOISE, "constant").sum(axis=1) < _OFTEN))
     return found
+
+
+def _filled(means: Vector, counts: Vector, kept: Vector, is_spike: Vector) -> Vector:
+    """A part-filled bucket at an end or a gap is noisier, and borrows from the one beside it."""
+    joined, filled = np.diff(kept) == 1, means.copy()
+    before, after = np.append(False, joined), np.append(joined, False)
+    ends = np.flatnonzero(before != after)
+    inner = ends + np.where(after[ends], 1, -1)
+    borrows = (counts[ends] < counts[inner]) & ~is_spike[inner]
+    ends, inner = ends[borrows], inner[borrows]
+    share = counts[ends] / counts[inner]
+    filled[ends] = share * means[ends] + (1 - share) * means[inner]
+    return filled
 
 
 def _bridged(means: Vector, is_spike: Vector, first: Vector) -> Vector:

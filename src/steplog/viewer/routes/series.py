@@ -74,7 +74,7 @@ from typing import NamedTuple
 from steplog.store.read.snapshot import Snapshot
 from steplog.viewer.curves.excerpt import Query
 from steplog.viewer.curves.means import brief, combined
-from steplog.viewer.lines import Line
+from steplog.viewer.lines import AskedLine
 from steplog.viewer.params import Params, Refusal
 from steplog.viewer.reading import Reader
 from steplog.viewer.roster import shortened
@@ -169,7 +169,7 @@ class SeriesRoutes(Routes):
                 if axis is None or not len(track.buckets.table.step):
                     found.append({"absent": True})
                 else:
-                    line = Line(track, run, axis, chart.query, chart.smooth)
+                    line = AskedLine(track, run, axis, chart.query, chart.smooth)
                     found.append(line.answer(cursor, level))
             return {"lines": found}
 

@@ -28,7 +28,7 @@ _REREADS = 4  # In one update. Any more are put off and done as one.
 _REVISIONS = 256
 
 
-class _Rows(NamedTuple):
+class _Written(NamedTuple):
     """How one attempt wrote a series, from its point at `first` on."""
 
     first: int
@@ -46,7 +46,7 @@ class Track:
         self._id, self._revision = os.urandom(4).hex(), 0
         self._changes: deque[int] = deque(maxlen=_REVISIONS)  # The first step that each changed.
         self._horizons: dict[int, Horizon] = {}  # By attempt, as are the next three.
-        self._rows: dict[int, _Rows] = {}
+        self._rows: dict[int, _Written] = {}
         self._read: dict[int, tuple[int, int]] = {}  # A part, and how many points of it.
         self._provisional: dict[int, np.ndarray] = {}  # Steps that a commit may replace.
 
@@ -125,7 +125,7 @@ class Track:
         window = min(manifest.log_every or 1, HIGHEST)
         start = manifest.start or Start()
         before = start.step if start.window_start is None else start.window_start
-        new = _Rows(int(points.steps[0]), window, min((before or 0) + 1, HIGHEST))
+        new = _Written(int(points.steps[0]), window, min((before or 0) + 1, HIGHEST))
         rows = self._rows.setdefault(attempt.number, new)
         if points.flagged(GROUP | WRITE) is not None:
             self._rows[attempt.number] = rows._replace(window=1)
