@@ -18,10 +18,10 @@ const TIME_STEPS = [
   1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400,
 ];
 
-const decimal = (size) =>
+export const decimal = (size) =>
   [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(size))).find((s) => s >= size);
 
-function multiples(step, start, end) {
+export function multiples(step, start, end) {
   const first = Math.ceil(start / step);
   return Array.from({ length: Math.floor(end / step) - first + 1 }, (_, i) => (first + i) * step);
 }
@@ -36,7 +36,7 @@ function timeTicks(start, end) {
 }
 
 // Below two decades Bokeh's own ticks are evenly spaced in value, so their labels collide.
-function logTicks(start, end, most) {
+export function logTicks(start, end, most) {
   const [low, high] = [Math.log10(start), Math.log10(end)];
   if (high - low < 0.8) return multiples(decimal((end - start) / (most - 1)), start, end);
   if (high - low > 3)
