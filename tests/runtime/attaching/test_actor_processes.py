@@ -10,9 +10,10 @@ from markdown_files import ROOT
 import steplog as sl
 
 PRELUDE = """
-import multiprocessing as mp, os, signal, sys, threading
+import multiprocessing as mp, os, signal, sys, threading, warnings
 import steplog as sl
 
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 FOLDER, fork = sys.argv[1], mp.get_context("fork")
 
 def play(run, returns):
@@ -144,6 +145,21 @@ def test_a_failing_actor_leaves_the_trainer_alone_and_can_be_found(tmp_path):
     errors = [line.message for line in run.logs("ERROR")]
     assert [(text[:8], text[-9:]) for text in errors] == [("In bad:\n", "tor broke")] * 2
     assert "Health" not in str(run)
+
+
+def test_a_child_that_never_closes_fails_by_its_own_exception_only(tmp_path):
+    main = """
+        started("fork", (1,), sys.exit).join()
+        started("spawn", (1,), int, context=mp.get_context("spawn")).join()
+        try:
+            raise TimeoutError("the actor died")
+        except TimeoutError:
+            started("restarted").join()
+    """
+    job(tmp_path, main)
+    found = [(each["status"], each["error"]) for each in manifests(tmp_path)]
+    assert [status for status, _ in found] == ["failed", "failed", "finished"]
+    assert "TypeError: int()" in found[1][1]
 
 
 def test_a_rerun_after_a_kill_hides_the_old_actors_but_not_those_that_open_before_it(tmp_path):

@@ -13,6 +13,10 @@ from steplog.runtime import process
 
 _hooked_pid: int | None = None
 _old_error: BaseException | None = None
+#: What ended a multiprocessing child's target.
+_child_error: BaseException | None = None
+#: The ids of `sys.monitoring` that are set aside for no kind of tool.
+_FREE_TOOLS = (3, 4)
 
 
 def close_at_exit(owner: object, close: Callable[[BaseException | None], None]) -> None:
@@ -30,12 +34,42 @@ def close_at_exit(owner: object, close: Callable[[BaseException | None], None]) 
         from multiprocessing.util import Finalize
 
         Finalize(None, _exit, exitpriority=100)  # A forked child ends without running atexit.
+        if sys.version_info >= (3, 12):
+            _watch_bootstrap()
+
+
+if sys.version_info >= (3, 12):
+
+    def _watch_bootstrap() -> None:
+        """Newer releases have printed and dropped a child's exception when its finalizers run.
+
+        This sees the lines of the one function that catches it, and slows no other.
+        """
+        from multiprocessing.process import BaseProcess
+
+        monitoring, code = sys.monitoring, vars(BaseProcess)["_bootstrap"].__code__
+        for tool in _FREE_TOOLS:
+            if monitoring.get_tool(tool) is None:
+                monitoring.use_tool_id(tool, "steplog")
+            if monitoring.get_tool(tool) == "steplog":
+                monitoring.register_callback(tool, monitoring.events.LINE, _note_child_error)
+                monitoring.set_local_events(tool, code, monitoring.events.LINE)
+                return
+
+
+def _note_child_error(*_: object) -> None:
+    """A child that was forked in an `except` block also sees its parent's exception."""
+    global _child_error
+    _, error, trace = sys.exc_info()
+    if trace is not None and trace.tb_frame.f_code.co_name == "_bootstrap":
+        _child_error = error
 
 
 def _exit() -> None:
-    # In a multiprocessing child the exception is still in flight. Elsewhere the interpreter has
-    # printed it and kept it; but so does a prompt, after errors that ended nothing.
-    error = sys.exc_info()[1]
+    # Outside a multiprocessing child, the interpreter has printed the exception and kept it; but
+    # so does a prompt, after errors that ended nothing.
+    _note_child_error()
+    error = _child_error
     uncaught = getattr(sys, "last_value", None)
     if error is None and uncaught is not _old_error and not hasattr(sys, "ps1"):
         error = uncaught
