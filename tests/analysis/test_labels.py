@@ -5,7 +5,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steplog.analysis.labels import distinct, label, shorten
+from steplog.analysis.labels import distinct, label, natural, shorten
 
 
 def test_a_label_is_the_name_else_the_folder(tmp_path, monkeypatch):
@@ -18,6 +18,11 @@ def test_a_label_is_the_name_else_the_folder(tmp_path, monkeypatch):
 def test_runs_of_one_name_go_by_their_paths():
     assert distinct(["a", "b", "a"], ["x/a", "x/b", "y/a"]) == ["x/a", "b", "y/a"]
     assert distinct(["a", "a", "b"], ["a", "b", "c"]) == ["a", "b", "c"]
+
+
+def test_numbers_in_names_sort_by_their_size():
+    names = ["lr0", "lr0.0001", "lr0.001", "lr0.25", "lr0.3", "lr2", "lr10", "v1.9", "v1.10"]
+    assert sorted(names[::-1], key=natural) == names
 
 
 def test_what_fits_is_left_alone():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from steplog.analysis.seeds import in_order, key_groups, seed_groups, swept
+from steplog.analysis.seeds import group_labels, in_order, key_groups, seed_groups, swept
 
 NAMING = (
     "seed data_seed trainer.randomSeed output_dir outdir out paths.output_dir logging_dir log-dir "
@@ -50,11 +50,20 @@ def test_values_share_a_group_only_if_they_are_equal():
 def test_groups_by_several_keys_are_in_order_of_their_values():
     configs = [{"lr": lr, "wd": wd, "seed": 0} for wd in (None, 0.1) for lr in (0.001, 1e-5)]
     groups = key_groups(configs * 2, "lr", "wd")
-    assert in_order(groups, configs * 2, ["lr", "wd"]) == [
+    assert list(in_order(groups, configs * 2, ["lr", "wd"])) == [
         f"lr={lr}, wd={wd}" for lr in ("1e-05", "0.001") for wd in ("0.1", "null")
     ]
     tricky = [{"a": "x, b=y", "b": "z"}, {"a": "x", "b": "y, b=z"}]
     assert len(set(key_groups(tricky, "a", "b"))) == 2
+
+
+def test_a_groups_label_loses_its_keys_before_its_values():
+    keys = ["optim.lr", "optim.weight_decay"]
+    configs = [dict(zip(keys, values, strict=True)) for values in [(1e-5, 0.01), (0.0003, 0)]]
+    groups = in_order(key_groups(configs, *keys), configs, keys)
+    assert group_labels(groups, keys, 40) == list(groups)
+    assert group_labels(groups, keys, 28)[0] == "lr=1e-05, weight_decay=0.01"
+    assert group_labels(groups, keys, 12) == ["1e-05, 0.01", "0.0003, 0"]
 
 
 def test_the_swept_keys_are_settings_then_seeds_then_names():

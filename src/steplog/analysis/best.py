@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steplog.analysis.families import families
 from steplog.analysis.filter import choose, searching
 from steplog.store.read.snapshot import Snapshot
 
@@ -21,7 +22,6 @@ _WORDS = {  # The first direction with a word in the name counts: "reward_loss" 
     "top_5 top_10 em exact_match ndcg mrr",
 }
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
-_FAMILY = 5  # From so many on, names that differ only in their numbers are per layer, or per class.
 
 
 class Goal(NamedTuple):
@@ -58,10 +58,9 @@ def results(names: Counter[str], count: int) -> list[str]:
     one before any gives a second, held-out ones first. Per-layer and `system/` series are a last
     resort.
     """
-    family = {name: re.sub("[0-9]+", "", name) for name in names}
-    sizes = Counter(family.values())
+    layers = {name for members in families(names).values() for name in members}
     own = [name for name in names if not name.startswith("system/")]
-    single = [name for name in own if sizes[family[name]] < _FAMILY]
+    single = [name for name in own if name not in layers]
     fit = [name for name in single if direction_of(name) != "last"] or single or own or [*names]
     taken, ranks = Counter[str](), {}
     for name in sorted(fit, key=lambda name: (name.rpartition("/")[2] != "loss", -names[name])):

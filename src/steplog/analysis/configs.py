@@ -118,11 +118,11 @@ def _axis(numbers: Sequence[float | None]) -> tuple[str, list[float]]:
 
 
 def _varies(configs: Sequence[Mapping[str, Any]], key: str) -> bool:
-    if any(key not in config for config in configs):
-        return True
+    values = [config[key] for config in configs if key in config]
     # Most keys are plainly the same in all, which is quicker to see than to spell them out.
-    plainly = {repr(config[key]): config[key] for config in configs}
-    return len(plainly) > 1 and len(set(map(spell_setting, plainly.values()))) > 1
+    return len(values) < len(configs) or (
+        len(set(map(repr, values))) > 1 and len(set(map(spell_setting, values))) > 1
+    )
 
 
 def abridged(keys: Iterable[str]) -> tuple[list[str], list[str]]:

@@ -27,8 +27,12 @@ def distinct(labels: Sequence[str], paths: Sequence[str]) -> list[str]:
 
 
 def natural(text: str) -> str:
-    """A key to sort by, with which run-9 comes before run-10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)
+    """A key to sort by, with which run-9 comes before run-10, and lr0.001 before lr0.01."""
+
+    def padded(number: re.Match[str]) -> str:
+        return (number["zero"] or number[0]).zfill(20) + (number["fraction"] or "")
+
+    return re.sub(r"(?<![0-9.])(?P<zero>0)(?P<fraction>\.[0-9]+)|[0-9]+", padded, text)
 
 
 def shorten(labels: Sequence[str], width: int) -> list[str]:

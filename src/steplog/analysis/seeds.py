@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steplog.analysis.configs import differing, setting_order, spell_setting
+from steplog.analysis.labels import shorten
 
 # A key that may be an input, such as `data_dir`, `ckpt_path` or `model.name`, is not here: a group
 # that is split too finely shows, and a mean over different configs does not.
@@ -28,7 +29,7 @@ def seed_groups(configs: Sequence[Mapping[str, Any]]) -> list[str | None]:
 
     The configs have dotted keys. A run without one is in no group.
     """
-    keys = _settings([config for config in configs if config])
+    keys = telling_keys(configs)
     return [
         ", ".join(_pair(config, key) for key in keys if key in config) or "all seeds"
         if config
@@ -43,10 +44,25 @@ def key_groups(configs: Sequence[Mapping[str, Any]], *keys: str) -> list[str]:
 
 def in_order(
     groups: Sequence[str | None], configs: Sequence[Mapping[str, Any]], keys: Sequence[str]
-) -> list[str]:
-    """Each group once, in order of its values of `keys`."""
+) -> dict[str, Mapping[str, Any]]:
+    """Each group with one of its configs, in order of its values of `keys`."""
     one = {group: config for group, config in zip(groups, configs, strict=True) if group}
-    return sorted(one, key=lambda group: [setting_order(one[group], key) for key in keys])
+    ordered = sorted(one, key=lambda group: [setting_order(one[group], key) for key in keys])
+    return {group: one[group] for group in ordered}
+
+
+def group_labels(
+    groups: Mapping[str, Mapping[str, Any]], keys: Sequence[str], width: int
+) -> list[str]:
+    """The groups' names in `width` characters. The keys give way before the values do."""
+    ends = [key.rpartition(".")[2] for key in keys]
+    titles = [f"{end}=" for end in (ends if len(set(ends)) == len(keys) else keys)]
+    labels = list(groups)
+    for prefixes in titles, [""] * len(keys):
+        if keys and any(len(text) > width for text in labels):
+            pairs = list(zip(prefixes, keys, strict=True))
+            labels = [", ".join(p + _value(c, key) for p, key in pairs) for c in groups.values()]
+    return shorten(labels, width)
 
 
 def swept(configs: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -56,12 +72,13 @@ def swept(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     """
     given = [config for config in configs if config]
     keys = differing(given if len(given) > 1 else configs)
-    return sorted(keys, key=lambda key: (_names_a_run(key), _names_a_run(key) != _is_seed(key)))
+    return sorted(keys, key=lambda key: 1 if _is_seed(key) else 2 * _names_a_run(key))
 
 
-def _settings(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+def telling_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys that tell one config from another, rather than one seed from another."""
-    keys = [key for key in differing(configs) if len({_pair(c, key) for c in configs}) > 1]
+    configs = [config for config in configs if config]
+    keys = [key for key in differing(configs) if len({_value(c, key) for c in configs}) > 1]
     seeds = list(filter(_is_seed, keys))
     return [key for key in keys if not _names_a_run(key) or _names_seeds(configs, key, seeds)]
 
@@ -83,13 +100,15 @@ def _names_seeds(configs: Sequence[Mapping[str, Any]], key: str, seeds: list[str
 
 
 def _pair(config: Mapping[str, Any], key: str) -> str:
+    return f"{key}={_value(config, key)}"
+
+
+def _value(config: Mapping[str, Any], key: str) -> str:
     """Equal text for equal values only. 1 and 1.0 are equal; 1, "1" and True are not."""
     if key not in config:
-        return f"{key}=unset"
+        return "unset"
     value = config[key]
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     text = spell_setting(value)
-    if text == value and ", " in text:  # It could be taken for further pairs.
-        text = f'"{text}"'
-    return f"{key}={text}"
+    return f'"{text}"' if text == value and ", " in text else text  # Or it would read as two.

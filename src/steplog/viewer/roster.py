@@ -10,8 +10,15 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from steplog.analysis.filter import Candidate, matching
-from steplog.analysis.labels import distinct, label, shorten
-from steplog.analysis.seeds import in_order, key_groups, seed_groups, swept
+from steplog.analysis.labels import distinct, label, natural, shorten
+from steplog.analysis.seeds import (
+    group_labels,
+    in_order,
+    key_groups,
+    seed_groups,
+    swept,
+    telling_keys,
+)
 from steplog.viewer.catalog import RunIndex
 
 Json = dict[str, Any]
@@ -36,29 +43,24 @@ class RunList:
         runs = self.runs
         labels = tuple(distinct([run.name for run in runs], [run.folder for run in runs]))
         passed, problems = matching(find, runs)
-        groups, named = self._groups(by)
+        configs = [run.config for run in runs]
+        groups, keys = _groups(by, configs)
+        named = in_order(groups, configs, keys)
+        order = {text: i for i, text in enumerate(sorted(labels, key=_by_name))}
         short_labels = [shortened(labels, width) for width in widths]
-        short_groups = [shortened(named, width) for width in widths]
+        short_groups = [group_labels(named, keys, width) for width in widths]
         return {
             "roster": self.version,
             "problems": problems,
             "keys": self.keys,
+            "by": keys,
             "runs": [
                 {"id": run.folder, "label": labels[i], "short": [each[i] for each in short_labels]}
-                | {"passed": passed[i], "group": groups[i]}
+                | {"passed": passed[i], "group": groups[i], "order": order[labels[i]]}
                 for i, run in enumerate(runs)
             ],
             "groups": {name: [each[i] for each in short_groups] for i, name in enumerate(named)},
         }
-
-    def _groups(self, by: Sequence[str]) -> tuple[Sequence[str | None], tuple[str, ...]]:
-        """Each run's, and all of them in order."""
-        configs = [run.config for run in self.runs]
-        keys = [one.removeprefix("key:") for one in dict.fromkeys(by) if one.startswith("key:")]
-        if not keys and "seeds" not in by:
-            return [None] * len(configs), ()
-        groups = key_groups(configs, *keys) if keys else seed_groups(configs)
-        return groups, tuple(in_order(groups, configs, keys or self.keys))
 
 
 class Roster:
@@ -86,6 +88,19 @@ class Roster:
         if not self._listed.version:
             self.table("")
         return self._listed
+
+
+def _by_name(text: str) -> str:
+    return natural(text.casefold())
+
+
+def _groups(by: Sequence[str], configs: Sequence[Any]) -> tuple[Sequence[str | None], list[str]]:
+    """Each run's group, and the keys that tell the groups apart."""
+    if keys := [one.removeprefix("key:") for one in dict.fromkeys(by) if one.startswith("key:")]:
+        return key_groups(configs, *keys), keys
+    if "seeds" in by:
+        return seed_groups(configs), telling_keys(configs)
+    return [None] * len(configs), []
 
 
 def _candidate(row: Json) -> Candidate:

@@ -14,12 +14,13 @@ api/runs ? since, and to get a `selection` with a whole table: find, group*, wid
     `health` is stalled or nonfinite, if the newest steps are.
 
 api/selection ? find, group*, width*
-    {roster, problems: [text], runs: [{id, label, short: [text], passed, group?}],
-     groups: {group: [text]}, keys: [text]}
+    {roster, problems: [text], runs: [{id, label, short: [text], order, passed, group?}],
+     groups: {group: [text]}, by: [text], keys: [text]}
     All runs, newest first, as api/runs last saw them: ask again when its `roster` changes.
     `passed`: the run passes the filter `find`. `problems` names the terms that are not understood.
     `group` is `seeds`, or one or more of `key:KEY`; `keys` are those worth grouping by. `groups`
-    are in order of their values. `short` and `groups` hold a label for each `width`, in letters.
+    are in order of their values of the keys `by`, and `order` is a run's place by its label.
+    `short` and `groups` hold a label for each `width`, in letters.
 
 api/columns ? find, pattern, pin*
     {runs: [id], metrics: [{name, label, direction, main}], settings: [Setting], notes: [text]}

@@ -10,11 +10,11 @@ export const MOST_SHOWN = 300; // Runs, in all groups together.
 const POLL_MS = 700;
 
 /** The letters of a label that fit each place. A run's `short` has a label under each key. */
-export const room = { list: 28, brief: 28, table: 40, legend: 24 };
+export const room = { list: 28, brief: 28, table: 34, legend: 24 };
 
 /**
  * `matching` are the runs that pass the filter `find`, and `doubts` what is wrong with its terms.
- * `groups` gives each group's place in their order, and `keys` are the config keys to group by.
+ * `groups` gives each group's place, `by` the keys that make them, and `keys` those on offer.
  * `roster` changes when any run's label, status, tags or config does.
  * `epoch` grows when the server comes back, so that whatever failed meanwhile is asked again.
  */
@@ -25,6 +25,7 @@ export const store = {
   matching: [],
   doubts: [],
   groups: new Map(),
+  by: [],
   keys: [],
   roster: null,
   roots: [],
@@ -98,7 +99,7 @@ export function watchRuns(changed) {
 }
 
 /** A run is listed once both the table and the selection have it. */
-function index(rows, { runs, groups, keys, roster, problems }) {
+function index(rows, { runs, groups, by, keys, roster, problems }) {
   const byPlace = (labels) =>
     Object.fromEntries(Object.keys(room).map((place, i) => [place, labels[i]]));
   const all = runs
@@ -116,6 +117,7 @@ function index(rows, { runs, groups, keys, roster, problems }) {
     matching: all.filter((run) => run.passed),
     doubts: problems,
     groups: new Map(Object.keys(groups).map((group, i) => [group, i])),
+    by,
     keys,
     roster,
   });

@@ -121,8 +121,8 @@ export class RunTable {
         value,
         fault: (run) => !Number.isFinite(value(run) ?? 0),
         text: (run) => (value(run) === undefined ? "" : short(value(run))),
-        hint: (run) =>
-          value(run) === undefined ? null : `${exact(value(run))} at step ${count(step(run))}`,
+        hint: (run, spell = exact) =>
+          value(run) === undefined ? null : `${spell(value(run))} at step ${count(step(run))}`,
       };
     });
   }

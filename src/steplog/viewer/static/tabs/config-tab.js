@@ -125,7 +125,7 @@ export function configTab() {
 
   past.hidden = true; // Until the table above it has come.
   return {
-    element: tab(controls, h(".scroll.page.compared", table, past)),
+    element: tab(controls, h(".scroll.page", table, past)),
     render() {
       const entries = shown();
       compare();

@@ -34,7 +34,7 @@ function own(key, title, kind, text, more = {}) {
   return { key, title, kind, value, text: (run) => (run[key] == null ? "" : text(run)), ...more };
 }
 
-const NAME = own("name", "Run", "name", (run) => run.short.table, { value: (run) => run.label });
+const NAME = own("name", "Run", "name", (run) => run.short.table, { value: (run) => run.order });
 const ONLY = own("id", "", "action", (run) => run.label, {
   content: (run) => only(`Show only ${run.label}`, run.id, [run]),
 });

@@ -115,10 +115,10 @@ function groupMenus() {
 
 /** The charts' lines: every group, shown or not, and the shown runs that are in none. */
 function legend(drawn) {
-  const [list, title, unit] = [h("div"), h("span"), h("span", "runs")];
+  const [list, title, unit, keys] = [h("div"), h("span"), h("span", "runs"), h("p.keys")];
   const scroller = h(".lines", list);
   const names = { role: "region", "aria-label": "Legend" };
-  const element = h(".legend", names, h("h2", title, unit), scroller);
+  const element = h(".legend", names, h("h2", title, unit), keys, scroller);
   const row = ({ key, label, short, color, runs, size, partial }) => {
     const box = tick(`Draw ${label}`, key, color, () => flip(runs));
     box.indeterminate = partial;
@@ -144,6 +144,8 @@ function legend(drawn) {
     const heading = groups.length && `${count(shownGroups)} of ${plural(groups.length, "group")}`;
     setText(title, heading || "On the charts");
     unit.hidden = !groups.length;
+    keys.title = store.by.join(", "); // A long label has only the values of these.
+    setText(keys, keys.title && `by ${keys.title}`);
     scroller.style.height = `${lines.length * LEGEND_ROW}px`;
     rows.set(lines, ({ runs, ...line }) => [line, runs.map((run) => run.id)]);
   }
@@ -159,10 +161,9 @@ export function sidebar(resized) {
   let entries = new Map();
 
   const detail = (run) =>
-    run.shortGroup?.list ||
     [
-      run.failure?.where || (run.step != null && `step ${count(run.step)}`),
-      run.notes || (run.updated && run.status !== "running" && ago(run.updated)),
+      run.shortGroup?.list || run.failure?.where || (run.step != null && `step ${count(run.step)}`),
+      run.notes || (!run.group && run.updated && run.status !== "running" && ago(run.updated)),
     ]
       .filter(Boolean)
       .join(" · ");
