@@ -17,6 +17,7 @@ def test_a_label_is_the_name_else_the_folder(tmp_path, monkeypatch):
 
 def test_runs_of_one_name_go_by_their_paths():
     assert distinct(["a", "b", "a"], ["x/a", "x/b", "y/a"]) == ["x/a", "b", "y/a"]
+    assert distinct(["a", "a"], ["sweep/x/a", "sweep/y/a"]) == ["x/a", "y/a"]
     assert distinct(["a", "a", "b"], ["a", "b", "c"]) == ["a", "b", "c"]
 
 

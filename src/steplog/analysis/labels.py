@@ -20,8 +20,10 @@ def label(name: str | None, path: str | os.PathLike[str]) -> str:
 
 
 def distinct(labels: Sequence[str], paths: Sequence[str]) -> list[str]:
-    """Runs that share a label go by their paths."""
-    uses = Counter(labels)
+    """Runs that share a label go by their paths, without the folders that all lie in."""
+    uses, split = Counter(labels), [path.split("/") for path in paths]
+    shared = len(os.path.commonprefix([parts[:-1] for parts in split]))  # noqa: RUF071 - lists
+    paths = ["/".join(parts[shared:]) for parts in split]
     found = [path if uses[text] > 1 else text for text, path in zip(labels, paths, strict=True)]
     return found if found == list(labels) else distinct(found, paths)  # A path may be a label too.
 
