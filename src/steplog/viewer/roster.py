@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from steplog.analysis.filter import Candidate, matching
@@ -28,38 +27,53 @@ _MOST_KEYS = 200  # To group by.
 shortened = lru_cache(16)(shorten)  # The same labels are asked for at each key that is typed.
 
 
-@dataclass
+class Grouping:
+    """The groups that `by` makes: `seeds`, or some of `key:KEY`."""
+
+    def __init__(self, by: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> None:
+        self.by = by
+        self.keys = [one[4:] for one in dict.fromkeys(by) if one.startswith("key:")]
+        self.of: Sequence[str | None] = [None] * len(configs)  # Each run's group.
+        if self.keys:
+            self.of = key_groups(configs, *self.keys)
+        elif "seeds" in by:
+            self.of, self.keys = seed_groups(configs), telling_keys(configs)
+        self.named = in_order(self.of, configs, self.keys)
+        self.labels = lru_cache(8)(partial(group_labels, self.named, self.keys))
+
+
 class RunList:
     """All runs at one moment, newest first. A run's `folder` is its id."""
 
-    version: str
-    runs: list[Candidate]
+    def __init__(self, version: str, runs: list[Candidate]) -> None:
+        self.version, self.runs = version, runs
+        self._configs = [run.config for run in runs]
+        self._grouping = Grouping([], self._configs)  # The last one, kept while a filter is typed.
 
     @cached_property
     def keys(self) -> list[str]:
-        return swept([run.config for run in self.runs])[:_MOST_KEYS]
+        return swept(self._configs)[:_MOST_KEYS]
 
     def selection(self, find: str, by: Sequence[str], widths: Sequence[int]) -> Json:
         runs = self.runs
         labels = tuple(distinct([run.name for run in runs], [run.folder for run in runs]))
+        order = {t: i for i, t in enumerate(sorted(labels, key=lambda t: natural(t.casefold())))}
         passed, problems = matching(find, runs)
-        configs = [run.config for run in runs]
-        groups, keys = _groups(by, configs)
-        named = in_order(groups, configs, keys)
-        order = {text: i for i, text in enumerate(sorted(labels, key=_by_name))}
+        if (groups := self._grouping).by != by:
+            groups = self._grouping = Grouping(by, self._configs)
         short_labels = [shortened(labels, width) for width in widths]
-        short_groups = [group_labels(named, keys, width) for width in widths]
+        short_groups = [groups.labels(width) for width in widths]
         return {
             "roster": self.version,
             "problems": problems,
             "keys": self.keys,
-            "by": keys,
+            "by": groups.keys,
             "runs": [
                 {"id": run.folder, "label": labels[i], "short": [each[i] for each in short_labels]}
-                | {"passed": passed[i], "group": groups[i], "order": order[labels[i]]}
+                | {"passed": passed[i], "group": groups.of[i], "order": order[labels[i]]}
                 for i, run in enumerate(runs)
             ],
-            "groups": {name: [each[i] for each in short_groups] for i, name in enumerate(named)},
+            "groups": {g: [each[i] for each in short_groups] for i, g in enumerate(groups.named)},
         }
 
 
@@ -88,19 +102,6 @@ class Roster:
         if not self._listed.version:
             self.table("")
         return self._listed
-
-
-def _by_name(text: str) -> str:
-    return natural(text.casefold())
-
-
-def _groups(by: Sequence[str], configs: Sequence[Any]) -> tuple[Sequence[str | None], list[str]]:
-    """Each run's group, and the keys that tell the groups apart."""
-    if keys := [one.removeprefix("key:") for one in dict.fromkeys(by) if one.startswith("key:")]:
-        return key_groups(configs, *keys), keys
-    if "seeds" in by:
-        return seed_groups(configs), telling_keys(configs)
-    return [None] * len(configs), []
 
 
 def _candidate(row: Json) -> Candidate:
