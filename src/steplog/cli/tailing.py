@@ -37,7 +37,7 @@ def tail_run(
         return is_heard and level_number(record.level, levels) >= least
 
     cursor = LogCursor(run, wanted)
-    out = _Tail(cursor, json)
+    out = _Narrator(cursor, json)
     count = out.write(cursor.advance() if last is None else cursor.last(last))
     if follow:
         with suppress(KeyboardInterrupt):
@@ -48,7 +48,7 @@ def tail_run(
         out.tell_failure()
 
 
-class _Tail:
+class _Narrator:
     """Prints messages, and on stderr what has become of the run."""
 
     def __init__(self, cursor: LogCursor, json: bool) -> None:
@@ -81,7 +81,7 @@ class _Tail:
             print("    " + _indented(self._screen, failed.traceback), file=sys.stderr, flush=True)
 
 
-def _follow(cursor: LogCursor, out: _Tail) -> None:
+def _follow(cursor: LogCursor, out: _Narrator) -> None:
     told = _state(cursor.run) if cursor.run.status == "running" else ""
     while True:
         try:
