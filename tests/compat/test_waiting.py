@@ -107,3 +107,15 @@ def test_a_caller_that_outruns_the_worker_waits_so_that_memory_is_bounded():
     run.end(None)
     assert most <= 3
     assert len(points("r")["large"]) == 8
+
+
+def test_a_compiled_function_may_log():
+    @torch.compile(backend="eager")
+    def double(value):
+        wandb.log({"loss": value + 1, "spread": wandb.Histogram(value)})
+        writer.add_scalar("loss", value + 1, value)
+        return value * 2
+
+    with wandb.init() as run, SummaryWriter("r") as writer:
+        assert [double(torch.tensor(step)) for step in range(3)] == [0, 2, 4]
+    assert points(run.dir)["loss"] == points("r")["loss"] == {0: 1, 1: 2, 2: 3}

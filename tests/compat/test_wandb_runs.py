@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import io
 import math
@@ -217,3 +218,24 @@ def test_alerts_prints_and_the_first_nan_are_kept_and_nothing_is_drawn(capsys):
     assert lines >= {("INFO", 1, "epoch 1"), ("ERROR", 1, "Diverged: loss is NaN")}
     assert [(event.kind, event.step) for event in stored.events()] == [("nonfinite", 1)]
     assert capsys.readouterr() == ("epoch 1\n", f"steplog: storing {run.dir}\n")
+
+
+def test_a_deep_copy_logs_to_the_run_and_a_pickled_one_warns(caplog):
+    with wandb.init(config={"lr": 1}) as run:
+        copy.deepcopy([run])[0].log({"loss": 1})
+        elsewhere, summary = pickle.loads(pickle.dumps([run, run.summary]))
+        elsewhere.log({"loss": 2})
+    assert (elsewhere.dir, elsewhere.config.lr, summary) == (run.dir, 1, {"loss": 1})
+    assert losses(run) == {0: 1}
+    assert "steplog.attach" in caplog.text
+
+
+def test_a_nested_summary_and_wandbs_longer_names_work():
+    def report(run: wandb.sdk.wandb_run.Run, model: wandb.Artifact | None = None):
+        run.summary.update({"val": {"last": np.float32(1)}})
+        run.summary["val"]["best"] = 2
+
+    with wandb.init(id=wandb.sdk.lib.runid.generate_id()) as run:
+        report(run)
+    assert run.summary["val"] == {"last": 1, "best": 2}
+    assert points(run.dir) == {"summary/val.last": {0: 1}, "summary/val.best": {0: 2}}

@@ -17,11 +17,9 @@ from typing_extensions import Self
 from steplog import devices
 from steplog.compat import board_values, boards, syncing
 from steplog.compat.deferred import captured
-from steplog.compat.points import Values
-from steplog.compat.running import QuietRun
+from steplog.compat.running import QuietRun, eagerly
 from steplog.devices import Pending
 from steplog.recording import capture
-from steplog.recording.compile.tracing import outside_graph
 from steplog.runtime.names import named
 from steplog.store.format.paths import default_root, new_run_dir
 from steplog.values import Image
@@ -87,7 +85,6 @@ class SummaryWriter:
                 run.write_again_from(int(self.purge_step))
         return run
 
-    @outside_graph
     def _add(
         self,
         call: str,
@@ -98,6 +95,17 @@ class SummaryWriter:
         averaged: bool = True,
     ) -> None:
         """`take` makes of a given value one that the caller can no longer change."""
+        eagerly(self._put, call, given, take, step, walltime, averaged)
+
+    def _put(
+        self,
+        call: str,
+        given: Mapping[str, Any],
+        take: Callable[[Any], Any],
+        global_step: Any,
+        walltime: float | None,
+        averaged: bool,
+    ) -> None:
         values = []
         for tag, value in given.items():
             try:
@@ -106,12 +114,10 @@ class SummaryWriter:
                 values.append((tag, take(value)))
             except (TypeError, ValueError) as error:
                 raise named(error, call, tag) from None
-        self._put(values, _step(call, step), float(walltime or time.time()), averaged)
-
-    def _put(self, values: Values, step: int | Pending, when: float, averaged: bool) -> None:
+        step, when = _step(call, global_step), float(walltime or time.time())
         if not self._tags:
             boards.end_forgotten()
-        self._tags.update(tag for tag, _ in values)
+        self._tags.update(given)
         run = self._run()
         run.put(values, step, when, averaged=averaged)
         for copy in syncing.copies:

@@ -222,6 +222,16 @@ join, require, unwatch, termwarn, termerror = finish, setup, setup, termlog, ter
 plot = Plots(_warn)
 tensorboard = SimpleNamespace(patch=_patch_tensorboard, unpatch=setup)
 util = SimpleNamespace(generate_id=starting.generate_id)
+# The longer paths by which scripts name these, as in annotations.
+data_types = SimpleNamespace(
+    Audio=Audio, Histogram=Histogram, Image=Image, Table=Table, Video=Video
+)
+wandb_run = SimpleNamespace(Run=Run)
+sdk = wandb_sdk = SimpleNamespace(
+    wandb_run=wandb_run,
+    wandb_config=SimpleNamespace(Config=Config),
+    lib=SimpleNamespace(runid=util),
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -46,6 +46,10 @@ class Nothing:
     def __iter__(self) -> Iterator[Any]:
         return iter(())
 
+    def __or__(self, other: object) -> Self:
+        """For an annotation such as `wandb.Artifact | None`."""
+        return self
+
     def __bool__(self) -> bool:
         return False
 

@@ -239,6 +239,8 @@ def logged(value: Any) -> Any:
 
     Raises TypeError or ValueError for what cannot be stored.
     """
+    if isinstance(value, np.floating | np.integer):
+        return capture.number(value)
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, Nothing):

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from steplog._base.notices import general
 from steplog._base.process import is_instance
-from steplog.compat.running import QuietRun
+from steplog.compat.running import QuietRun, eagerly
 from steplog.compat.wandb import media
 from steplog.compat.wandb.absent import ABSENT, absent
 from steplog.compat.wandb.configs import WandbConfig
@@ -24,7 +24,6 @@ from steplog.compat.wandb.errors import UsageError
 from steplog.compat.wandb.metrics import MetricDefinition, MetricDefinitions
 from steplog.compat.wandb.starting import Wishes
 from steplog.compat.wandb.summaries import PREFIX, Stored, WandbSummary
-from steplog.recording.compile.tracing import outside_graph
 from steplog.runtime.names import quoted
 
 _MAX_DEPTH = 32
@@ -43,7 +42,10 @@ class WandbRun:
     url = project_url = sweep_id = None
 
     def __init__(
-        self, wishes: Wishes, config: dict[str, Any], on_finish: Callable[[WandbRun], None]
+        self,
+        wishes: Wishes,
+        config: dict[str, Any],
+        on_finish: Callable[[WandbRun], None] | None = None,
     ) -> None:
         """It stores nothing until `open`, which a disabled run leaves out."""
         self._wishes, self._on_finish = wishes, on_finish
@@ -53,7 +55,7 @@ class WandbRun:
         self.id, self.project = str(wishes.id), wishes.project or "uncategorized"
         self.entity, self.group, self.job_type = wishes.entity or "", wishes.group, wishes.job_type
         self.disabled, self.offline = wishes.mode == "disabled", wishes.mode != "disabled"
-        self.resumed = self.is_finished = False
+        self.resumed = self.is_finished = self._is_copy = False
         self.dir, self.start_time = tempfile.gettempdir(), time.time()
         #: The step that `log` adds to, and where that began.
         self.step = self.starting_step = 0
@@ -143,10 +145,18 @@ class WandbRun:
     def get_url(self) -> None:
         return None
 
+    get_project_url = get_sweep_url = get_url
+
     def project_name(self) -> str:
         return self.project
 
     def _storing(self, call: str) -> QuietRun | None:
+        if self._is_copy:
+            general.say(
+                "copied run",
+                f"{call} on a pickled W&B run stores nothing. In another process, use the run that "
+                "steplog.attach(run.dir, name) returns.",
+            )
         return self.stored if self.stored is not None and self.stored.takes(call) else None
 
     def warn(self, cause: str, message: str) -> None:
@@ -154,7 +164,6 @@ class WandbRun:
         if self.stored is not None:
             (self.stored.warn if self.stored.is_open else general.say)(cause, message)
 
-    @outside_graph
     def log(
         self,
         data: Mapping[str, Any],
@@ -163,6 +172,9 @@ class WandbRun:
         sync: bool | None = None,
     ) -> None:
         """Add values to a step. It ends if `commit` says so, or by default if none is given."""
+        eagerly(self._log, data, step, commit)
+
+    def _log(self, data: Mapping[str, Any], step: Any, commit: bool | None) -> None:
         if self.is_finished and not self.disabled:
             raise UsageError("wandb.log: the run is finished. Call wandb.init() for another.")
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
@@ -286,7 +298,8 @@ class WandbRun:
 
     def _end(self, error: BaseException | None) -> None:
         self.is_finished = True
-        self._on_finish(self)
+        if self._on_finish is not None:
+            self._on_finish(self)
         if self.stored is not None:
             self.stored.end(error)
 
@@ -294,6 +307,14 @@ class WandbRun:
         if name not in ABSENT:
             raise AttributeError(f"steplog's stand-in for a W&B run has no attribute {name!r}")
         return absent(name, ABSENT[name], self.warn)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model that holds its run goes on logging to it."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"dir": self.dir, "_is_copy": not self.disabled}
+        return WandbRun, (self._wishes, dict(self.config)), state
 
     def __enter__(self) -> Self:
         return self

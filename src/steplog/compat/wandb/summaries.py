@@ -56,7 +56,7 @@ class WandbSummary(AttributeDict):
         if not inside:
             raise KeyError(key)
         keys = dict.fromkeys(name[len(key) + 1 :].partition(".")[0] for name in inside)
-        return {part: self[f"{key}.{part}"] for part in keys}
+        return _Branch(self, key, {part: self[f"{key}.{part}"] for part in keys})
 
     def __contains__(self, key: object) -> bool:
         return key in self._last or any(name.startswith(f"{key}.") for name in self)
@@ -70,8 +70,23 @@ class WandbSummary(AttributeDict):
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._last))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
     def __len__(self) -> int:
         return len(self._last)
+
+
+class _Branch(dict[str, Any]):
+    """A nested dict of the summary, so that `summary["val"]["best"] = 1` is stored."""
+
+    def __init__(self, summary: WandbSummary, key: str, items: dict[str, Any]) -> None:
+        super().__init__(items)
+        self._summary, self._key = summary, key
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self._summary[f"{self._key}.{key}"] = value
 
 
 def _arrived(value: Any) -> Any:
