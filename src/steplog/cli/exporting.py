@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from itertools import repeat
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,9 +23,11 @@ from steplog.analysis.tables import Defuse, RunColumns
 from steplog.cli.arguments import find_runs, no_runs, none_passes, run_or_runs
 from steplog.cli.errors import say
 from steplog.cli.output import STDOUT, check_output, opened
+from steplog.cli.table_rows import only_tables, table_rows
 from steplog.store.format.arrow import from_numbers, from_texts, pa
 from steplog.store.format.schema import spelled
 from steplog.store.read.snapshot import Snapshot
+from steplog.values import Table
 
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -75,8 +78,11 @@ def export_runs(
     else:
         raise ValueError(none_passes(runs, where) if where else no_runs(paths))
     names = choose(list(dict.fromkeys(name for _, own in listed for name in own)), patterns)
-    read = _read(listed, names)
-    tables = _tables(read, wide, beside, guard, settings.export_cells)
+    if logged := only_tables(listed, names):
+        rename = partial(_headers, taken=["name", *(beside.names if beside else ())])
+        tables = table_rows(logged, beside, guard, rename, is_flat=format != "parquet")
+    else:
+        tables = _tables(_read(listed, names), wide, beside, guard, settings.export_cells)
     with opened(output, force) as file:
         rows = _write(file, format, tables)
     if output != STDOUT:
@@ -85,16 +91,17 @@ def export_runs(
 
 def _read(runs: list[tuple[Snapshot, list[str]]], names: list[str]) -> list[list[_Exported]]:
     """Each run's columns, for those of `names` that it has."""
-    left_out: dict[str, None] = {}
+    left_out: dict[str, bool] = {}
     read = [_columns(run, [*filter({*own}.__contains__, names)], left_out) for run, own in runs]
     if left_out:
         more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
         some = ", ".join([*left_out][:5]) + more
-        say(f"values that are neither numbers nor text are left out: {some}")
+        cure = ". To export a table's rows, choose only tables with -m" * any(left_out.values())
+        say(f"values that are neither numbers nor text are left out: {some}{cure}")
     return read
 
 
-def _columns(run: Snapshot, names: list[str], left_out: dict[str, None]) -> list[_Exported]:
+def _columns(run: Snapshot, names: list[str], left_out: dict[str, bool]) -> list[_Exported]:
     """A series that holds both numbers and text gives two columns."""
     columns = []
     for name, points in run.read(lambda _: list(run.everything(names))):
@@ -109,7 +116,7 @@ def _columns(run: Snapshot, names: list[str], left_out: dict[str, None]) -> list
                 columns.append(_Exported(name, series.steps[at], series.times[at], values))
                 kept += len(at)
         if kept < len(series):
-            left_out[name] = None
+            left_out[name] = isinstance(series.values[-1], Table)
     return columns
 
 
