@@ -31,7 +31,7 @@ from steplog.loggers.services.base import ServiceLogger
 from steplog.loggers.services.renaming import HISTOGRAM, RemoteKeys, as_path
 from steplog.store.format.files import without_password
 from steplog.store.format.schema import leaves
-from steplog.values import Histogram, Image, Value
+from steplog.values import Audio, Histogram, Image, Table, Value, Video, files_of, has_files
 
 _BATCH = 1000
 _MAX_PARAMETER = 6000
@@ -56,6 +56,7 @@ class MLflowLogger(ServiceLogger, protocol=2):
         tags: Tags for a new run, or for that of `$MLFLOW_RUN_ID`.
     """
 
+    value_types = (str, Histogram, Image, list, Table, Audio, Video)
     _SERVICE = "mlflow"
     #: Tests set others, in a subclass.
     _SETTINGS = DEFAULT
@@ -119,8 +120,8 @@ class MLflowLogger(ServiceLogger, protocol=2):
         files = () if is_numeric else self._client.list_artifacts(self._id, as_path(name))
         paths, lacking = {file.path for file in files}, []
         for step, value in zip(steps.tolist(), values.tolist(), strict=True):
-            if isinstance(value, str | Image):
-                lacking.append(_as_file(name, value, step)[0] not in paths)
+            if isinstance(value, str) or has_files(value):
+                lacking.append(not paths.issuperset(_as_files(name, value, step)))
                 continue
             numbers = _as_numbers(name, value)
             found = [(key, step) for key, x in numbers if (step, _mark(x)) in held(key)]
@@ -135,8 +136,8 @@ class MLflowLogger(ServiceLogger, protocol=2):
             points = [point for item in row.items() for point in _as_numbers(*item)]
             self._add([each for each in points if (each[0], step) not in self._arrived], step, when)
             for name, value in row.items():
-                if isinstance(value, str | Image):
-                    self._upload(*_as_file(name, value, step))
+                for path, data in _as_files(name, value, step).items():
+                    self._upload(path, data)
 
     def _add(self, points: list[tuple[str, float]], step: int, when: float) -> None:
         if len(self._waiting) >= _BATCH:
@@ -335,7 +336,7 @@ class MLflowLogger(ServiceLogger, protocol=2):
 def _as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
     """The metrics that stand for a number or a histogram."""
     key = as_path(name)
-    if isinstance(value, str | Image):
+    if isinstance(value, str) or has_files(value):
         return []
     if not isinstance(value, Histogram):
         return [(key, as_float(value))]
@@ -343,13 +344,16 @@ def _as_numbers(name: str, value: Any) -> list[tuple[str, float]]:
     return [(f"{key}{HISTOGRAM}{what}", number) for what, number in found.items()]
 
 
-def _as_file(name: str, value: str | Image, step: int) -> tuple[str, bytes]:
-    """The path and content of the artifact that stands for a text or a picture."""
+def _as_files(name: str, value: Value, step: int) -> dict[str, bytes]:
+    """The artifacts that stand for a text or a value with files, by path."""
+    files = [(file.suffix, file.encode()) for file in files_of(value)]
     if isinstance(value, str):
-        data, suffix = value.encode(errors="backslashreplace"), "txt"
-    else:
-        data, suffix = value.to_png(), "png"
-    return f"{as_path(name)}/{step:09}-{hashlib.sha256(data).hexdigest()[:8]}.{suffix}", data
+        files = [(".txt", value.encode(errors="backslashreplace"))]
+    artifacts = {}
+    for i, (suffix, data) in enumerate(files):
+        place = f"{step:09}-{i:03}" if isinstance(value, list) else f"{step:09}"
+        artifacts[f"{as_path(name)}/{place}-{hashlib.sha256(data).hexdigest()[:8]}{suffix}"] = data
+    return artifacts
 
 
 def _mark(number: float) -> str:

@@ -4,6 +4,7 @@ Invariants:
 - W&B discards a row whose `step=` is lower than the last. So the step goes in as a value, which is
   the x axis of every chart, and W&B's own step only counts rows.
 - The W&B run is this logger's alone: `wandb.run`, the console and the keyboard stay the user's.
+  Before wandb 0.19.10 a process has one run at most, which is `wandb.run`.
 - Every attempt resumes, also offline: `wandb sync` would write its rows over the earlier ones.
 - W&B's client queues, batches and retries in a process of its own.
 """
@@ -11,24 +12,21 @@ Invariants:
 import atexit
 import contextlib
 import functools
-import importlib
 import inspect
-import io
 import os
 import sys
 import threading
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from steplog._base.notices import warn
 from steplog.loggers.base import Columns
-from steplog.loggers.services import wandb_history
+from steplog.loggers.services import wandb_client, wandb_history, wandb_media
 from steplog.loggers.services.base import ServiceLogger
 from steplog.loggers.services.renaming import WANDB_STEP, for_wandb
-from steplog.values import Histogram, Image, Value
+from steplog.values import Audio, Histogram, Image, Table, Value, Video, has_files
 
 #: The key of the run's status in the summary.
 STATUS = "steplog/status"
@@ -62,6 +60,7 @@ class WandbLogger(ServiceLogger, protocol=2):
         **options: Further arguments of `wandb.init`, such as `entity`, `id`, `tags` or `mode`.
     """
 
+    value_types = (str, Histogram, Image, list, Table, Audio, Video)
     _SERVICE = "wandb"
 
     def __init__(
@@ -76,8 +75,12 @@ class WandbLogger(ServiceLogger, protocol=2):
             )
         if settings is not None and not isinstance(settings, dict):
             raise TypeError(f"WandbLogger: settings must be a dict, got {settings!r:.60}.")
-        ours = {k: v for k, v in _SETTINGS.items() if f"WANDB_{k.upper()}" not in os.environ}
+        known = self._library.Settings.model_fields  # An older client lacks some.
+        ours = {k: v for k, v in _SETTINGS.items() if k in known}
+        ours = {k: v for k, v in ours.items() if f"WANDB_{k.upper()}" not in os.environ}
         self._settings = ours | (settings or {})
+        if "finish_timeout" not in known and self._settings.get("finish_timeout") == 0:
+            del self._settings["finish_timeout"]  # Without the setting there is no limit anyway.
         self._library.Settings(**self._settings)  # A mistake raises here, and not on a thread.
         given = options | {"project": project}
         self._options = {key: value for key, value in given.items() if value is not None}
@@ -96,7 +99,7 @@ class WandbLogger(ServiceLogger, protocol=2):
         if hasattr(trainer, "__exit__"):
             # Starting W&B's local process registers the exit hook that stops it. Hooks run last
             # first, so ours can close a run that was left open while W&B still takes its rows.
-            _start_process(self._library)
+            wandb_client.start_process(self._library)
             self._old_error = getattr(sys, "last_value", None)
             atexit.register(self._close_run, trainer)
 
@@ -116,20 +119,16 @@ class WandbLogger(ServiceLogger, protocol=2):
     def _take(self, row: dict[str, Value], step: int, when: float) -> None:
         remote = self._open()
         sent: dict[str, Any] = {WANDB_STEP: step, "_timestamp": when}
-        with contextlib.ExitStack() as stack:
-            scratch = None
+        with contextlib.closing(wandb_media.WandbMedia(self._library)) as media:
             for name, value in row.items():
-                key = for_wandb(name, isinstance(value, Image))
-                if isinstance(value, Histogram):
-                    value = self._library.Histogram(np_histogram=wandb_history.bins(value))
-                elif isinstance(value, Image):
-                    # From a file W&B keeps the very bytes, by whose digest a sync knows them.
-                    scratch = scratch or stack.enter_context(TemporaryDirectory(prefix="steplog-"))
-                    path = Path(scratch, f"{len(sent)}.png")
-                    path.write_bytes(value.to_png())
-                    value = self._library.Image(str(path), caption=value.caption)
-                sent[key] = value
-            remote.log(sent)
+                key = for_wandb(name, has_files(value))
+                if refused := wandb_media.refusal(value):
+                    self._say(refused, f"leaves out {refused}, such as {name!r}.")
+                elif isinstance(value, Histogram):
+                    sent[key] = self._library.Histogram(np_histogram=wandb_history.bins(value))
+                else:
+                    sent[key] = media.convert(key, value) if has_files(value) else value
+            remote.log(sent | media.digests())
 
     def flush(self) -> None:
         if self._remote is not None:
@@ -189,11 +188,9 @@ class WandbLogger(ServiceLogger, protocol=2):
 
     def _log_in(self) -> None:
         """Left to itself, `wandb.init` would ask for a key on the terminal."""
-        # `wandb.login` says no beside a run of the user's, and saves its host as their default.
-        find = importlib.import_module("wandb.sdk.lib.wbauth").authenticate_session
-        host = self._settings.get("base_url") or self._library.setup().settings.base_url
-        quietly = {"source": "steplog", "prompt": False, "update_session": False}
-        if not (self._settings.get("api_key") or find(host=host, **quietly)):
+        defaults = self._library.setup().settings
+        host = self._settings.get("base_url") or defaults.base_url
+        if not (self._settings.get("api_key") or wandb_client.has_login(host, defaults)):
             raise ValueError(
                 "W&B has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
             )
@@ -223,19 +220,19 @@ class WandbLogger(ServiceLogger, protocol=2):
 
     def _start(self) -> None:
         address, offline = self._address(), self._is_offline()
+        own_run = wandb_client.ask_for_own_run(self._library)
         if not offline:
             self._log_in()
         logs = os.path.abspath(self._options["dir"]) if "dir" in self._options else None
         self._remember(**{key: address.get(key) for key in _PLACE}, dir=logs)
+        if address["dir"] is not None:
+            with contextlib.suppress(OSError):  # An older client would use the temporary folder.
+                os.makedirs(os.path.expanduser(address["dir"]), exist_ok=True)
         settings = self._library.Settings(**self._settings)
         try:
-            remote = self._library.init(
-                **address, resume="allow", reinit="create_new", settings=settings
-            )
+            remote = self._library.init(**address, **own_run, resume="allow", settings=settings)
         except self._library.errors.CommError:
-            # W&B's process keeps the id of a failed start, and would refuse it as "in use".
-            with contextlib.suppress(Exception):
-                self._library.setup().assert_service().inform_finish(address["id"])
+            wandb_client.forget_start(self._library, address["id"])
             raise
         remote.define_metric(WANDB_STEP, hidden=True)
         remote.define_metric("*", step_metric=WANDB_STEP)
@@ -245,23 +242,6 @@ class WandbLogger(ServiceLogger, protocol=2):
             self._remember(id=remote.id, project=remote.project, entity=remote.entity, dir=logs)
         if not offline:
             self._library.termlog(f"View run at {remote.url}")
-
-
-def _start_process(wandb: Any) -> None:
-    """W&B's exception hook prints a traceback, and then calls the hook before it for another."""
-    before, sys.excepthook = sys.excepthook, sys.__excepthook__
-    try:
-        wandb.setup()
-    finally:
-        theirs, sys.excepthook = sys.excepthook, before
-
-    def hook(*error: Any) -> None:
-        with contextlib.redirect_stderr(io.StringIO()):
-            theirs(*error)  # It notes the exit code for the user's own W&B runs.
-        before(*error)
-
-    if theirs is not sys.__excepthook__:
-        sys.excepthook = hook
 
 
 def _as_text(value: Any) -> Any:

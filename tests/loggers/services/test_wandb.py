@@ -1,13 +1,16 @@
+import contextlib
 import json
 import math
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from launch import until
 from loggers.services.wandb_server import Server
 from single import python
+from versions import has_version, needs
 
 import steplog as sl
 
@@ -40,10 +43,39 @@ def read(kind):
 
     core, found = Path(wandb.__file__).parent / "bin" / "wandb-core", []
     for log in sorted(Path("r").glob("wandb/offline-run-*/*.wandb"), key=lambda p: p.parent.name):
+        if not has_version("wandb", "0.30"):
+            found += [record[kind] for record in read_in_python(log) if kind in record]
+            continue
         command = [core, "leet", "inspect", "--no-observability", "--json", "--run-file", log]
         lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
         found += [record[kind] for record in map(json.loads, lines) if kind in record]
     return found
+
+
+def read_in_python(log):
+    """An older client's reader, with the spelling of the newer one."""
+    from google.protobuf.json_format import MessageToDict
+    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.sdk.internal.datastore import DataStore
+
+    def spelled(item):
+        name = ".".join(item.get("nested_key") or [item["key"]])
+        value = json.loads(item["value_json"], parse_constant=str)
+        is_media = isinstance(value, dict) and "_type" in value
+        return {f"{name}.{k}": v for k, v in value.items()} if is_media else {name: value}
+
+    # The reader asserts that it runs in W&B's own process, and that no record is cut short.
+    with mock.patch("wandb._assert_is_internal_process", True, create=True):
+        store = DataStore()
+    with contextlib.suppress(AssertionError):
+        store.open_for_scan(str(log))
+        for data in iter(store.scan_data, None):
+            record = MessageToDict(Record.FromString(data), preserving_proto_field_name=True)
+            for kind, field in (("history", "item"), ("config", "update")):
+                if kind in record:
+                    items = map(spelled, record[kind].get(field, []))
+                    record[kind][field] = {k: v for item in items for k, v in item.items()}
+            yield record
 
 
 def points(name):
@@ -51,10 +83,8 @@ def points(name):
     return [(row["global_step"], row[name]) for row in rows if name in row]
 
 
-def test_config_values_and_a_failure_arrive_and_the_users_own_run_is_left_alone(media):
-    import wandb
-
-    own = wandb.init(dir=".", settings=wandb.Settings(console="off", silent=True))
+def test_config_values_and_a_failure_arrive(media):
+    pytest.importorskip("wandb")  # Importing it wraps stdout.
     write = sys.stdout.write
     run = sl.Run("r", config={"opt": {"lr": 0.1}}, loggers=[sl.WandbLogger("p")], health=False)
     for loss in (0.5, math.nan, -math.inf):
@@ -63,13 +93,10 @@ def test_config_values_and_a_failure_arrive_and_the_users_own_run_is_left_alone(
     run.write({"t(s)": 1, "t[s]": 2, "global_step": 77, "_step": 88, **media}, step=1)
     run.flush()
     run.update_config({"late": True})
-    assert wandb.run is own
     assert sys.stdout.write == write
     with pytest.raises(KeyError), run:
         raise KeyError
     until(lambda: read("exit"))  # After an exception, closing may not wait for it.
-    assert wandb.run is own
-    own.finish()
 
     assert points("loss") == [(1, 0.5), (2, "NaN"), (3, "-Infinity")]
     last = read("history")[-1]["item"]
@@ -81,6 +108,19 @@ def test_config_values_and_a_failure_arrive_and_the_users_own_run_is_left_alone(
     assert read("config")[-1]["update"] == {"opt": {"lr": 0.1}, "late": True}
     assert read("metric")[-1]["step_metric"] == "global_step"
     assert [record["exit_code"] for record in read("exit")] == [1]
+
+
+def test_the_users_own_run_is_left_alone(train, caplog):
+    import wandb
+
+    with wandb.init(dir=".", settings=wandb.Settings(console="off", silent=True)) as own:
+        train([1], sl.WandbLogger("p"))
+        assert wandb.run is own
+        assert "loss" not in own.summary.keys()  # noqa: SIM118
+    if has_version("wandb", "0.19.10"):
+        assert points("loss") == [(1, 1)]
+    else:
+        assert caplog.text.count("pip install 'wandb>=0.19.10'") == 1
 
 
 def test_offline_attempts_and_syncs_upload_as_one_run_with_no_row_lost_or_repeated(
@@ -147,6 +187,7 @@ def test_rows_wait_for_a_server_that_is_down_at_the_start(server, monkeypatch, c
     assert "WandbLogger" not in caplog.text
 
 
+@needs("wandb", "0.28")
 def test_an_outage_at_close_warns_once_and_a_sync_sends_the_rest(server, train, sync, caplog):
     train([1], sl.WandbLogger("p"))
     server.down = "file_stream"
@@ -166,6 +207,7 @@ def test_a_sync_during_an_outage_does_not_take_the_run_for_empty(server, train, 
     assert received(server) == [(1, 1)]
 
 
+@needs("wandb", "0.19.10")
 def test_it_logs_in_beside_a_run_of_the_users_and_takes_the_id_that_is_set(
     server, train, monkeypatch
 ):
