@@ -64,7 +64,7 @@ def test_inductor_makes_one_graph_for_all_steps_windows_groups_and_runs(tmp_path
     compiled = torch.compile(forward, backend=counter, fullgraph=True)
     gathered, expected, gradient = train(forward, tmp_path / "eager")
     assert list(expected["rows"].values()) == [24, 48, 56]
-    assert list(expected["lazy"]) == [3, 6]
+    assert list(expected["lazy"]) == ([3, 6] if TRACES_LAMBDAS else [3, 6, 7])
     for folder in ("first", "second"):
         got_gathered, got, got_gradient = train(compiled, tmp_path / folder)
         assert got_gathered == gathered
@@ -218,7 +218,21 @@ def test_a_whole_training_step_may_be_compiled_with_graph_breaks(tmp_path):
     assert points["val/n11"] == dict.fromkeys((1, 2, 3, 4), 33)
     assert list(points["time"]) == list(points["val/block"]) == [1, 2, 3, 4]
     assert counts == [counts[0]] * 4
-    assert counts[0] <= (2 if has_version("torch", "2.7") else 3)
+    assert counts[0] <= 2
+
+
+def test_a_runs_methods_may_be_called_right_after_tensor_work(tmp_path):
+    run = start(tmp_path)
+
+    @torch.compile(backend="eager")
+    def step(x):
+        sl.log_summed("n", x.sum())
+        run.step()
+        run.write({"twice": (x * 2).sum()})
+        return x + 1
+
+    step(step(torch.ones(3)))
+    assert stored(run) == {"n": {1: 3, 2: 6}, "twice": {1: 6, 2: 12}}
 
 
 @needs("torch", "2.7")
@@ -238,14 +252,18 @@ def test_replicated_blocks_and_dtensors_count_once_in_a_graph(tmp_path):
         mesh = init_device_mesh("cpu", (2,))
         world = torch.distributed.group.WORLD
 
-        @torch.compile(backend="aot_eager", fullgraph=True)
-        def function(x, shared):
+        @torch.compile(backend="aot_eager", fullgraph=has_version("torch", "2.7"))
+        def in_block(x):
             with sl.replicated(world):
                 sl.log_summed("once", x.sum())
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def function(x, shared):
             sl.log_summed("each", x.sum())
             sl.log_summed("dtensor", shared)
 
         with sl.Run(tmp_path, loggers=[]) as run:
+            in_block(torch.ones(5))
             function(torch.ones(5), DTensor.from_local(torch.tensor(7.0), mesh, [Replicate()]))
             run.step()
             return run.compute()

@@ -23,6 +23,7 @@ from torch.fx.experimental import symbolic_shapes
 from steplog import ranks
 from steplog.devices.autograd import in_compiled_backward
 from steplog.recording.compile import registry
+from steplog.recording.compile.tracing import WHY_OUTSIDE
 
 F = TypeVar("F", bound=Callable[..., Any])
 registry.shield()
@@ -230,8 +231,9 @@ def call_in_graph(function: str, /, *args: Any, **kwargs: Any) -> None:
     if found.holders is None:
         _emit(function, arguments, found)
     else:
-        with ReplicatedInGraph("replicated", found.holders):
-            _emit(function, arguments, found)
+        call_in_graph("enter", found.holders)
+        _emit(function, arguments, found)
+        call_in_graph("exit")
 
 
 class ReplicatedInGraph:
@@ -252,9 +254,5 @@ def _call_this_outside_the_compiled_function(function: str, /, *args: Any, **kwa
 
 _disable: Any = torch.compiler.disable
 if "reason" in inspect.signature(_disable).parameters:
-    _disable = partial(
-        _disable,
-        reason="steplog's timers, groups, text and Run methods cannot be part of a graph, which "
-        "reorders its work. Call them outside the compiled function.",
-    )
+    _disable = partial(_disable, reason=WHY_OUTSIDE)
 call_eagerly = _disable(_call_this_outside_the_compiled_function)

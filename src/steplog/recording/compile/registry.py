@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 from steplog._base.process import loaded
@@ -20,9 +23,39 @@ def shield() -> None:
     known = list(functions.values())
     try:
         frames = torch._C._dynamo.eval_frame
-        skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for function in known:
-            frames.set_code_exec_strategy(function.__code__, skip_all)
-    except AttributeError:  # An older torch, which then compiles them for nothing.
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            for function in known:
+                frames.set_code_exec_strategy(function.__code__, skip_all)
+        else:  # An older torch cannot skip what a function calls, so each callee is named.
+            for code in _all_code():
+                frames.skip_code(code)
+    except AttributeError:  # A stand-in for torch, or a later one, which compiles them for nothing.
         return
     _shielded = len(known)
+
+
+def _all_code() -> Iterator[CodeType]:
+    """The code of every function in steplog's loaded modules."""
+    importlib.import_module("steplog.devices.tensors")  # Otherwise it comes with the first tensor.
+    left: list[Any] = []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("steplog."):
+            left += [x for x in vars(module).values() if _is_defined_in(x, name)]
+    while left:
+        match found := left.pop():
+            case CodeType():
+                yield found
+                left += found.co_consts
+            case FunctionType():
+                left += [found.__code__, getattr(found, "__wrapped__", None)]
+            case staticmethod() | classmethod():
+                left.append(found.__func__)
+            case property():
+                left += [found.fget, found.fset]
+            case type():
+                left += [x for x in vars(found).values() if not isinstance(x, type)]
+
+
+def _is_defined_in(value: Any, module: str) -> bool:
+    return isinstance(value, FunctionType | type) and value.__module__ == module

@@ -13,6 +13,10 @@ from typing import Any, TypeVar
 from steplog.recording.compile.registry import functions
 
 F = TypeVar("F", bound=Callable[..., Any])
+WHY_OUTSIDE = (
+    "steplog's timers, groups, text and Run methods cannot be part of a graph, which reorders its "
+    "work. Call them outside the compiled function."
+)
 
 
 def _traced(*args: Any, **kwargs: Any) -> Any:
@@ -44,4 +48,10 @@ def as_block_in_graph(function: F) -> F:
 
 def outside_graph(function: F) -> F:
     """Under torch.compile, break the graph and make the call as usual."""
-    return _replace(function, "call_eagerly")
+    if "." not in function.__qualname__ or function.__name__ in ("__enter__", "__exit__"):
+        return _replace(function, "call_eagerly")
+    # After the break, Dynamo would call a method's replacement without `self`. So a method only
+    # gets the marks of `torch.compiler.disable`, and `registry.shield` does the rest.
+    functions[function.__qualname__] = function
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=WHY_OUTSIDE)
+    return function
