@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from launch import script
+from launch import script, stored
 
 import steplog as sl
 from steplog.integrations.adapter import Adapter
@@ -11,7 +11,8 @@ from steplog.integrations.adapter import Adapter
 def test_a_missing_framework_names_its_extra():
     result = script("""
         import sys
-        sys.modules.update(lightning=None, transformers=None, accelerate=None)
+        sys.modules.update(lightning=None, pytorch_lightning=None)
+        sys.modules.update(transformers=None, accelerate=None)
         from steplog import integrations
 
         assert "torch" not in sys.modules
@@ -23,6 +24,31 @@ def test_a_missing_framework_names_its_extra():
     """)
     extras = ("lightning", "accelerate", "transformers")
     assert result.stdout.split() == [f"'steplog[{name}]'." for name in extras], result.stderr
+
+
+def test_pytorch_lightning_needs_no_lightning_beside_it(tmp_path):
+    code = """
+        import sys
+        sys.modules["lightning"] = None
+        import pytorch_lightning as L, torch, steplog as sl
+        from steplog.integrations import LightningCallback
+
+        class Model(L.LightningModule):
+            def training_step(self, x):
+                sl.log_summed("n", len(x))
+                self.log("x", x.sum())
+
+            def configure_optimizers(self):
+                return torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=1)
+
+        options = {"max_epochs": 1, "log_every_n_steps": 1, "logger": False, "accelerator": "cpu"}
+        trainer = L.Trainer(callbacks=[LightningCallback("r")], **options)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.arange(4.0), batch_size=2))
+    """
+    result = script(code, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    found = stored(tmp_path / "r")
+    assert (found["n"], found["lightning/x"]) == ({1: 2, 2: 2}, {1: 1, 2: 5})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 from launch import script, stored
+from versions import has_version
 
 SCENES = """
 import copy, io, threading
@@ -132,10 +133,8 @@ def test_an_evaluations_threads_log_into_its_group_and_older_threads_do_not(play
 
 def test_a_copy_of_a_trainer_trains_by_itself_and_leaves_the_run_alone(played):
     assert played[1].count("trainer: 4.0 0.0 0") == 3
-    assert stored(played[0] / "copied") == {
-        "transformers/own": {0: 1},
-        "transformers/epoch": {0: 0},
-    }
+    epoch = {"transformers/epoch": {0: 0}} if has_version("transformers", "5") else {}
+    assert stored(played[0] / "copied") == {"transformers/own": {0: 1}} | epoch
 
 
 def test_copies_of_an_accelerator_and_its_optimizer_leave_the_run_alone(played):

@@ -3,6 +3,7 @@
 Importing Lightning takes seconds, so one process plays all the scenes, each in its own folder.
 """
 
+import contextlib
 import os
 import signal
 
@@ -81,6 +82,7 @@ def play(rank, folder):
 
     tuning = {"default_root_dir": "tuning", "log_every_n_steps": 1}
     tuned, model = trainer("tuned", limit_val_batches=0, **tuning), Model()
+    model.val_dataloader = lambda: data(10, 12)  # Lightning 2.2's tuner asks for it regardless.
     Tuner(tuned).lr_find(model, num_training=6, update_attr=False)
     Tuner(tuned).scale_batch_size(model, max_trials=1, steps_per_trial=2)
     tuned.fit(model)
@@ -102,8 +104,9 @@ def play(rank, folder):
     for name in ("tested", "continued"):
         stopped, model = trainer(name), Model()
         model.stop_at, model.stop = 3, interrupt
-        with pytest.raises(SystemExit):
+        with contextlib.suppress(SystemExit):  # Lightning 2.2 returns instead.
             stopped.fit(model)
+        assert stopped.interrupted
         if name == "tested":
             stopped.test(model, data(20, 22), verbose=False)
         stopped.fit(model)

@@ -72,7 +72,8 @@ print("step:", whole.callbacks[0].run.global_step)
 first = trainer(LightningCallback("resumed"), saving("c"), epochs=3, logger=CSVLogger("other"))
 first.fit(Own(), data(2), data(5))
 second = trainer(LightningCallback("resumed"), epochs=2, logger=CSVLogger("other"))
-second.fit(Own(), data(2), data(5), ckpt_path="c/epoch=0.ckpt", weights_only=True)
+safely = {"weights_only": True} if "weights_only" in second.fit.__code__.co_varnames else {}
+second.fit(Own(), data(2), data(5), ckpt_path="c/epoch=0.ckpt", **safely)
 
 class Judged(Model):
     def validation_step(self, x):
@@ -135,7 +136,7 @@ def test_without_a_logger_the_module_sees_none_and_its_logs_are_stored(played, f
 def test_explicit_steps_and_batches_are_stored_as_in_lightnings_csv(played, folder):
     rows = list(csv.DictReader((folder / "csv/version_0/metrics.csv").read_text().splitlines()))
     assert stored(folder / "own") == {
-        f"lightning/{name}": {int(row["step"]): float(row[name]) for row in rows if row[name]}
+        f"lightning/{name}": {float(row["step"]): float(row[name]) for row in rows if row[name]}
         for name in ("by_samples", "case", "recall0", "recall1")
     }
     assert len(stored(folder / "own")["lightning/case"]) == 10

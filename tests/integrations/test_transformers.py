@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from launch import ranks, stored
+from versions import has_version
 
 import steplog as sl
 
@@ -58,6 +59,8 @@ def test_two_ranks_fail_resume_and_evaluate_with_exact_numbers(tmp_path):
                 eval_strategy="steps",
                 eval_steps=3,
                 save_steps=3,
+                # transformers loads no optimizer's state on an older torch.
+                save_only_model=not has_version("torch", "2.6"),
                 **options,
             )
             return Trainer(Model(), args, train_dataset=data(0, 24), eval_dataset=data(100, 104))
