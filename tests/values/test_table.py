@@ -1,6 +1,7 @@
 import datetime
 import io
 import math
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -56,6 +57,7 @@ def test_every_form_of_table_gives_the_same_rows(data):
         ([{1: 2}, {1: "x"}], ['{"1": 2}', '{"1": "x"}']),
         ([datetime.date(2026, 1, 2), None], [datetime.date(2026, 1, 2), None]),
         ([b"\xff", b""], [b"\xff", b""]),
+        ([Decimal("Infinity"), None], ["Infinity", None]),
         ([1j, range(2)], ["1j", "range(0, 2)"]),
         (np.eye(2), [[1.0, 0.0], [0.0, 1.0]]),
         (np.array(["a", "bc"]), ["a", "bc"]),
@@ -64,6 +66,7 @@ def test_every_form_of_table_gives_the_same_rows(data):
         (pd.Series(["a", math.nan, 3], dtype=object), ["a", None, "3"]),
         (pd.Series([1, None], dtype="Int64"), [1, None]),
         (pd.Series(["a", "b", "a"], dtype="category"), ["a", "b", "a"]),
+        (pd.Series(pd.cut([1, 9], [0, 2])), ["(0, 2]", None]),
         ([], []),
     ],
 )

@@ -34,9 +34,9 @@ class TensorBoardTarget(TensorBoardLogger, protocol=2):
                 reached = self._folder(self._events.path, "").reached(name)
                 firsts += (steps if reached is None else steps[steps > reached])[:1].tolist()
                 continue
-            ours, theirs = (steps, _marks(values)), shown.get(name, (steps[:0], np.empty(0)))
-            firsts += steps[absent(*ours, *theirs)][:1].tolist()
-            firsts += theirs[0][absent(*theirs, *ours)][:1].tolist()
+            marks, (there, their_marks) = _marks(values), shown.get(name, (steps[:0], np.empty(0)))
+            firsts += steps[absent(steps, marks, there, their_marks)][:1].tolist()
+            firsts += there[absent(there, their_marks, steps, marks)][:1].tolist()
         if not firsts:
             return {}
         first = min(firsts)

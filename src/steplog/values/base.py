@@ -67,6 +67,10 @@ class ValueType(ABC, Generic[V, R]):
         """The usual one."""
         return next(iter(self.suffixes), "")
 
+    def counted(self, points: int) -> str:
+        """As in '3 tables'."""
+        return f"{points:,} {self.plural.removesuffix('s' * (points == 1))}"
+
     def holds(self, value: object) -> bool:
         return isinstance(value, (self.value_class, self.record))
 

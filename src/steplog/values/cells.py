@@ -68,17 +68,29 @@ class CellCopier:
         cells = list(cells)
         types = set(map(type, cells)) - {_NONE}
         if len(types) == 1 and issubclass(*types, _ARROW_KNOWS) and not any(map(_lacks, cells)):
-            return self.column(arrow().array(cells))
+            return self._by_arrow(cells)
         if cells and all(map(arrays.is_on_device, cells)) and _are_alike(cells):
             return self._array(arrays.stacked(cells))
         return self._cells(cells, 0)
 
     def _series(self, series: Any) -> Column:
-        if series.dtype == object:
+        categories = getattr(series.dtype, "categories", None)
+        # Parquet keeps only categories that are texts, and refuses intervals.
+        if series.dtype == object or (
+            categories is not None and categories.inferred_type != "string"
+        ):
             return self.column([None if _lacks(cell) else cell for cell in series.tolist()])
         if isinstance(series.dtype, np.dtype):  # Arrow would make a missing value of a NaN.
             return self._array(series.to_numpy())
-        return self.column(arrow().array(series))
+        return self._by_arrow(series)
+
+    def _by_arrow(self, cells: Any) -> Column:
+        """What Arrow has no type for, such as an infinite `Decimal`, becomes text."""
+        try:
+            converted = arrow().array(cells)
+        except (TypeError, ValueError, NotImplementedError):
+            return self._cells([None if _lacks(cell) else cell for cell in cells], 0)
+        return self.column(converted)
 
     def _array(self, data: Any) -> Column:
         self.count_cells(math.prod(data.shape))
@@ -89,7 +101,7 @@ class CellCopier:
         if array.dtype.kind in "biuf" and type(array) is np.ndarray and array.itemsize <= 8:
             return array.astype(np.float32 if array.dtype == np.float16 else array.dtype.name)
         if array.dtype.kind in "mM" and array.ndim == 1:
-            return self.column(arrow().array(array))
+            return self._by_arrow(array)
         return self._cell(array.tolist(), 0)
 
     def _cells(self, cells: list[Any], depth: int) -> list[Any]:

@@ -173,6 +173,9 @@ class ImageListType(ValueType[list[Image], ImageListRecord]):
     version, queue_bytes, suffixes = 2, MAX_BYTES, _SUFFIXES
     _each = ImageType()
 
+    def counted(self, points: int) -> str:
+        return f"{points:,} list{'s' * (points != 1)} of images"
+
     def holds(self, value: Any) -> bool:
         if type(value) in (list, tuple):
             return all(isinstance(item, Image) for item in value)

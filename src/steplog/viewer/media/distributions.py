@@ -42,10 +42,11 @@ class _Column:
         self._last = np.append(self._first, len(filled))[1:] - 1
         totals = np.bincount(self.owners, self.counts, len(records))
         self.totals, self._shares = totals[totals > 0], self.counts / totals[self.owners]
+        self._below = self._shares.cumsum() - self._shares
 
     def _ranked(self, k: np.ndarray) -> np.ndarray:
         """Each histogram's `k`th lowest value, taking values as evenly spread in their bins."""
-        below = self._shares.cumsum() - self._shares
+        below = self._below
         share = below[self._first] + (k + 0.5) / self.totals
         i = (np.searchsorted(below, share) - 1).clip(self._first, self._last)
         return _between(self.low[i], self.high[i], (share - below[i]) / self._shares[i])
