@@ -18,6 +18,7 @@ TOPICS = (
     "cost",
     "wide",
     "text",
+    "media",
     "ranks",
     "gpu",
     "scale",
