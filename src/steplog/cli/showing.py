@@ -161,7 +161,7 @@ def _last_object(series: Series) -> str:
     kind = type_of(last := series.values[-1])
     if kind is None or isinstance(last, str):
         return cell(last)
-    return f"{len(series):,} {kind.plural if len(series) > 1 else kind.name}"
+    return kind.counted(len(series))
 
 
 def _plain(run: Snapshot, names: list[str]) -> dict[str, Any]:
