@@ -66,7 +66,7 @@ def test_every_form_of_table_gives_the_same_rows(data):
         (pd.Series(["a", math.nan, 3], dtype=object), ["a", None, "3"]),
         (pd.Series([1, None], dtype="Int64"), [1, None]),
         (pd.Series(["a", "b", "a"], dtype="category"), ["a", "b", "a"]),
-        (pd.Series(pd.cut([1, 9], [0, 2])), ["(0, 2]", None]),
+        (pd.Series(pd.cut([1, 9], [0.5, 2.5])), ["(0.5, 2.5]", None]),
         ([], []),
     ],
 )

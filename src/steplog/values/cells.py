@@ -67,7 +67,11 @@ class CellCopier:
             return self._array(cells)
         cells = list(cells)
         types = set(map(type, cells)) - {_NONE}
-        if len(types) == 1 and issubclass(*types, _ARROW_KNOWS) and not any(map(_lacks, cells)):
+        if (
+            len(types) == 1
+            and issubclass(types.pop(), _ARROW_KNOWS)
+            and not any(map(_lacks, cells))
+        ):
             return self._by_arrow(cells)
         if cells and all(map(arrays.is_on_device, cells)) and _are_alike(cells):
             return self._array(arrays.stacked(cells))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 from abc import ABC, abstractmethod
@@ -16,7 +15,7 @@ import numpy as np
 from steplog.values import arrays
 from steplog.values.arrays import OnDevice
 from steplog.values.base import MAX_BYTES, Read, Record, ValueFile, ValueType, check_size
-from steplog.values.text import checked
+from steplog.values.text import with_own_caption
 
 
 class Clip(ABC):
@@ -76,10 +75,7 @@ class ClipType(ValueType[C, R]):
     version, queue_bytes = 2, MAX_BYTES
 
     def capture(self, value: C) -> C:
-        value = copy.copy(value)  # The source never changes, but the caption may.
-        if value.caption is not None:
-            value.caption = checked(str(value.caption), "a caption")
-        return value
+        return with_own_caption(value)
 
     def on_device(self, value: C) -> list[OnDevice]:
         return arrays.on_device(value._source)

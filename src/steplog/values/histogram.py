@@ -129,8 +129,9 @@ class Histogram:
 
 
 def _on_host(histogram: Histogram) -> Histogram:
-    parts: list[Any] = vars(histogram)["_parts"]
-    return Histogram(*(np.asarray(x)[()] if isinstance(x, OnDevice) else x for x in parts))
+    parts = vars(histogram)["_parts"]
+    given: list[Any] = [np.asarray(x)[()] if isinstance(x, OnDevice) else x for x in parts]
+    return Histogram(*given)
 
 
 class HistogramRecord(Record, tag="histogram"):

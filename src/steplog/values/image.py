@@ -5,7 +5,6 @@ Pixels are copied at the call. PNG encoding, and reading a stored picture, wait 
 
 from __future__ import annotations
 
-import copy
 import functools
 import io
 import os
@@ -28,7 +27,7 @@ from steplog.values.base import (
     check_size,
     path_pattern,
 )
-from steplog.values.text import check_caption, checked
+from steplog.values.text import check_caption, with_own_caption
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -125,10 +124,7 @@ class ImageType(ValueType[Image, ImageRecord]):
     queue_bytes, suffixes = MAX_BYTES, _SUFFIXES
 
     def capture(self, value: Image) -> Image:
-        value = copy.copy(value)  # The pixels never change, but the caption may.
-        if value.caption is not None:
-            value.caption = checked(str(value.caption), "a caption")
-        return value
+        return with_own_caption(value)
 
     def on_device(self, value: Image) -> list[OnDevice]:
         return arrays.on_device(value._source)
@@ -169,7 +165,8 @@ class ImageListRecord(Record, tag="images"):
 class ImageListType(ValueType[list[Image], ImageListRecord]):
     """A plain list. It shares all with single images, so one name may have both."""
 
-    value_class, record, noun, plural = list, ImageListRecord, ImageType.noun, ImageType.plural
+    value_class: type[Any] = list
+    record, noun, plural = ImageListRecord, ImageType.noun, ImageType.plural
     version, queue_bytes, suffixes = 2, MAX_BYTES, _SUFFIXES
     _each = ImageType()
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any, TypeVar, cast
+
 from steplog._base.escaping import encodable
 from steplog.values.base import Read, Record, ValueType
 
 MAX_TEXT = 1_000_000
+T = TypeVar("T")
 
 
 def checked(text: str, what: str) -> str:
@@ -21,6 +25,14 @@ def check_caption(who: str, caption: object) -> str | None:
     if caption is not None and not isinstance(caption, str):
         raise TypeError(f"{who}: caption must be a str or None, got {caption!r:.60}.")
     return caption
+
+
+def with_own_caption(value: T) -> T:
+    """A copy of an image, a sound or a video. Its content never changes, but its caption may."""
+    copied: Any = copy.copy(value)
+    if copied.caption is not None:
+        copied.caption = checked(str(copied.caption), "a caption")
+    return cast(T, copied)
 
 
 class TextRecord(Record, tag="text"):
