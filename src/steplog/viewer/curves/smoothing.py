@@ -36,7 +36,7 @@ _OFTEN = 4  # What happens this often within `_NOISE` is the series' own noise.
 _AGREEMENT = 3.5  # Times the noise. For normal noise, that is two standard deviations.
 
 
-class Shape(NamedTuple):
+class DrawnLine(NamedTuple):
     y: Vector  # For each bucket; NaN if it has no finite value.
     spikes: list[tuple[int, str]]  # A bucket's index, and "low" or "high".
     as_logged: bool  # The line goes through every stored point, spikes too.
@@ -60,13 +60,13 @@ def radius_for(buckets: int, amount: float) -> int:
     return int(amount * buckets / 30)
 
 
-def shape_of(buckets: Buckets, amount: float) -> Shape:
+def shape_of(buckets: Buckets, amount: float) -> DrawnLine:
     t, y = buckets.table, buckets.means()
     radius, kept = radius_for(len(y), amount), np.flatnonzero(t.finite)
     as_logged = not radius and bool((t.n == 1).all())
     y[t.finite == 0] = np.nan
     if len(kept) < 2:
-        return Shape(y, [], as_logged)
+        return DrawnLine(y, [], as_logged)
     with np.errstate(all="ignore"):  # Values near the largest float overflow, and stay as they are.
         means, first, last = y[kept], t.first[kept], t.last[kept]
         far = _spikes(means, t.low[kept], t.high[kept])
@@ -80,7 +80,7 @@ def shape_of(buckets: Buckets, amount: float) -> Shape:
             y[kept] = calm
             y[kept] = np.where(is_steady, first, _smoothed(y, kept, noise, radius))
     spikes = [(i, side) for side, found in far.items() for i in kept[found].tolist()]
-    return Shape(y, sorted(spikes), as_logged)
+    return DrawnLine(y, sorted(spikes), as_logged)
 
 
 def _around(values: Vector, reach: int, mode: str) -> Vector:
@@ -145,15 +145,17 @@ def _bridged(means: Vector, is_spike: Vector, first: Vector) -> Vector:
 def _noise(values: Vector) -> Vector:
     """By how much the values zigzag nearby, on average. Zero for a schedule, whatever its shape."""
     zigzag = _around(np.abs(values - _median(_around(values, 1, "edge"))), _NOISE, "reflect")
-    return np.where(np.count_nonzero(zigzag, axis=1) >= _OFTEN, zigzag.mean(axis=1), 0)
+    noise: Vector = zigzag.mean(axis=1) * (np.count_nonzero(zigzag, axis=1) >= _OFTEN)
+    return noise
 
 
 def _smoothed(y: Vector, kept: Vector, noise: Vector, radius: int) -> Vector:
     """At the finite values, `kept`: a triangular mean over the pairs that agree."""
+    own: Vector = y[kept]
     if not radius:
-        return y[kept]
+        return own
     level = np.full(len(y), np.nan)
-    level[kept] = _median(_around(y[kept], 2, "edge"))
+    level[kept] = _median(_around(own, 2, "edge"))
 
     def pairs(values: Vector) -> Vector:
         """How far the middle of each pair of neighbours lies from the value between them."""
@@ -165,4 +167,5 @@ def _smoothed(y: Vector, kept: Vector, noise: Vector, radius: int) -> Vector:
     agrees = np.abs(pairs(level)) < _AGREEMENT * noise[:, None]
     weights = agrees * np.arange(2 * radius, 0, -2)
     moved = (np.where(agrees, pairs(y), 0) * weights).sum(1) / (weights.sum(1) + radius + 1)
-    return np.where(np.isfinite(moved), y[kept] + moved, y[kept])
+    smoothed: Vector = np.where(np.isfinite(moved), own + moved, own)
+    return smoothed
