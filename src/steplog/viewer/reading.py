@@ -133,9 +133,6 @@ class Reader:
         listed = [{"x": at} | {k: getattr(event, k) for k in fields} for event, at in pairs]
         return {"attempts": attempts, "events": listed}
 
-    def read(self, attempt: str, file: str) -> bytes:
-        return self.run.folder.child(attempt).read(file)
-
     def busy(self) -> bool:
         """Whether another thread is in the middle of a long read."""
         if free := self.run.lock.acquire(timeout=0.05):

@@ -2,7 +2,7 @@
 
 api/names ? run*
     {names: [{name, type, runs: [index into the `run` parameters]}], errors: {id: text}}
-    In order of first step. `type` is scalar, histogram, image or text.
+    In order of first step. `type` is scalar, or a type of value in docs/format.md.
 
 api/labels ? run*, width=40
     {labels: [[name, text]]}, for those of the runs' names that are longer than `width`.
