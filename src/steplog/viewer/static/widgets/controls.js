@@ -29,7 +29,7 @@ export const choice = (key, more = {}, attributes = {}) =>
     onchange: ({ target }) => update({ [key]: target.value, ...more }),
   });
 
-export const resetZoom = () => update({ zoom: [] }, { remember: true });
+export const resetZoom = () => update({ zoom: [] });
 
 export function zoomButton() {
   const button = h("button.accent", { onclick: resetZoom }, "Reset zoom");
