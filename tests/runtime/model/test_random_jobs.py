@@ -16,6 +16,7 @@ from runtime.model.scripts import WEIGHTED, Meter, script
 from single import Total, tuned
 
 import steplog as sl
+from steplog._base.python310 import add_note
 
 SEEDS = range(*map(int, os.environ.get("STEPLOG_TEST_SEEDS", "12").split(":")))
 
@@ -118,6 +119,6 @@ def test_a_random_script_gives_the_numbers_of_plain_arithmetic(seed, tmp_path):
         try:
             check(job, model, tmp_path)
         except Exception as error:
-            error.add_note(f"Seed {seed} (STEPLOG_TEST_SEEDS={seed}:{seed + 1}) ran these jobs:")
-            error.add_note("\n".join(map(str, jobs[:count])))
+            add_note(error, f"Seed {seed} (STEPLOG_TEST_SEEDS={seed}:{seed + 1}) ran these jobs:")
+            add_note(error, "\n".join(map(str, jobs[:count])))
             raise
