@@ -20,10 +20,10 @@ from steplog.store.format.schema import Attachment
 
 _LONGEST_NAME = 200
 #: Those of this process, and perhaps of the parent that it was forked from.
-_attaches: weakref.WeakSet[_Attached] = weakref.WeakSet()
+_attaches: weakref.WeakSet[_AttachedRun] = weakref.WeakSet()
 
 
-class _Attached(Run):
+class _AttachedRun(Run):
     """A local run that is a side job, whatever it finds and does."""
 
     def __init__(self, dir: Path, attached: Attachment, options: dict[str, Any]) -> None:
@@ -100,7 +100,7 @@ def attach(dir: str | os.PathLike[str], name: str | None = None, **options: Any)
         mirror = check_mirror_url(mirror, folder)
     twins = _open_here(folder, name)
     step = max([_stored_step(folder, mirror, name), *(twin.global_step for twin in twins)])
-    run = _Attached(folder, Attachment(name, step, mirror is not None), options)
+    run = _AttachedRun(folder, Attachment(name, step, mirror is not None), options)
     with process.lock:
         _attaches.add(run)
     if twins:
@@ -137,7 +137,7 @@ def _checked_name(name: object) -> str | None:
         raise named(error, "attach", name) from None
 
 
-def _open_here(folder: Path, name: str | None) -> list[_Attached]:
+def _open_here(folder: Path, name: str | None) -> list[_AttachedRun]:
     """This process's open attaches of that name."""
     with process.lock:
         alike = [run for run in _attaches if name and run._prefix == name]
