@@ -6,11 +6,15 @@ import threading
 import numpy as np
 import pytest
 from launch import ranks, until
+from msgspec.structs import replace
 from single import python, start, stored
 
 import steplog as sl
 from steplog.merging.protocol.messages import Write
 from steplog.merging.reducer import Reducer
+from steplog.store.format.schema import read_manifest
+from steplog.store.mirror.remote import Remote
+from steplog.store.mirror.upload import Upload, unfinished
 
 FRAMES = np.eye(4).reshape(2, 2, 4)
 
@@ -124,3 +128,21 @@ def test_a_script_that_ends_without_closing_keeps_its_last_table(tmp_path):
     assert python(script, tmp_path).stderr == ""
     [table] = sl.open_run(tmp_path / "run").series("table").values
     assert table.to_arrow().to_pylist() == [{"answer": 42}]
+
+
+def test_a_mirror_gets_the_rows_before_large_files_and_ends_only_with_all(tmp_path):
+    with open(tmp_path / "film.mp4", "wb") as file:
+        file.truncate(17 * 2**20)
+    with start(tmp_path / "run") as run:
+        for step in (1, 2):
+            run.write({"film": sl.Video(file.name), "gif": sl.Video(FRAMES), "loss": 1}, step)
+    local, mirror = tmp_path / "run/attempt-0001", tmp_path / "mirror"
+    (mirror / local.name).mkdir(parents=True)
+    first = replace(unfinished(read_manifest(local)), format_version=1)
+    seen = []
+    for _ in Upload(Remote(mirror.as_uri()), local.name, first).send(local):
+        assert (manifest(mirror)["format_version"], manifest(mirror)["status"]) == (2, "running")
+        counts = (len(list(mirror.glob(f"*/videos/*.{kind}"))) for kind in ("gif", "mp4"))
+        seen.append((len(list(mirror.glob("*/journal-*"))), *counts))
+    assert seen == [(0, 1, 0), (0, 2, 0), (1, 2, 0), (1, 2, 1), (1, 2, 2)]
+    assert manifest(mirror)["status"] == "finished"

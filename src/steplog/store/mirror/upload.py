@@ -2,8 +2,9 @@
 
 At every moment the mirror holds a prefix of what the attempt wrote:
 
-- a `start` or a new format version goes before the rows that follow it, a value's file before its
-  row, and files in order of number;
+- a `start` or a new format version goes before the rows that follow it, and files in order of
+  number;
+- a value's file goes before its row, unless that would hold up the rows for long;
 - pieces are removed only once the file that replaces them is there;
 - the manifest says that the attempt has ended only once all else is there.
 """
@@ -11,8 +12,9 @@ At every moment the mirror holds a prefix of what the attempt wrote:
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -25,6 +27,7 @@ from steplog.store.mirror.remote import Remote
 from steplog.values import FOLDERS
 
 _PIECE_BYTES = 16 * 2**20
+_AHEAD_OF_ROWS = 16 * 2**20  # Of values' files, in one pass.
 
 
 def unfinished(manifest: Manifest) -> Manifest:
@@ -57,11 +60,18 @@ class Upload:
         self._pieces = pieces.by_file(names)
 
     def send(self, path: Path) -> Iterator[None]:
-        """Send what is new in `path`, and yield between files."""
+        """Send what is new in `path`, and yield between files.
+
+        Large values take several passes, each of which also sends the newest rows. Those that are
+        written meanwhile may be left for the next call, unless the attempt has ended.
+        """
+        due: set[str] | None = None
         while True:
             with suppress(_Sealed):
-                yield from self._send(path)
-                return
+                left = yield from self._send(path)
+                due = left if due is None or read_manifest(path).ended else due & left
+                if not due:
+                    return
 
     def send_heartbeat(self, path: Path) -> None:
         """Show that the attempt is alive while a long upload is under way."""
@@ -81,9 +91,10 @@ class Upload:
             yield from self._drop_pieces(file)
         self._remote.remove(f"{self._name}/{HEARTBEAT}")
 
-    def _send(self, path: Path) -> Iterator[None]:
+    def _send(self, path: Path) -> Generator[None, None, set[str]]:
+        """One pass. Return the values' files that it had no room for."""
         if self.manifest.ended:
-            return
+            return set()
         folder = LocalFolder(str(path))
         text = (path / MANIFEST).read_bytes()
         before = decode_manifest(text, str(path / MANIFEST))
@@ -94,9 +105,10 @@ class Upload:
         shown = self.manifest
         if after.start != shown.start or after.format_version != shown.format_version:
             self._put_manifest(unfinished(after))
-        inner = {each: folder.child(each).files() for each in FOLDERS if (path / each).is_dir()}
-        values = [f"{each}/{name}" for each, names in inner.items() for name in in_order(names)]
-        for name in values + in_order(sizes):
+        ahead, behind = self._unsent_values(path)
+        # One more goes after the rows, so that a pass gets on however large they are.
+        last, left = behind[:1], set(behind[1:])
+        for name in [*ahead, *in_order(sizes), *last]:
             if name in self._whole:
                 continue
             try:
@@ -110,16 +122,30 @@ class Upload:
                 if (path / name).exists():  # It is the mirror that lacks something.
                     raise
                 raise _Sealed from None
-        if before.ended:
+        if before.ended and not left:
             self._put(MANIFEST, text)
             self.manifest = before
-            return
-        after = as_listed(before, after)
+            return left
+        after = unfinished(after) if left and after.contents else as_listed(before, after)
         if _essence(after) != _essence(self.manifest):
             self._put_manifest(after)
         self.send_heartbeat(path)
         for file in self._pieces.keys() - sizes.keys():
             yield from self._drop_pieces(file)
+        return left
+
+    def _unsent_values(self, path: Path) -> tuple[list[str], list[str]]:
+        """The files that go ahead of the rows, and the others. Small ones come first."""
+        sizes: dict[str, int] = {}
+        for folder in (each for each in FOLDERS if (path / each).is_dir()):
+            files = LocalFolder(str(path / folder)).files()
+            sizes |= {f"{folder}/{name}": files[name] for name in in_order(files)}
+        unsent = [name for name in sizes if name not in self._whole]
+        unsent.sort(key=lambda name: sizes[name] > _AHEAD_OF_ROWS)
+        fitting = sum(
+            total <= _AHEAD_OF_ROWS for total in accumulate(map(sizes.__getitem__, unsent))
+        )
+        return unsent[:fitting], unsent[fitting:]
 
     def _send_tail(self, path: Path, name: str, size: int) -> Iterator[None]:
         chain = pieces.chain(self._pieces.get(name, []))
