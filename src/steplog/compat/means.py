@@ -10,7 +10,7 @@ from steplog.merging.protocol.outputs import Warn
 GENERATION = 2**15
 
 
-class Tally(NamedTuple):
+class StepTally(NamedTuple):
     """As in a meter's cell, NaN counts as the highest value."""
 
     step: int
@@ -19,10 +19,10 @@ class Tally(NamedTuple):
     low: float
     high: float
 
-    def plus(self, value: float) -> Tally:
+    def plus(self, value: float) -> StepTally:
         low = value if value < self.low or self.low != self.low else self.low
         high = value if value > self.high or value != value else self.high
-        return Tally(self.step, self.values + 1, self.total + value, low, high)
+        return StepTally(self.step, self.values + 1, self.total + value, low, high)
 
 
 class StepMeans:
@@ -30,13 +30,13 @@ class StepMeans:
 
     def __init__(self, warn: Warn) -> None:
         self._warn = warn
-        self._newest: dict[str, Tally] = {}
-        self._recent: dict[tuple[str, int], Tally] = {}
-        self._older: dict[tuple[str, int], Tally] = {}
+        self._newest: dict[str, StepTally] = {}
+        self._recent: dict[tuple[str, int], StepTally] = {}
+        self._older: dict[tuple[str, int], StepTally] = {}
         self._has_forgotten = False
 
-    def add(self, name: str, step: int, value: float) -> Tally:
-        newest, alone = self._newest.get(name), Tally(step, 1, value, value, value)
+    def add(self, name: str, step: int, value: float) -> StepTally:
+        newest, alone = self._newest.get(name), StepTally(step, 1, value, value, value)
         if newest is None or step > newest.step:
             if newest is not None:
                 self._remember(name, newest)
@@ -55,7 +55,7 @@ class StepMeans:
             self._remember(name, tally := known.plus(value) if known else alone)
         return tally
 
-    def _remember(self, name: str, tally: Tally) -> None:
+    def _remember(self, name: str, tally: StepTally) -> None:
         if len(self._recent) >= GENERATION:
             self._has_forgotten |= bool(self._older)
             self._older, self._recent = self._recent, {}
