@@ -57,7 +57,7 @@ if sys.version_info >= (3, 12):
                 return
 
 
-def _note_child_error(*_: object) -> None:
+def _note_child_error(*line: object) -> None:
     """A child that was forked in an `except` block also sees its parent's exception."""
     global _child_error
     _, error, trace = sys.exc_info()
