@@ -13,7 +13,8 @@ from steplog.analysis.labels import shorten
 from steplog.store.read.bulk.grid import Grid
 
 # Where cells share a place, a ratio to the row's median beyond these wins over an ordinary one.
-_HIGH, _LOW = math.log10(3), math.log10(1 / 100)
+# On the absolute scale a small row then stands for a large one, so it must be further off.
+_HIGH, _HIGH_ABSOLUTE, _LOW = math.log10(3), math.log10(10), math.log10(1 / 100)
 _TIER = 1000  # Above any logarithm of a float32.
 
 Json = dict[str, Any]
@@ -50,7 +51,7 @@ def heat_map(
         powers = np.log10(ratios).clip(-99, 99)
         heed = powers.copy() if relative else np.log10(np.abs(values)).clip(-99, 99)
     heed = np.where(powers <= _LOW, _TIER - powers, heed)
-    heed = np.where(powers >= _HIGH, 2 * _TIER + powers, heed)
+    heed = np.where(powers >= (_HIGH if relative else _HIGH_ABSOLUTE), 2 * _TIER + powers, heed)
     for cell in onsets:
         heed[cell] = 3 * _TIER
     heed = np.where(bad, np.inf, np.nan_to_num(heed, nan=-np.inf))
