@@ -25,7 +25,8 @@ from steplog.store.format.rows import Rows
 from steplog.store.write.writer import Writer
 
 STEPS = 200_000
-SPIKES = {f"series{i}": 31_337 * (i + 1) for i in range(5)}
+# In letters, since numbered series would share one card.
+SPIKES = {f"series_{letter}": 31_337 * i for i, letter in enumerate("abcde", 1)}
 PATIENCE = 60
 OFFLINE = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # This also covers addresses.
@@ -113,7 +114,7 @@ TOOLS = {
         ("-m", "tensorboard.main", "--logdir=events", "--host=127.0.0.1", "--port={port}"),
         "?forceSVG=true",
         "scalar-card line-chart svg path[d]",
-        ("data/plugin/timeseries/tags", b"series0"),
+        ("data/plugin/timeseries/tags", b"series_a"),
     ),
     "trackio": Tool(
         "trackio",
