@@ -28,7 +28,7 @@ from steplog.recording.compile.tracing import outside_graph
 from steplog.recording.config import as_config, masked
 from steplog.runtime import process, scope
 from steplog.runtime.plan import Plan, Target
-from steplog.runtime.printed import Printed, Tap
+from steplog.runtime.printed import Printed, PrintHook
 from steplog.runtime.session import Session
 from steplog.runtime.shutdown import signals
 from steplog.runtime.shutdown.closing import Closer
@@ -45,7 +45,7 @@ _MAX_STEP = 2**53 - 1
 #: Stands for `math.inf`, which the threading module's waits refuse.
 _MAX_TIMEOUT = threading.TIMEOUT_MAX / 2
 
-outside_graph(Tap.__call__)  # `print` calls it, also from a compiled function.
+outside_graph(PrintHook.__call__)  # `print` calls it, also from a compiled function.
 
 
 def _whole(call: str, argument: str, value: Any, least: int) -> int:

@@ -28,14 +28,14 @@ class Printed(Extension):
     def __init__(self, session: Session) -> None:
         super().__init__(session.stream)
         self._session = session
-        self._taps: list[Tap] = []
+        self._hooks: list[PrintHook] = []
         self._written: deque[tuple[Transcript, str, float, int]] = deque()
         self._reading = threading.Lock()
 
     def start(self) -> None:
         for name in ("stdout", "stderr") if sys.stderr is not sys.stdout else ("stdout",):
             if hasattr(stream := getattr(sys, name), "__dict__"):
-                self._taps.append(Tap(stream, self, Transcript(partial(self._store, name))))
+                self._hooks.append(PrintHook(stream, self, Transcript(partial(self._store, name))))
             elif stream is not None:
                 self._session.notices.tell(
                     f"sys.{name} is a {type(stream).__name__}, which cannot be captured. What is "
@@ -51,21 +51,21 @@ class Printed(Extension):
         self._read(settle=True)
 
     def closing(self, outcome: Closed) -> None:
-        for tap in self._taps:
-            tap.remove()
+        for hook in self._hooks:
+            hook.remove()
         if self._reading.acquire(timeout=1.0):  # For good, since this is the end.
             self._catch_up()
-            for tap in self._taps:
-                tap.transcript.close()
-        self._taps = []
+            for hook in self._hooks:
+                hook.transcript.close()
+        self._hooks = []
 
     def _read(self, settle: bool = False) -> None:
         if not self._reading.acquire(blocking=False):
             return
         try:
             self._catch_up()
-            for tap in self._taps if settle else ():
-                tap.transcript.settle(time.time())
+            for hook in self._hooks if settle else ():
+                hook.transcript.settle(time.time())
         finally:
             self._reading.release()
 
@@ -78,7 +78,7 @@ class Printed(Extension):
         self._session.store_text(Text(when, step, "INFO", stream, text))
 
 
-class Tap(console.WriteHook):
+class PrintHook(console.WriteHook):
     def __init__(self, stream: TextIO, printed: Printed, transcript: Transcript) -> None:
         self._printed, self.transcript = printed, transcript
         super().__init__(stream)
