@@ -61,6 +61,15 @@ def script(wandb):
     return [*seen, wandb.run], run.dir
 
 
+def flat(row):
+    """Under the names that W&B shows. A dict with a `_type` is a picture or a histogram."""
+    for key, value in row.items():
+        if isinstance(value, dict) and "_type" not in value:
+            yield from ((f"{key}.{name}", inner) for name, inner in flat(value))
+        else:
+            yield key, value
+
+
 def test_the_script_sees_the_same_and_stores_the_same():
     import wandb
 
@@ -69,9 +78,8 @@ def test_the_script_sees_the_same_and_stores_the_same():
 
     theirs, ours = defaultdict(dict), points(folder)
     for row in wandb_history.offline({Path()}, "x", {}):
-        for name, value in row.items():
-            is_field = isinstance(row.get(name.partition(".")[0]), dict) and "." in name
-            if not name.startswith("_") and value is not None and not is_field:
+        for name, value in flat(row):
+            if not name.startswith("_") and value is not None:
                 theirs[name][row["_step"]] = value
     assert ours.pop("summary/best") == {14: 4}
     assert {name: list(steps) for name, steps in ours.items()} == {
