@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -72,7 +72,9 @@ def new_edit(
 
 def checked_tags(tags: object, call: str) -> list[str]:
     """Each once, in order. One str is one tag."""
-    listed = [tags] if isinstance(tags, str) or not isinstance(tags, Iterable) else list(tags)
+    listed: list[Any] = (
+        [tags] if isinstance(tags, str) or not isinstance(tags, Iterable) else list(tags)
+    )
     for tag in listed:
         if not isinstance(tag, str):
             raise TypeError(f'{call}: a tag must be a str, got {tag!r:.60}. Pass ["baseline"].')
