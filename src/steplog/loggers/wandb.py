@@ -226,8 +226,10 @@ class WandbLogger(ServiceLogger, protocol=2):
         logs = os.path.abspath(self._options["dir"]) if "dir" in self._options else None
         self._remember(**{key: address.get(key) for key in _PLACE}, dir=logs)
         if address["dir"] is not None:
-            with contextlib.suppress(OSError):  # An older client would use the temporary folder.
-                os.makedirs(os.path.expanduser(address["dir"]), exist_ok=True)
+            # An older client takes only text, and goes elsewhere if the folder does not exist.
+            address["dir"] = os.path.expanduser(address["dir"])
+            with contextlib.suppress(OSError):
+                os.makedirs(address["dir"], exist_ok=True)
         settings = self._library.Settings(**self._settings)
         try:
             remote = self._library.init(**address, **own_run, resume="allow", settings=settings)

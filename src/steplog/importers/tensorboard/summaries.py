@@ -87,7 +87,7 @@ class Summaries:
         if plugin in ("scalars", "") and _TENSOR in value and math.prod(_shape(tensor)) == 1:
             return [(tag, float(_numbers(tensor).reshape(1)[0]))]
         kind = "audio" if _AUDIO in value else plugin or "tensor"
-        raise Unsupported(f"A value of the kind {shown(kind)}, which a run cannot hold")
+        raise Unsupported(f"A value of the kind {shown(kind)}, which cannot be imported")
 
     def _plugin(self, value: Proto) -> str:
         if _METADATA in value and (name := value.child(_METADATA).child(1).text(1)):
@@ -102,7 +102,7 @@ class Summaries:
                 if image.width * image.height > MAX_PIXELS:
                     raise PIL.Image.DecompressionBombError
                 if getattr(image, "is_animated", False):
-                    raise Unsupported("A video, which a run cannot hold")
+                    raise Unsupported("A video, which cannot be imported")
                 if image.format != "PNG":
                     buffer = io.BytesIO()
                     image.convert("RGB").save(buffer, format="PNG", compress_level=3)
