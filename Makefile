@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BIOME := node_modules/.bin/biome
+OLDEST := $(CURDIR)/.venv-oldest
+# As if that environment were activated. It is installed without bytecode, so imports must cache it.
+OLDEST_PYTEST := PATH="$(OLDEST)/bin:$$PATH" CONDA_PREFIX="$(OLDEST)" PYTHONDONTWRITEBYTECODE= \
+  "$(OLDEST)/bin/python" -m pytest
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: help demo test lint format bench constraints check-python
+.PHONY: help demo test test-oldest lint format bench constraints check-python
 
 help:
 	@echo "make demo         train on scikit-learn's digits on 2 ranks"
 	@echo "make test         run the tests"
+	@echo "make test-oldest  run some of them on Python 3.10 and the oldest supported releases"
 	@echo "make lint         run ruff, mypy, import-linter and Biome (which needs npm)"
 	@echo "make format       format the Python, JavaScript and CSS"
 	@echo "make bench        measure steplog beside its peers"
@@ -19,6 +24,11 @@ demo: .venv/demo.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# tests/oldest.txt lists the tests. Accelerate's floor is tested apart, as transformers refuses it.
+test-oldest: .venv-oldest/oldest.stamp
+	$(OLDEST_PYTEST) -n 2 --dist loadfile $(or $(ARGS),@tests/oldest.txt)
+	$(if $(ARGS),,PYTHONPATH="$(OLDEST)/accelerate" $(OLDEST_PYTEST) tests/integrations/test_accelerate.py)
 
 lint: node_modules/biome.stamp .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -66,13 +76,29 @@ node_modules/biome.stamp: package.json package-lock.json
 	.venv-bench/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	@touch $@
 
+# PyPI has no small build of torch 2.4, and conda-forge has one for the CPU.
+.venv-oldest/oldest.stamp: pyproject.toml constraints-oldest.txt
+	@command -v micromamba >/dev/null || { \
+	  echo "The oldest Python and PyTorch are installed with micromamba, and there is none."; \
+	  echo "Install it from conda-forge, or with: brew install micromamba"; \
+	  exit 1; } >&2
+	@echo "Installing the oldest supported releases into .venv-oldest, which takes 3 GB."
+	rm -rf .venv-oldest
+	micromamba create --quiet --yes --prefix "$(OLDEST)" --override-channels --channel conda-forge \
+	  python=3.10 pip 'pytorch=2.4.1=cpu*' numpy=1.26.4 'setuptools<81'
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --requirement constraints-oldest.txt \
+	  --editable ".[accelerate,demo,lightning,mlflow,tensorboard,transformers,wandb]"
+	.venv-oldest/bin/python -m pip install --quiet --no-deps --target .venv-oldest/accelerate \
+	  accelerate==1.0.0
+	@touch $@
+
 $(BIN)/pip .venv-bench/bin/pip:
 	@$(MAKE) --no-print-directory check-python
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 check-python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-	  echo "steplog needs Python 3.11 or newer, but '$(PYTHON) --version' says:" \
-	    "$$($(PYTHON) --version 2>&1)"; \
+	  echo "The pins in constraints.txt need Python 3.11 or newer, but" \
+	    "'$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
 	  echo "Name another one, for example: make demo PYTHON=python3.12"; \
 	  exit 1; } >&2

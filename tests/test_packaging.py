@@ -2,6 +2,7 @@
 
 import email
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -79,6 +80,20 @@ def test_the_wheel_takes_ranges_and_requires_no_framework(wheel):
     assert "numpy" in {r.name for r in required}
     assert not {"torch", "jax"} & {r.name for r in required}
     assert "==" not in {clause.operator for r in required for clause in r.specifier}
+
+
+def test_the_oldest_environment_pins_each_floor(wheel):
+    metadata = email.message_from_bytes(metadata_file(wheel, "METADATA"))
+    text = (ROOT / "constraints-oldest.txt").read_text() + (ROOT / "Makefile").read_text()
+    pins = re.findall(r"([\w-]+)==([\d.]+)", text)
+    untested = {
+        required.name
+        for required in map(Requirement, metadata.get_all("Requires-Dist"))
+        for floor in required.specifier
+        if floor.operator == ">="
+        if not any(n == required.name and f"{v}.".startswith(f"{floor.version}.") for n, v in pins)
+    }
+    assert untested == {"typing-extensions"}  # PyTorch itself needs a newer one.
 
 
 def test_the_wheel_installs_elsewhere_and_runs_the_first_example(wheel, tmp_path):

@@ -131,3 +131,18 @@ def test_the_command_imports_the_sound_logs_and_never_overwrites(tmp_path):
     again = CliRunner().invoke(app, [str(tmp_path / "good.csv"), str(tmp_path / "new/good")])
     assert again.exit_code == 1
     assert "already holds a run" in again.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2024-03-05T12:30:45.5Z",
+        "2024-03-05 13:30:45.500000000+0100",
+        "2024-03-05 07:30:45.50 -05",
+        "20240305T180045.5+0530",
+        "2024-W10-2T12:30:45.5+00:00",
+    ],
+)
+def test_a_time_is_read_alike_on_every_python(tmp_path, text):
+    run = load(tmp_path, "a.jsonl", json.dumps({"step": 1, "time": text, "loss": 2}) + "\n")
+    assert run.series("loss").times.tolist() == [19_787 * 86_400 + 12 * 3600 + 30 * 60 + 45.5]

@@ -9,8 +9,12 @@ import signal
 
 import pytest
 from launch import ranks, stored
+from versions import has_version
 
 import steplog as sl
+
+# In one process with both, only a newer Lightning takes a callback of the other package's class.
+PACKAGES = ["lightning", "pytorch_lightning"] if has_version("lightning", "2.6") else ["lightning"]
 
 
 def play(rank, folder):
@@ -114,7 +118,7 @@ def play(rank, folder):
     class Older(Steps, pytorch_lightning.LightningModule):
         pass
 
-    for package, model in ((L, Model()), (pytorch_lightning, Older())):
+    for package, model in [(L, Model()), (pytorch_lightning, Older())][: len(PACKAGES)]:
         model.stop_at, model.stop = 2, lambda: signal.raise_signal(signal.SIGTERM)
         with pytest.raises(SystemExit):
             trainer(package.__name__, package=package).fit(model, data(0, 4), data(10, 12))
@@ -176,7 +180,7 @@ def test_after_ctrl_c_a_test_is_stored_at_the_last_step_and_a_fit_keeps_the_tota
         assert seen == {step: step for step in range(1, len(seen) + 1)}
 
 
-@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+@pytest.mark.parametrize("package", PACKAGES)
 def test_sigterm_interrupts_the_run(folder, package):
     assert stored(folder / package) == {"x": {1: 0, 2: 1}, "seen": {1: 1, 2: 2}}
     assert sl.open_run(folder / package).status == "interrupted"

@@ -281,7 +281,7 @@ def test_sharded_hugging_face_models_decode_on_uneven_ranks():
         return evaluate(model, PROMPTS, runners, batch_size=1).outputs
 
     def job(rank):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed._composable.fsdp import fully_shard
 
         found = []
         for model in map(tiny, ("llama", "t5")):

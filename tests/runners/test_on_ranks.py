@@ -134,7 +134,7 @@ def test_every_example_counts_once_and_in_order_even_if_a_rank_gets_nothing(tmp_
 def wrapped(model, how):
     if how == "ddp":
         return DistributedDataParallel(model)
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed._composable.fsdp import fully_shard
 
     for module in [*model.children(), model]:
         fully_shard(module)

@@ -37,7 +37,7 @@ def whole(state):
 
 
 def fit(folder, steps, seed, shards, kind):
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed._composable.fsdp import fully_shard
 
     torch.manual_seed(seed)
     model = Network().to(sl.get_device())

@@ -39,7 +39,7 @@ def token_loss(model, batch):
 
 
 def sharded(model):
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed._composable.fsdp import fully_shard
 
     for module in (model[0], model):
         fully_shard(module)

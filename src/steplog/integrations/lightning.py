@@ -29,7 +29,17 @@ from steplog.recording.groups import discarding
 from steplog.recording.run import Run
 from steplog.store.format.paths import new_run_dir
 
-if TYPE_CHECKING or find_spec("lightning") or not find_spec("pytorch_lightning"):
+
+def _uses_older_name() -> bool:
+    """Follow the script's import, as Lightning 2.2 refuses the other package's callbacks."""
+    if sys.modules.get("lightning"):
+        return False
+    return bool(sys.modules.get("pytorch_lightning")) or (
+        not find_spec("lightning") and bool(find_spec("pytorch_lightning"))
+    )
+
+
+if TYPE_CHECKING or not _uses_older_name():
     from lightning.fabric.loggers.logger import _DummyExperiment
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.loggers import Logger

@@ -60,6 +60,7 @@ server.serve_forever()
 @pytest.fixture
 def server(client, monkeypatch):
     """MLflow's own server on the same store. It is down while the file "down" exists."""
+    pytest.importorskip("flask")
     store = os.environ["MLFLOW_TRACKING_URI"]
     variables = {"_MLFLOW_SERVER_FILE_STORE": store, "_MLFLOW_SERVER_ARTIFACT_ROOT": "artifacts"}
     command, env = [sys.executable, "-c", SERVER], os.environ | variables

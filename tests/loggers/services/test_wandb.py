@@ -133,6 +133,8 @@ def test_offline_attempts_and_syncs_upload_as_one_run_with_no_row_lost_or_repeat
     assert "sent 1 point to offline" in sync("wandb")
     assert "sent 0 points" in sync("wandb")
     assert not server.runs
+    if not has_version("wandb", "0.30"):
+        return  # The stand-in does not answer all that an older `wandb sync` asks.
 
     monkeypatch.setenv("WANDB_MODE", "online")
     logs = Path().glob("*/wandb/offline-run-*")
@@ -161,6 +163,7 @@ def test_a_resume_and_syncs_add_to_one_run_on_a_server(server, train, sync, medi
     assert "sent 0 points" in sync("wandb", "--project", "p")
 
 
+@needs("wandb", "0.28")  # An older client's login waits for the server without end.
 def test_rows_wait_for_a_server_that_is_down_at_the_start(server, monkeypatch, caplog):
     import wandb
 

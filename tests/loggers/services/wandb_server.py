@@ -77,6 +77,8 @@ class Server(ThreadingHTTPServer):
             "id": key[1],
             "name": key[1],
             "state": "finished",
+            "sweepName": None,
+            "systemMetrics": "{}",
             "config": run.config,
             "summaryMetrics": run.summary,
             "historyLineCount": len(rows),

@@ -23,7 +23,6 @@ from torch.fx.experimental import symbolic_shapes
 from steplog import ranks
 from steplog.devices.autograd import in_compiled_backward
 from steplog.recording.compile import registry
-from steplog.recording.compile.tracing import WHY_OUTSIDE
 
 F = TypeVar("F", bound=Callable[..., Any])
 registry.shield()
@@ -254,5 +253,5 @@ def _call_this_outside_the_compiled_function(function: str, /, *args: Any, **kwa
 
 _disable: Any = torch.compiler.disable
 if "reason" in inspect.signature(_disable).parameters:
-    _disable = partial(_disable, reason=WHY_OUTSIDE)
+    _disable = partial(_disable, reason=registry.WHY_OUTSIDE)
 call_eagerly = _disable(_call_this_outside_the_compiled_function)

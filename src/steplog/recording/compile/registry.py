@@ -10,6 +10,10 @@ from typing import Any
 
 from steplog._base.process import loaded
 
+WHY_OUTSIDE = (
+    "steplog's timers, groups, text and Run methods cannot be part of a graph, which reorders its "
+    "work. Call them outside the compiled function."
+)
 #: The real functions, by qualified name.
 functions: dict[str, Callable[..., Any]] = {}
 _shielded = 0

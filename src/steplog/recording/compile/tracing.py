@@ -10,13 +10,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
-from steplog.recording.compile.registry import functions
+from steplog.recording.compile.registry import WHY_OUTSIDE, functions
 
 F = TypeVar("F", bound=Callable[..., Any])
-WHY_OUTSIDE = (
-    "steplog's timers, groups, text and Run methods cannot be part of a graph, which reorders its "
-    "work. Call them outside the compiled function."
-)
 
 
 def _traced(*args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,8 @@ import contextlib
 import copy
 import dataclasses
 import os
+import pickle
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,16 @@ def needs(foreign: list[str]) -> str:
     )
 
 
+def _foreign_classes(path: Path) -> list[str]:
+    if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    try:  # An older torch names only the first, and only by refusing it. No weights are read.
+        torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        return re.findall(r"GLOBAL (\S+)", str(error))[:1] or ["an object"]
+    return []
+
+
 def write(path: Path, state: dict[str, Any]) -> list[str]:
     """Replace the file at once, so that a kill leaves the old one or the new.
 
@@ -51,7 +63,7 @@ def write(path: Path, state: dict[str, Any]) -> list[str]:
         torch.save(_plain({"version": VERSION, **state}), file)
         file.flush()
         os.fsync(file.fileno())
-    return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return _foreign_classes(path)
 
 
 def read(path: Path, rank: int, world_size: int) -> dict[str, Any] | None:
@@ -69,7 +81,7 @@ def read(path: Path, rank: int, world_size: int) -> dict[str, Any] | None:
         except Exception as error:  # The other ranks must hear of it too.
             found[0] = f"is damaged or no trainer's ({error!r:.200}). Move it away to start afresh"
             with contextlib.suppress(Exception):
-                if foreign := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                if foreign := _foreign_classes(path):
                     found[0] = needs(foreign)
     if world_size > 1:
         outline = [_with_weights(found[0], lambda tensor: torch.empty_like(tensor, device="meta"))]
