@@ -16,6 +16,7 @@ from benchmarks.processes import Failed
 TOPICS = (
     "pace",
     "cost",
+    "drop_ins",
     "wide",
     "text",
     "media",

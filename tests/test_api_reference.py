@@ -7,12 +7,18 @@ import re
 import pytest
 from markdown_files import ROOT
 
-MODULES = ["steplog", "steplog.runners", "steplog.integrations", "steplog.testing"]
+MODULES = [
+    "steplog",
+    "steplog.runners",
+    "steplog.integrations",
+    "steplog.compat",
+    "steplog.testing",
+]
 
 
 def shown(name, thing):
     """The name with its arguments, without annotations and without private ones."""
-    if name == "DelayedScalar":
+    if name in ("DelayedScalar", "wandb"):
         return name
     arguments = [
         each.replace(annotation=each.empty)
