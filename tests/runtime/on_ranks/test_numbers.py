@@ -270,7 +270,7 @@ def test_replicas_count_once_and_blocks_nest(tmp_path):
 
 def test_a_replicated_dtensor_counts_once_and_a_partial_one_is_refused(tmp_path):
     def train(rank):
-        from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
+        from torch.distributed._tensor import DTensor, Partial, Replicate, init_device_mesh
 
         mesh = init_device_mesh("cpu", (2,))
         with sl.Run(tmp_path, loggers=[]) as run:
