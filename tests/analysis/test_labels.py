@@ -23,7 +23,7 @@ def test_runs_of_one_name_go_by_their_paths():
 
 def test_numbers_in_names_sort_by_their_size():
     names = ["lr0", "lr0.0001", "lr0.001", "lr0.25", "lr0.3", "lr2", "lr10", "v1.9", "v1.10"]
-    assert sorted(names[::-1], key=natural) == names
+    assert sorted(names, key=natural, reverse=True) == names[::-1]
 
 
 def test_what_fits_is_left_alone():

@@ -124,10 +124,13 @@ def test_the_columns_do_not_depend_on_the_ticks_and_rows_stay_under_the_pointer(
     rows, values = page.locator("tbody th"), page.locator("tbody td.number:nth-last-child(2)")
     expect(values).to_have_text(["1", "2"])
     rows.first.hover()
+    page.mouse.down()
     with journal.open("a") as file:
         file.write(json.dumps({"step": 2, "time": START + 2, "values": {"val/loss": 0.5}}) + "\n")
-    expect(values).to_have_text(["1", "0.5"])
     expect(page.locator(".tab > .bar")).to_contain_text("The order is held")
+    page.mouse.up()  # The click still counts.
+    expect(values).to_have_text(["1", "0.5"])
+    expect(page.locator("tbody tr:has(:checked) th")).to_have_text(["a"])
     page.locator("h1").hover()
     expect(rows).to_have_text(["b", "a"])
 
@@ -152,3 +155,20 @@ def test_the_scatter_puts_each_run_at_its_setting_and_result(visit, grid):
     page.get_by_role("img", name="lr0.0001_wd0_seed2").click()
     expect(page.locator(".tooltip")).to_contain_text("last val/loss = 201.5 at step 2")
     expect(page.locator("tbody tr:has(:checked) th")).to_have_text(["lr0.0001_wd0_seed2"])
+
+
+def test_the_scatter_accounts_for_the_runs_that_it_cannot_place(visit, tmp_path):
+    for i, value in enumerate([1, 5000, 0, "NaN", 2]):
+        write_attempt(tmp_path / str(i), [(1, {"loss": value})], config={"clip": i or None})
+    write_attempt(tmp_path / "bare", [(1, {"loss": 1})])
+    page = visit(tmp_path, "tab=runs&scatter=1")
+    note = page.locator(".scatter .remark")
+    said = "1 run with no finite value. Arrows mark 1 run far off the scale. Left out: 1 run"
+    expect(note).to_contain_text(said)
+    expect(page.locator(".scatter .above")).to_have_accessible_name(re.compile("5,000"))
+    expect(page.locator(".scatter .x")).to_have_text(["1", "2", "3", "4", "null"])
+    page.get_by_label("Direction of loss").select_option("max")
+    expect(note).to_contain_text("no finite value. Left out")
+    page.get_by_label("Log scale").check()
+    expect(note).to_contain_text("marks 2 runs with no positive value")
+    expect(page.locator(".scatter .dot.off")).to_have_count(2)

@@ -4,45 +4,24 @@
 import { declare, state, toggle } from "../data/state.js";
 import { choice } from "../widgets/controls.js";
 import { field, fill, h, setOptions, setText } from "../widgets/dom.js";
-import { plural, tickLabels } from "../widgets/format.js";
+import { plural, short, tickLabels } from "../widgets/format.js";
 import { hideTooltip, showTooltip } from "../widgets/tooltip.js";
+import { extent, padded } from "./curves.js";
+import { decimal, logTicks, multiples } from "./plot.js";
 
 const FEW_VALUES = 12; // Each of them gets a label.
+const FAR = 10; // Times the range of the middle half.
 const SPREAD = 3; // In percent: runs with one value stand side by side, so that none is hidden.
 
 // Whether it is open, the metric's name, and the config key.
 declare({ scatter: false, plot: "", against: "" });
 
-/** Round numbers between two ends. */
-function roundTicks(low, high, log) {
-  const multiples = (step, from, to) => {
-    const first = Math.ceil(from / step);
-    return Array.from({ length: Math.floor(to / step) - first + 1 }, (_, i) => (first + i) * step);
-  };
-  if (log && high > 10 * low) {
-    const [from, to] = [low, high].map(Math.log10);
-    const powers = multiples(Math.ceil((to - from) / 6), from - 1, to).map((p) => 10 ** p);
-    const ticks = powers.flatMap((power) => (to - from < 3 ? [power, 3 * power] : power));
-    return ticks.filter((tick) => tick >= low && tick <= high);
-  }
-  const least = (high - low) / 6;
-  const steps = [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(least)));
-  return multiples(
-    steps.find((step) => step >= least),
-    low,
-    high,
-  );
-}
-
 /** `at(number)` is a place in percent, and `ticks` are [number, label]. */
 function axis(numbers, log, air) {
-  const [scale, unscale] = log ? [Math.log10, (power) => 10 ** power] : [Number, Number];
-  const scaled = numbers.length ? numbers.map(scale) : [0];
-  const [least, most] = [Math.min(...scaled), Math.max(...scaled)];
-  const level = most - least <= Math.abs(most) * 1e-12;
-  const margin = level ? Math.abs(most) / 10 || 1 : (most - least) * air;
-  const [low, high] = [least - margin, most + margin];
-  const ticks = roundTicks(unscale(low), unscale(high), log);
+  const range = padded(extent([numbers]), log, air);
+  const scale = log ? Math.log10 : Number;
+  const [low, high] = range.map(scale);
+  const ticks = log ? logTicks(...range, 6) : multiples(decimal((high - low) / 6), low, high);
   return {
     at: (number) => `${(100 * (scale(number) - low)) / (high - low)}%`,
     ticks: tickLabels(ticks).map((label, i) => [ticks[i], label]),
@@ -59,6 +38,18 @@ function settingAxis({ scale, places, labels }) {
   return { ...found, ticks, room: `${95 / ticks.length}%` };
 }
 
+/** The range outside which a few results would flatten all others. The best are always inside. */
+function fences(values, direction) {
+  const sorted = values.toSorted((a, b) => a - b);
+  const quarter = Math.floor(sorted.length / 4);
+  const [low, high] = [sorted[quarter], sorted.at(-1 - quarter)];
+  const reach = high > low ? FAR * (high - low) : Infinity;
+  return [
+    direction === "min" ? -Infinity : low - reach,
+    direction === "max" ? Infinity : high + reach,
+  ];
+}
+
 /** `clicked(run)` is called for a click on its dot. */
 export function scatter(clicked) {
   const [metricMenu, keyMenu] = [choice("plot"), choice("against")];
@@ -69,7 +60,7 @@ export function scatter(clicked) {
   const element = h(".scatter", { role: "region", "aria-label": "Metric by setting" }, bar, frame);
   let drawn;
 
-  function dot({ run, color, lines }, style) {
+  function dot({ run, color, lines }, mark, style) {
     const point = ({ clientX, clientY }) =>
       showTooltip(
         clientX,
@@ -80,7 +71,7 @@ export function scatter(clicked) {
     const events = { onpointermove: point, onpointerleave: hideTooltip };
     const label = [run.label, ...lines].join(", ");
     const names = { role: "img", "aria-label": label, onclick: () => clicked(run) };
-    const kind = `span.dot${color ? ".on" : ""}${style.bottom ? "" : ".off"}`;
+    const kind = `span.dot${color ? ".on" : ""}${mark ? `.off.${mark}` : ""}`;
     return h(kind, {
       ...names,
       ...events,
@@ -88,8 +79,12 @@ export function scatter(clicked) {
     });
   }
 
-  function draw(points, setting, log) {
-    const fits = ({ y }) => Number.isFinite(y) && (!log || y > 0);
+  function draw(points, setting, log, direction) {
+    const usable = (y) => Number.isFinite(y) && (!log || y > 0);
+    const values = points.map(({ y }) => y).filter(usable);
+    const [low, high] = log ? [0, Infinity] : fences(values, direction);
+    const mark = ({ y }) => (usable(y) ? (y > high && "above") || (y < low && "below") : "lost");
+    const fits = (point) => !mark(point);
     const x = settingAxis(setting.axis);
     const y = axis(
       points.filter(fits).map((point) => point.y),
@@ -111,10 +106,14 @@ export function scatter(clicked) {
       x.ticks.map(([at, label]) =>
         h(".x", { title: label, style: { left: x.at(at), "max-width": x.room ?? "none" } }, label),
       ),
-      points.map((point) => dot(point, place(point))),
+      points.map((point) => dot(point, mark(point), place(point))),
     );
-    const off = points.filter((point) => !fits(point)).length;
-    return off && `× marks ${plural(off, "run")} with no ${log ? "positive" : "finite"} value.`;
+    const marks = points.map(mark).filter(Boolean);
+    const lost = marks.filter((kind) => kind === "lost").length;
+    return [
+      lost && `× marks ${plural(lost, "run")} with no ${log ? "positive" : "finite"} value.`,
+      marks.length > lost && `Arrows mark ${plural(marks.length - lost, "run")} far off the scale.`,
+    ];
   }
 
   /** `metrics` and `settings` are the table's columns, and `colors` has the shown runs' by id. */
@@ -150,11 +149,11 @@ export function scatter(clicked) {
         y: metric.value(run),
         lines: [
           `${setting.title} = ${setting.hint(run)}`,
-          `${metric.over} ${metric.title} = ${metric.hint(run)}`,
+          `${metric.over} ${metric.title} = ${metric.hint(run, (value) => short(value, 6))}`,
         ],
       }));
     const looks = points.map(({ run, color, lines }) => [run.id, run.label, color, lines]);
-    const key = JSON.stringify([looks, runs.length, setting.axis, log]);
+    const key = JSON.stringify([looks, runs.length, setting.axis, log, metric.direction]);
     if (key === drawn) return;
     drawn = key;
     const lacking = runs.length - points.length;
@@ -162,7 +161,7 @@ export function scatter(clicked) {
       { log: "The x axis is logarithmic.", ordinal: "The x values are evenly spaced." }[
         setting.axis.scale
       ],
-      draw(points, setting, log),
+      ...draw(points, setting, log, metric.direction),
       lacking && `Left out: ${plural(lacking, "run")} without both values.`,
     ];
     setText(note, remarks.filter(Boolean).join(" "));
