@@ -66,15 +66,15 @@ class _Onset(NamedTuple):
 
 def anomalies(run: Snapshot, grid: Grid, names: Sequence[str]) -> list[Anomaly]:
     """At most one for each row of `grid`, the most telling first. Use it inside `read`."""
-    onsets = []
+    onsets: list[_Onset] = []
     for start in range(0, len(names), _ROWS):
         rows = slice(start, start + _ROWS)
-        onsets += _Rows(grid.take(rows), names[rows], start).onsets()
+        onsets += _Batch(grid.take(rows), names[rows], start).onsets()
     _find_steps(run, onsets)
     return _ranked(onsets, grid)
 
 
-class _Rows:
+class _Batch:
     """Some rows of a grid, with the cells that have a finite value moved to the left."""
 
     def __init__(self, grid: Grid, names: Sequence[str], start: int) -> None:
@@ -138,8 +138,8 @@ class _Rows:
         return np.concatenate([self.size[:, first], later], axis=1)
 
     def onsets(self) -> Iterator[_Onset]:
-        flags = [table.any(axis=1) for table in (self.risen, self.fallen, self.grid.bad)]
-        for row in np.flatnonzero(np.any(flags, axis=0)).tolist():
+        flags = np.stack([t.any(axis=1) for t in (self.risen, self.fallen, self.grid.bad)])
+        for row in np.flatnonzero(flags.any(axis=0)).tolist():
             name = self.names[row]
             if name.startswith("system/"):
                 continue

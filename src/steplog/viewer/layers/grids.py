@@ -72,7 +72,8 @@ class RunGrids:
         key = hash(tuple(members)), first, last
         slot = self._zooms[key] = self._zooms.pop(key, None) or Slot(self._settings)
         if len(self._zooms) > _ZOOMS:
-            self._unfinished.pop(self._zooms.pop(next(iter(self._zooms))), None)
+            oldest = self._zooms.pop(next(iter(self._zooms)))
+            self._unfinished.pop(oldest, None)
         return _aligned(*self._read(slot, GridReader(first, last), run, members), members)
 
     def _read(
