@@ -55,7 +55,16 @@ def script(wandb):
     run.summary["best"] = 4
     summary = wandb.summary
     seen += [summary["best"], summary["held"], summary["acc"]["max"], summary["opt"]["lr"]]
-    seen += [summary.get("nothing", 5), dict(wandb.config), wandb.config.lr, run.tags]
+    wandb.config.update(
+        {"data": Path("/data"), "betas": (0.9, 0.99), "device": torch.device("cpu")}
+    )
+    seen += [
+        summary["_step"],
+        summary.get("nothing", 5),
+        dict(wandb.config),
+        wandb.config.lr,
+        run.tags,
+    ]
     seen += [run.id, run.name, run.project, run.resumed, run.disabled]
     wandb.finish()
     return [*seen, wandb.run], run.dir
@@ -98,4 +107,5 @@ def test_the_script_sees_the_same_and_stores_the_same():
                 assert mine == (str(value) if isinstance(mine, str) else float(value)), name
     stored = sl.open_run(folder)
     assert (stored.name, stored.tags, stored.status) == ("n", ["a", "b"], "finished")
-    assert stored.config == {"lr": 0.1, "model": {"depth": 2}, "seed": 3, "batch": 8}
+    given = {"lr": 0.1, "model": {"depth": 2}, "seed": 3, "batch": 8}
+    assert stored.config == given | {"data": "/data", "betas": [0.9, 0.99], "device": "cpu"}

@@ -70,6 +70,8 @@ def test_a_resumed_run_goes_on_with_its_steps_config_name_and_summary():
     with wandb.init(project="p", id=run.id, resume="must", config={"b": 2}) as run:
         assert (run.resumed, run.step, run.name, run.tags) == (True, 2, "n", ("t",))
         assert dict(run.summary) == {"loss": 4, "best": 4}
+        assert len(range(run.summary["best"])) == 4
+        assert run.summary["_step"] == run.step - 1
         run.log({"loss": 3})
     assert losses(run) == {0: 5, 1: 4, 2: 3}
     [stored] = sl.list_runs("runs")
@@ -126,7 +128,7 @@ def test_a_second_init_follows_reinit(caplog):
     assert {sl.open_run(run.dir).status for run in (first, beside)} == {"finished"}
 
 
-def test_a_config_comes_from_any_of_wandbs_sources_and_reads_back_as_given():
+def test_a_config_comes_from_any_of_wandbs_sources_and_reads_back_as_plain_data():
     @dataclasses.dataclass
     class Options:
         device: torch.device
@@ -137,7 +139,7 @@ def test_a_config_comes_from_any_of_wandbs_sources_and_reads_back_as_given():
         wandb.config.update(omegaconf.OmegaConf.create({"a": 1, "b": "${a}", "c": "???"}))
         wandb.config.setdefaults({"a": 2, "d": 3})
         wandb.config["depth"] += 1
-        assert (wandb.config.device, wandb.config.get("e")) == (torch.device("cpu"), None)
+        assert (wandb.config.device, wandb.config.get("e")) == ("cpu", None)
         assert pickle.loads(pickle.dumps(wandb.config)).api_key == "0123abcd" * 5
         run.name, run.notes = "later", "why"
     stored = sl.open_run(run.dir)

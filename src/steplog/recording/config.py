@@ -33,10 +33,10 @@ def masked(config: Any, call: str, held: dict[str, Any]) -> tuple[dict[str, Any]
     return as_config(held | values, call) if held else values, keys  # The limits are for the whole.
 
 
-def as_config(config: Any, call: str) -> dict[str, Any]:
-    """Copy a mapping, dataclass, Namespace or OmegaConf. Other objects in it become their repr."""
+def as_config(config: Any, call: str, spell: Callable[[Any], str] = repr) -> dict[str, Any]:
+    """Copy a mapping, dataclass, Namespace or OmegaConf. `spell` makes text of other objects."""
     try:
-        converted = {} if config is None else _Copier().copy(config, ())
+        converted = {} if config is None else _Copier(spell).copy(config, ())
     except _PastLimit as error:
         raise ValueError(f"{call}: {error}") from None
     if not isinstance(converted, dict):
@@ -58,7 +58,8 @@ class _PastLimit(Exception):
 class _Copier:
     """Counts what it copies. A shared part is copied once, and counted wherever it stands."""
 
-    def __init__(self) -> None:
+    def __init__(self, spell: Callable[[Any], str]) -> None:
+        self._spell = spell
         self._values = self._characters = self._cycles = 0
         self._parents: set[int] = set()
         #: By id and depth: the original, which keeps the id taken; its copy; and the two counts.
@@ -91,7 +92,7 @@ class _Copier:
 
     def _copy_object(self, value: Any, path: tuple[str, ...]) -> Any:
         try:
-            level = _one_level(value)
+            level = _one_level(value, self._spell)
         except Exception:  # such as a lazy mapping's
             level = _as_text(repr, value)
         if not isinstance(level, dict | list):
@@ -149,7 +150,7 @@ def _as_text(convert: Callable[[Any], str], value: Any) -> str:
         return object.__repr__(value)
 
 
-def _one_level(value: Any) -> Any:
+def _one_level(value: Any, spell: Callable[[Any], str]) -> Any:
     """Return a plain scalar, or a dict or list whose items have yet to be converted."""
     if isinstance(value, enum.Enum):
         return value.name and encodable(value.name)  # An empty Flag has none.
@@ -174,7 +175,7 @@ def _one_level(value: Any) -> Any:
         return dict(value.items())
     if isinstance(value, list | tuple | Set):
         return sorted(value, key=repr) if isinstance(value, Set) else list(value)
-    return _as_text(repr, value)
+    return _as_text(spell, value)
 
 
 def _resolved(config: Any) -> Any:

@@ -32,7 +32,7 @@ class AttributeDict(MutableMapping[str, Any]):
 
 
 class WandbConfig(AttributeDict):
-    """Values read back as they were given. Any may be changed, and none removed."""
+    """As in W&B, values read back as plain data. Any may be changed, and none removed."""
 
     _items: dict[str, Any]
     _store: Callable[[dict[str, Any]], None] | None
@@ -91,12 +91,9 @@ def as_items(config: Any) -> dict[str, Any]:
                 "attributes."
             )
         config = config if hasattr(config, "items") else vars(config)
-    if is_instance(config, "omegaconf", "Container"):
-        config = as_config(config, "wandb.config")  # Reading an unset key would raise.
-    return {
-        str(key).strip("-"): value.tolist() if devices.is_array(value) else value
-        for key, value in config.items()
-    }
+    if not is_instance(config, "omegaconf", "Container"):  # Reading an unset key would raise.
+        config = {k: v.tolist() if devices.is_array(v) else v for k, v in config.items()}
+    return {key.strip("-"): value for key, value in as_config(config, "wandb.config", str).items()}
 
 
 def _from_file(path: str) -> dict[str, Any]:

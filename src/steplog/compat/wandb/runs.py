@@ -64,9 +64,10 @@ class WandbRun:
         #: By name, the last value for the summary, and the last that was logged.
         self._last: dict[str, Any] = {}
         self._logged: dict[str, Any] = {}
+        self._own: dict[str, float] = {}
         self._metrics = MetricDefinitions()
         self.config = WandbConfig(config, self._store_config)
-        self.summary = WandbSummary(self._last, self._store_summary, self._statistics)
+        self.summary = WandbSummary(self._last, self._own, self._store_summary, self._statistics)
 
     def open(self, folder: Path, resumed: bool) -> None:
         wishes, last = self._wishes, self._take_up(folder) if resumed else None
@@ -78,7 +79,7 @@ class WandbRun:
         if last is not None:
             run.rewind(last)
             self.step = self.starting_step = last + 1
-            self._reached = last
+            self._reached = self._own["_step"] = last
 
     def _take_up(self, folder: Path) -> int | None:
         """Take over what the earlier attempts have left, and return their last step."""
@@ -137,6 +138,8 @@ class WandbRun:
         mode = "disabled" if self.disabled else "offline"
         return SimpleNamespace(mode=mode, run_id=self.id, files_dir=self.dir, sync_dir=self.dir)
 
+    _settings = settings
+
     @property
     def is_active(self) -> bool:
         """In a forked child it is not, so that the child can have a run of its own."""
@@ -182,9 +185,10 @@ class WandbRun:
         if (at := self._step_for(step, commit)) is None:
             return
         values, when = self._taken(data, ""), data.get("_timestamp")
+        when = float(when) if isinstance(when, int | float) else time.time()
+        self._own.update(_step=at, _timestamp=when, _runtime=when - self.start_time)
         if run := self._storing("wandb.log()"):
-            when = when if isinstance(when, int | float) else time.time()
-            run.put(self._with_axes(values), at, float(when), averaged=False)
+            run.put(self._with_axes(values), at, when, averaged=False)
             run.reach(at)
 
     def _step_for(self, step: Any, commit: bool | None) -> int | None:

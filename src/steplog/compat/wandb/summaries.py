@@ -26,7 +26,9 @@ class Stored(Pending):
         return True
 
     def result(self) -> Any:
-        return self._read(self._name)[-1:].tolist()[0]
+        """The store has only floats, and a script may count on from an epoch."""
+        value = self._read(self._name)[-1:].tolist()[0]
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class WandbSummary(AttributeDict):
@@ -34,17 +36,20 @@ class WandbSummary(AttributeDict):
 
     #: By flat name: numbers, text, what is `Pending`, or media as they were given.
     _last: dict[str, Any]
+    #: `_step`, `_runtime` and `_timestamp` of the last row. They can be read, but are not listed.
+    _own: dict[str, float]
     _store: Callable[[dict[str, Any]], None]
     _statistics: Callable[[str], dict[str, Any]]
 
     def __init__(
         self,
         last: dict[str, Any],
+        own: dict[str, float],
         store: Callable[[dict[str, Any]], None],
         statistics: Callable[[str], dict[str, Any]],
     ) -> None:
         """`store` also notes the values in `last`. `statistics` are those of `define_metric`."""
-        vars(self).update(_last=last, _store=store, _statistics=statistics)
+        vars(self).update(_last=last, _own=own, _store=store, _statistics=statistics)
 
     def update(self, d: Any = (), **more: Any) -> None:  # type: ignore[override]
         self._store({**(d if isinstance(d, Mapping) else as_items(d)), **more})
@@ -52,6 +57,8 @@ class WandbSummary(AttributeDict):
     def __getitem__(self, key: str) -> Any:
         if key in self._last:
             return self._statistics(key) or _arrived(self._last[key])
+        if key in self._own:
+            return self._own[key]
         inside = [name for name in self if name.startswith(f"{key}.")]
         if not inside:
             raise KeyError(key)
@@ -59,7 +66,8 @@ class WandbSummary(AttributeDict):
         return _Branch(self, key, {part: self[f"{key}.{part}"] for part in keys})
 
     def __contains__(self, key: object) -> bool:
-        return key in self._last or any(name.startswith(f"{key}.") for name in self)
+        is_known = key in self._last or key in self._own
+        return is_known or any(name.startswith(f"{key}.") for name in self)
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._store({key: value})
