@@ -37,6 +37,7 @@ def script(wandb):
         seen.append(wandb.run.step)
 
     log({"loss": torch.tensor(2.5, requires_grad=True), "count": np.int64(7), "none": None})
+    seen.append(wandb.summary["_step"])
     log({"held": 1}, commit=False)
     log({"held": 2, "opt": {"lr": 0.5, "beta": {"one": 0.9}}})
     log({"loss": 2}, step=5)
@@ -59,7 +60,6 @@ def script(wandb):
         {"data": Path("/data"), "betas": (0.9, 0.99), "device": torch.device("cpu")}
     )
     seen += [
-        summary["_step"],
         summary.get("nothing", 5),
         dict(wandb.config),
         wandb.config.lr,
