@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from launch import model_ranks, quiet
 from torch import nn
+from versions import has_version
 
 import steplog as sl
 from steplog.runners import Trainer
@@ -71,6 +72,8 @@ def resume_and_compare(rank, folder, shards, kind):
 
 @pytest.mark.parametrize(("shards", "kind"), [(True, "adamw"), (True, "sgd"), (False, "adamw")])
 def test_a_resume_is_exact_and_broadcasts_no_weights_as_objects(tmp_path, shards, kind):
+    if shards and not has_version("torch", "2.6"):
+        pytest.skip("this torch shards only on GPUs")
     sizes = quiet(model_ranks(2, resume_and_compare, tmp_path, shards, kind))
     assert max(sizes) < 4 * WIDTH * WIDTH  # The bytes of one matrix.
 

@@ -189,7 +189,7 @@ class WandbLogger(ServiceLogger, protocol=2):
     def _log_in(self) -> None:
         """Left to itself, `wandb.init` would ask for a key on the terminal."""
         defaults = self._library.setup().settings
-        host = self._settings.get("base_url") or defaults.base_url
+        host = str(self._settings.get("base_url") or defaults.base_url)
         if not (self._settings.get("api_key") or wandb_client.has_login(host, defaults)):
             raise ValueError(
                 "W&B has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."

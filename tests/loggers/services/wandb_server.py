@@ -52,7 +52,10 @@ class Server(ThreadingHTTPServer):
             case "UpsertBucket":
                 run = self.runs[key]
                 run.config = given.get("config") or run.config
-                return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
+                bucket = {"id": name, "name": name, "project": project}
+                return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run.lines)}}}
+            case "ProbeRunInput":
+                return {"RunType": {"fields": []}}
             case "CreateRunFiles":
                 files = [{"name": f, "uploadUrl": f"{self.url}/upload"} for f in given["files"]]
                 return {"createRunFiles": {"runID": name, "uploadHeaders": [], "files": files}}
