@@ -22,16 +22,23 @@ def model(tmp_path_factory):
     series = layers(1200, 400)
     series[NAMES[CULPRIT]][280:] *= 1000
     series[NAMES[SPIKED]][120] *= 300
-    series[NAMES[BROKEN]][200] = np.nan
+    series[NAMES[BROKEN]][360] = np.nan
     steps = np.arange(1, 401)
     plain = {f"{section}/loss": 1 / steps for section in "abcd"}
     write_table(root / "run", plain | {"tokens": 1000 * steps} | series)
     return root
 
 
+def map_box(page):
+    """In one call, since new data replace the canvas."""
+    box = "() => document.querySelector('.heat')?.getBoundingClientRect().toJSON()"
+    found = page.wait_for_function(box).json_value()
+    return {key: found[key] for key in ("x", "y", "width", "height")}
+
+
 def colours(page):
     """Where the heat map is deep red, and where it has the colour of a NaN, as shares of it."""
-    shot = card(page, FAMILY).locator(".heat").screenshot(style=".ring { display: none }")
+    shot = page.screenshot(clip=map_box(page), style=".ring { display: none }")
     red, green, blue = np.asarray(PIL.Image.open(io.BytesIO(shot)), int)[..., :3].transpose(2, 0, 1)
     masks = (red > 150) & (green < 40) & (blue < 60), (red > 200) & (green < 60) & (blue > 200)
     return [np.argwhere(mask) / mask.shape for mask in masks]
@@ -42,7 +49,7 @@ def beside(page):
 
 
 def point_at(page, down, across):
-    box = card(page, FAMILY).locator(".heat").bounding_box()
+    box = map_box(page)
     place = box["x"] + across * box["width"], box["y"] + down * box["height"]
     page.mouse.move(*place)
     return place
@@ -57,7 +64,9 @@ def test_the_culprit_is_on_the_first_screen_and_no_cell_hides_a_spike_or_a_nan(v
     expect(beside(page)).to_have_text(NAMES[CULPRIT])
     expect(page.locator(".pair")).to_be_in_viewport(ratio=1)
     expect(card(page, FAMILY).locator(".alarm")).to_have_text("3 of 1,200 unusual")
-    expect(page.locator(".rows .flagged").first).to_contain_text("layer_425")
+    expect(page.locator(".rows .flagged").first).to_contain_text("425")
+    expect(page.locator(".ring")).to_have_count(3)
+    expect(page.get_by_label("X axis").locator("option")).to_have_count(2 + 5)
 
     red, nan = colours(page)
     assert red[:, 0] == pytest.approx(CULPRIT / 1200, abs=0.02)
@@ -66,7 +75,7 @@ def test_the_culprit_is_on_the_first_screen_and_no_cell_hides_a_spike_or_a_nan(v
     assert spike[:, 1] == pytest.approx(0.3, abs=0.01)
     assert np.ptp(red[red[:, 1] >= 0.6, 1]) == pytest.approx(0.3, abs=0.02)
     assert len(nan) >= 4
-    assert np.abs(nan - [BROKEN / 1200, 0.5]).max() < 0.02
+    assert np.abs(nan - [BROKEN / 1200, 0.9]).max() < 0.02
 
     place = point_at(page, *spike.mean(axis=0) + 0.001)
     expect(page.locator(".tooltip")).to_contain_text(re.compile(f"120.121.*{NAMES[SPIKED]}"))

@@ -1,6 +1,7 @@
 """What the server says of a family."""
 
 import base64
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from wide_runs import layers, write_table
 from steplog._base.settings import Settings
 from steplog.viewer.app import build
 from steplog.viewer.catalog import RunIndex
+from steplog.viewer.layers.pictures import row_labels
 
 SERIES = layers(90, 700)
 NAMES, TABLE = list(SERIES), np.array(list(SERIES.values()))
@@ -90,3 +92,14 @@ def test_empty_ranges_absent_families_and_bad_requests_get_plain_answers(root):
     assert "heat or lines" in family(web, 400, mode="pie")["error"]
     runs = web.get("api/unusual", params={"run": ["b", "gone"]}).json()["runs"]
     assert runs == {"b": {"judged": 1, "found": []}, "gone": {"error": "There is no run 'gone'."}}
+
+
+def test_a_rows_label_tells_it_from_the_rows_that_have_none():
+    parts = [
+        f"{p}_layernorm.{kind}" for p in ("input", "post_attention") for kind in ("weight", "bias")
+    ]
+    names = [f"grad_norm/layer_{i}/{part}" for i in range(60) for part in parts]
+    for row, text in row_labels(names, "grad_norm/*", [5], 16, 24):
+        pattern = ".*".join(map(re.escape, f"grad_norm/{text}".split("…")))
+        layer = names[row - row % 4 :][:4]
+        assert [name for name in layer if re.fullmatch(pattern, name)] == [names[row]]

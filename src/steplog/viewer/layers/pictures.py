@@ -15,6 +15,7 @@ from steplog.store.read.bulk.grid import Grid
 # Where cells share a place, a ratio to the row's median beyond these wins over an ordinary one.
 # On the absolute scale a small row then stands for a large one, so it must be further off.
 _HIGH, _HIGH_ABSOLUTE, _LOW = math.log10(3), math.log10(10), math.log10(1 / 100)
+_NEIGHBOURS = 16
 _TIER = 1000  # Above any logarithm of a float32.
 
 Json = dict[str, Any]
@@ -100,9 +101,11 @@ def row_labels(
     for row in (*foremost, *range(apart // 2, len(names), apart)):
         if all(abs(row - other) >= apart for other in rows):
             rows.append(row)
-    return list(
-        zip(rows, shorten([place(names[row], pattern) for row in rows], width), strict=True)
-    )
+    # A label must also differ from its neighbours', or it would not say which of them it means.
+    near = (range(max(row - _NEIGHBOURS, 0), min(row + _NEIGHBOURS, len(names))) for row in rows)
+    known = sorted(set().union(*near))
+    texts = dict(zip(known, shorten([place(names[i], pattern) for i in known], width), strict=True))
+    return [(row, texts[row]) for row in rows]
 
 
 def _packed(values: np.ndarray) -> bytes:

@@ -20,7 +20,7 @@ api/family ? run, pattern, among*, only, open, mode=heat, rows=200, relative=1, 
     {names, step, last_step, x, unplaced, flags: [{row, column?}], labels: [[row, text]]}
     and `heat` or `lines`, by `mode`. A column spans the steps from `step` to `last_step`, and has
     its middle at `x`. `unplaced` counts columns that are left out for lack of an x. `flags` are
-    the unusual series that lead, and where each begins. `labels` has at most that many texts of
+    the foremost unusual series, and where each begins. `labels` has at most that many texts of
     `width` letters, with those of the flags and of the series `open`.
     A value is the finite one furthest from zero, over a cell's steps and ranks, or NaN.
     heat: {each, scale: [low, high], rows: ints, values: floats, ratios: floats, heed: floats}
@@ -169,11 +169,12 @@ def _placing(
 
 
 def _flags(found: Sequence[Anomaly], names: Sequence[str], spans: np.ndarray) -> list[Json]:
-    """The first of these series in each episode."""
-    rows, firsts = {name: row for row, name in enumerate(names)}, dict[str, Anomaly]()
-    for anomaly in found:
-        if anomaly.name in rows:
-            firsts.setdefault(anomaly.follows or anomaly.name, anomaly)
+    """All findings in these series if they are few, else the first of each episode and kind."""
+    rows, firsts = {name: row for row, name in enumerate(names)}, dict[object, Anomaly]()
+    own = [anomaly for anomaly in found if anomaly.name in rows]
+    for one in own:
+        key = one.name if len(own) <= _FLAGS else (one.follows or one.name, one.kind)
+        firsts.setdefault(key, one)
     flags = []
     for anomaly in list(firsts.values())[:_FLAGS]:
         at = np.flatnonzero((spans[:, 0] <= anomaly.step) & (anomaly.step <= spans[:, 1]))

@@ -17,9 +17,6 @@ export const catalog = {
   marksX: null,
 };
 
-export const scalars = () =>
-  catalog.names.filter(({ type }) => type === "scalar").map(({ name }) => name);
-
 const shortened = new Map(); // By width: {key, labels}, where `key` tells what was asked.
 const news = new EventTarget();
 

@@ -101,6 +101,7 @@ export class Family extends PlotCard {
     for (const key in pressed) this.buttons[key].setAttribute("aria-pressed", pressed[key]);
     this.buttons.relative.hidden = !isHeat;
     this.buttons.log.hidden = isHeat;
+    this.pair.classList.toggle("stacked", state.wide.includes(this.name));
     super.show(entries);
   }
 

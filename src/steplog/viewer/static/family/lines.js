@@ -100,7 +100,7 @@ export class LinesView {
     const hasHidden = this.log && this.curves.some(({ ys }) => ys.some((y) => y <= 0));
     const key = ([row, text]) => h("span.key", swatch(palette(row)), text);
     return [
-      this.isFew && this.traces[0].data.labels.toSorted((a, b) => a[0] - b[0]).map(key),
+      this.isFew && [...this.traces[0].data.labels].sort((a, b) => a[0] - b[0]).map(key),
       drawn < all && h("span", `${count(drawn)} of ${count(all)} lines; the band holds all`),
       hasHidden && h("span", "Values of 0 or less are left out"),
     ];

@@ -2,7 +2,7 @@
 
 import { Chart } from "../cards/chart.js";
 import { Gallery } from "../cards/gallery.js";
-import { scalars } from "../data/catalog.js";
+import { catalog } from "../data/catalog.js";
 import { declare, state, update } from "../data/state.js";
 import { unusual, watchUnusual } from "../data/unusual.js";
 import { Family } from "../family/card.js";
@@ -15,12 +15,13 @@ declare({ unusualFirst: true });
 const MOST_AXES = 200;
 
 function axes() {
-  const names = scalars();
   const likely = /token|sample|epoch|flop|step/i;
-  const ordered = [
-    ...names.filter((name) => likely.test(name)),
-    ...names.filter((name) => !likely.test(name)),
-  ];
+  // A layer's norm is no axis, and hundreds of them would crowd out the series that are.
+  const place = ({ name, family }) => (family ? 2 : 0) + !likely.test(name);
+  const ordered = catalog.names
+    .filter((entry) => entry.type === "scalar" && place(entry) < 3)
+    .sort((a, b) => place(a) - place(b))
+    .map(({ name }) => name);
   // Of thousands of names, those that are pinned are offered too.
   const offered = new Set([
     ...ordered.slice(0, MOST_AXES),
@@ -46,7 +47,11 @@ export function chartsTab() {
         h("pre", 'sl.log_averaged("train/loss", loss)\nrun.step()'),
       ),
   });
-  const axis = choice("x", { zoom: [] });
+  const axis = choice(
+    "x",
+    { zoom: [] },
+    { title: "Pin a series that is missing here, and it is offered too" },
+  );
   const controls = [
     search("filter", "Filter charts"),
     zoomButton(),

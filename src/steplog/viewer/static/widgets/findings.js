@@ -40,12 +40,20 @@ export function alarmOfAll(alarms, members) {
   return { ...first, word: `${count(some.length)} of ${count(members.length)} unusual` };
 }
 
-/** Of the findings that pass the filter, the first of each episode, with how many `others`. */
+/**
+ * The findings that pass the filter. If they are many, the first of each episode and kind stands
+ * for the `others`.
+ */
 function episodes() {
   const [matches, firsts] = [matcher(state.filter), new Map()];
-  for (const finding of unusual.found) {
-    if (!matches(finding.name)) continue;
-    const key = JSON.stringify([finding.runId, finding.follows ?? finding.name]);
+  const passing = unusual.found.filter(({ name }) => matches(name));
+  for (const finding of passing) {
+    const { runId, name, kind, follows } = finding;
+    const key = JSON.stringify([
+      runId,
+      passing.length > MOST_NAMED ? (follows ?? name) : name,
+      kind,
+    ]);
     if (firsts.has(key)) firsts.get(key).others += 1;
     else firsts.set(key, { ...finding, others: 0 });
   }
