@@ -212,6 +212,11 @@ def load_table(
     for i, one in enumerate(chosen):
         own = [*filter({*one.names}.__contains__, wanted)]
         tables.append(beside.around(_table(one.run, own), i))
+    if patterns and not any(map(len, tables)):
+        raise ValueError(
+            f"load_table: {wanted[0]!r} holds no numbers. Read it with open_run(...).series, "
+            "or a table's rows with `steplog export -m NAME`."
+        )
     return pa.concat_tables(tables)
 
 

@@ -93,6 +93,16 @@ def test_a_mistake_changes_no_run(cli, sweep):
             start("bad", **options)
 
 
+def test_runs_are_also_chosen_by_name_or_by_a_filter(cli, sweep):
+    trained("runs/project/kz4e8al9", name="baseline")
+    cli("tag", "baseline", "--add", "x")
+    assert described("runs/project/kz4e8al9") == (["x"], None)
+    assert "2 runs are called s0" in cli("show", "s0", code=1).stderr
+    done = cli("tag", "runs", "--where", "seed=1", "--add", "y")
+    assert done.stdout == "runs/lr0.5/s1: y\nruns/lr1/s1: y\n"
+    assert "No run passes" in cli("tag", "runs", "--where", "seed=7", "--add", "y", code=1).stderr
+
+
 def test_a_damaged_edit_is_reported_and_the_others_count(cli, tmp_path):
     trained("r", tags=["a"])
     (tmp_path / "r/tags-00.json").write_text("{")
@@ -108,6 +118,19 @@ def test_ls_shows_tags_and_filters_as_the_page_does(cli, sweep):
     assert [run["tags"] for run in listed] == [["best"]] * 2
     assert "No run has the key 'sede'" in cli("ls", "--where", "sede=1", code=1).stderr
     assert "of 4 found" in cli("ls", "--where", "seed=7").stderr
+
+
+def test_the_trainers_series_come_before_those_of_its_actors(cli):
+    for actor in (10, 2, 1, 7, 4, 3, 5, 6, 8, 9):
+        with sl.attach("r", f"actor/{actor}") as own:
+            own.write({"return": actor}, step=0)
+    with start("r", health=False) as run:
+        sl.log_averaged("loss", 1)
+        run.step()
+    assert "min loss" in cli("ls", "r").stdout
+    rows = [line.split()[0] for line in cli("show", "r").stdout.splitlines() if line.strip()]
+    first = rows.index("loss")
+    assert rows[first + 1 : first + 11] == [f"actor/{i}/return" for i in range(1, 11)]
 
 
 def test_a_sweeps_table_gives_the_mean_over_seeds(sweep, tmp_path):
@@ -160,6 +183,8 @@ def test_load_table_names_a_mistake(sweep):
         sl.load_table("runs", names=["los"])
     with pytest.raises(ValueError, match="No run has the key 'sede'"):
         sl.load_table("runs", where="sede=1")
+    with pytest.raises(ValueError, match="'run' holds no numbers"):
+        sl.load_table("runs", names="run")
     with pytest.raises(TypeError, match=r"pass \*paths"):
         sl.load_table(["runs"])
 

@@ -56,3 +56,11 @@ def test_a_record_cannot_name_a_file_outside_its_folder(kind, harm):
     assert msgspec.convert(fields, kind.record).path == kind.path(1)
     with pytest.raises(msgspec.ValidationError, match="path"):
         msgspec.convert(fields | {"path": harm.format(kind.path(1))}, kind.record)
+
+
+def test_a_value_given_to_the_wrong_call_is_told_the_right_one(tmp_path):
+    with sl.Run(tmp_path, loggers=[]) as run:
+        with pytest.raises(TypeError, match=r"got a table\. Store it with run\.write"):
+            sl.log_dict({"rollouts": sl.Table([{"a": 1}])})
+        with pytest.raises(TypeError, match=r"got list\. Wrap rows or a DataFrame in Table"):
+            run.write({"rollouts": [{"a": 1}]})

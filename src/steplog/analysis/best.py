@@ -42,7 +42,8 @@ def goals(asked: Sequence[str], names: Counter[str]) -> list[Goal]:
     """`names` counts the runs that have each series."""
     if not asked:
         known = [name for name in names if direction_of(name) != "last"]
-        known.sort(key=lambda name: (not _held_out(name), -names[name]))
+        alike = {name for members in families(known).values() for name in members}
+        known.sort(key=lambda name: (name in alike, not _held_out(name), -names[name]))
         return [Goal(name, direction_of(name)) for name in known[:1]]
     found = []
     for text in asked:

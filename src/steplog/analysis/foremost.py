@@ -6,6 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from steplog.analysis.labels import natural
+from steplog.analysis.overview import own_steps
+from steplog.store.read.snapshot import Snapshot
+
+
+def trainer_first(run: Snapshot, names: Sequence[str]) -> list[str]:
+    """Then those of named attaches, sorted, since the order in which actors begin is chance."""
+    actors = own_steps(run)
+    return sorted(names, key=lambda name: natural(name) if name.startswith(actors) else "")
+
 
 def foremost(names: Sequence[str], count: int) -> list[str]:
     """At most `count` of them, in their order but with `system/` last.

@@ -195,7 +195,10 @@ def report(
 
 
 def tag(
-    runs: Annotated[list[str], Argument(metavar="RUN", help="Runs' folders or URLs.")],
+    runs: Annotated[
+        list[str], Argument(metavar="RUN", help="Runs, or with --where folders of them.")
+    ],
+    where: Where = None,
     add: Annotated[
         list[str] | None, Option("--add", "-a", metavar="TAG", help="Add a tag. Repeatable.")
     ] = None,
@@ -209,7 +212,7 @@ def tag(
     """Change or print the tags and notes of runs."""
     from steplog.cli.tagging import tag_runs
 
-    tag_runs(runs, add or [], remove or [], note)
+    tag_runs(runs, " ".join(where or []), add or [], remove or [], note)
 
 
 _COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, tag, export, report, import_, sync]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from steplog.analysis.labels import label
 from steplog.cli.errors import say
 from steplog.store.format.files import open_folder, without_password
+from steplog.store.format.paths import default_root
 from steplog.store.read.search import runs_below
 from steplog.store.read.snapshot import Snapshot, StoredRun
 
@@ -33,11 +35,22 @@ def find_runs(paths: Sequence[str]) -> list[Snapshot]:
 
 
 def run_or_runs(path: str) -> list[Snapshot]:
-    """The run at `path`, or else those below it."""
+    """The run at `path`, or else those below it, or else the one that has it as its name."""
     try:
         return [StoredRun(open_folder(path)).snapshot()]
     except (FileNotFoundError, NotADirectoryError):
-        return find_runs([path])
+        return _named(path) or find_runs([path])
+
+
+def _named(name: str) -> list[Snapshot]:
+    """`ls` shows a run by its name, while its folder may be a random id."""
+    if "://" in name or os.path.lexists(os.path.expanduser(name)):
+        return []
+    runs = [run for run in runs_below(default_root()) if label(run.given_name, run.path) == name]
+    if len(runs) > 1:
+        some = " or ".join(place(run.path) for run in runs[:2])
+        raise ValueError(f"{len(runs):,} runs are called {name}. Name a folder, such as {some}.")
+    return runs
 
 
 def find_run(path: str, *, or_newest: bool) -> Snapshot:

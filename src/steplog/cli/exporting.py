@@ -190,7 +190,7 @@ def _headers(names: list[str], taken: list[str]) -> list[str]:
         while header in headers or header in taken or (number and header in reserved):
             header = f"{name}_{(number := number + 1)}"
         if number:
-            say(f"the column name {name!r} is taken, so that series is in {header!r}")
+            say(f"the column name {name!r} is taken, so those values are in {header!r}")
         headers[header] = None
     return list(headers)
 

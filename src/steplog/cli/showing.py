@@ -13,7 +13,7 @@ from steplog._base.escaping import printable
 from steplog.analysis.configs import abridged
 from steplog.analysis.failure import Failure, exception_in, failure
 from steplog.analysis.filter import choose
-from steplog.analysis.foremost import foremost
+from steplog.analysis.foremost import foremost, trainer_first
 from steplog.analysis.health import verdict
 from steplog.analysis.overview import (
     Attached,
@@ -54,7 +54,8 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if facts.notes:
         screen.heading("Notes")
         screen.block(facts.notes)
-    _series(screen, run, shown := names if patterns else foremost(names, _MOST_SERIES))
+    shown = names if patterns else foremost(trainer_first(run, names), _MOST_SERIES)
+    _series(screen, run, shown)
     if more := len(names) - len(shown):
         screen.note(f"and {more:,} more; choose with -m PATTERN, or -m '*' for all")
     if config := dict(leaves(run.config)):

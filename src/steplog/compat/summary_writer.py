@@ -139,7 +139,7 @@ class SummaryWriter:
         double_precision: bool = False,
     ) -> None:
         """Numbers are always stored as float64."""
-        self._add("add_scalar", {tag: scalar_value}, capture.number, global_step, walltime)
+        self._add("add_scalar", {tag: scalar_value}, _number, global_step, walltime)
 
     def add_scalars(
         self,
@@ -150,7 +150,7 @@ class SummaryWriter:
     ) -> None:
         """Each is stored in this run, as `main_tag/tag`."""
         given = {f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()}
-        self._add("add_scalars", given, capture.number, global_step, walltime)
+        self._add("add_scalars", given, _number, global_step, walltime)
 
     def add_hparams(
         self,
@@ -176,7 +176,7 @@ class SummaryWriter:
             each.add_config(config)
         curves = set(self._tags)
         given = {f"summary/{k}" if k in curves else k: v for k, v in metric_dict.items()}
-        self._add("add_hparams", given, capture.number, global_step, None, averaged=False)
+        self._add("add_hparams", given, _number, global_step, None, averaged=False)
         self._tags = curves
 
     def add_text(
@@ -343,6 +343,14 @@ class SummaryWriter:
         traceback: TracebackType | None,
     ) -> None:
         self._close(error)
+
+
+def _number(value: Any) -> Any:
+    try:
+        return capture.number(value)
+    except TypeError as error:  # Its cure is for the native calls.
+        problem = str(error).partition(". ")[0]
+        raise TypeError(f"{problem}. Pass one number, or use add_histogram for many.") from None
 
 
 def _step(call: str, step: Any) -> int | Pending:

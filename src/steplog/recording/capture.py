@@ -13,7 +13,7 @@ from steplog.devices import Pending
 from steplog.merging.ledger import checkpoint
 from steplog.merging.protocol.outputs import Binned
 from steplog.runtime.stream import Number
-from steplog.values import Histogram
+from steplog.values import Histogram, type_of
 
 _MAX_DEPTH = 64
 _MAX_INTEGER = 2**1000
@@ -27,6 +27,8 @@ def number(value: Any) -> Number | Pending:
         return devices.capture_scalar(value)
     if isinstance(value, np.ndarray) and value.size != 1:
         raise devices.not_scalar("an array", value.shape)
+    if type(value) not in (int, str) and (kind := type_of(value)) is not None:
+        raise TypeError(f"expected a scalar, got {kind.noun}. Store it with run.write.")
     try:
         exact = meters.scalar(value)
     except OverflowError:  # from a Fraction

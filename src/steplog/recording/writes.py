@@ -26,11 +26,12 @@ def captured(value: Any) -> tuple[str, Any]:
         return found.noun, _from_devices(found, found.capture(value))
     try:
         return "a number", capture.number(value)
-    except TypeError as error:
-        got = str(error).partition(". ")[0].removeprefix("expected a scalar, ")
+    except TypeError:
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise TypeError(
-            "expected a number, str, Table, Audio, Video, list of Images, Image or Histogram, "
-            f"{got}. Convert it."
+            f"expected a number or a str, got {type(value).__name__}{shape}. Wrap rows or a "
+            "DataFrame in Table(...), pixels or a figure in Image(...), and others in Audio, Video "
+            "or Histogram. A list may hold Images."
         ) from None
 
 
