@@ -54,6 +54,8 @@ class Server(ThreadingHTTPServer):
                 run.config = given.get("config") or run.config
                 bucket = {"id": name, "name": name, "project": project}
                 return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run.lines)}}}
+            case "ServerFeaturesQuery":
+                return {"serverInfo": {"features": []}}
             case "ProbeRunInput":
                 return {"RunType": {"fields": []}}
             case "CreateRunFiles":
