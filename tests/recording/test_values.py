@@ -119,7 +119,7 @@ def test_every_real_dtype_is_a_scalar(tmp_path, library):
     run = start(tmp_path)
     for kind in kinds:
         one, dtype = module.ones((1, 1)), getattr(module, kind)
-        one = one.astype(dtype) if module is np else one.to(dtype)
+        one = one.to(dtype) if library == "torch" else one.astype(dtype)
         sl.log_averaged(f"mean {kind}", one, weight=one)
         sl.log_averaged(f"mean {kind}", 4.0, weight=2)
         sl.log_dict({f"a {kind}": one, f"b {kind}": one[0, 0]})

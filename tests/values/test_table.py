@@ -52,7 +52,7 @@ def test_every_form_of_table_gives_the_same_rows(data):
         ([[1, 2], (), np.arange(2), None], [[1, 2], [], [0, 1], None]),
         ([["a"], "bc"], ['["a"]', "bc"]),
         ([[1, "é"]], ['[1, "é"]']),
-        ([[{"role": "user", "content": "hi"}]], [[{"role": "user", "content": "hi"}]]),
+        ([[{"content": "hi", "role": "user"}]], [[{"content": "hi", "role": "user"}]]),
         ([{}, {}], ["{}", "{}"]),
         ([{1: 2}, {1: "x"}], ['{"1": 2}', '{"1": "x"}']),
         ([datetime.date(2026, 1, 2), None], [datetime.date(2026, 1, 2), None]),
