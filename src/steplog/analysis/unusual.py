@@ -69,12 +69,12 @@ def anomalies(run: Snapshot, grid: Grid, names: Sequence[str]) -> list[Anomaly]:
     onsets: list[_Onset] = []
     for start in range(0, len(names), _ROWS):
         rows = slice(start, start + _ROWS)
-        onsets += _Batch(grid.take(rows), names[rows], start).onsets()
+        onsets += _Profiles(grid.take(rows), names[rows], start).onsets()
     _find_steps(run, onsets)
     return _ranked(onsets, grid)
 
 
-class _Batch:
+class _Profiles:
     """Some rows of a grid, with the cells that have a finite value moved to the left."""
 
     def __init__(self, grid: Grid, names: Sequence[str], start: int) -> None:
