@@ -13,6 +13,7 @@ import pytest
 import torch
 from compat.stored_points import points
 from matplotlib.figure import Figure
+from single import python
 
 import steplog as sl
 from steplog.compat import wandb
@@ -241,3 +242,39 @@ def test_a_nested_summary_and_wandbs_longer_names_work():
         report(run)
     assert run.summary["val"] == {"last": 1, "best": 2}
     assert points(run.dir) == {"summary/val.last": {0: 1}, "summary/val.best": {0: 2}}
+
+
+def test_a_resume_that_only_retakes_steps_replaces_them_and_ends_the_run():
+    with wandb.init(id="x") as run:
+        for step in range(6):
+            run.log({"loss": step}, step=step)
+        run.finish(exit_code=1)
+    with wandb.init(id="x", resume="must") as run:
+        run.log({"loss": 12}, step=2)
+    assert sl.open_run(run.dir).status == "finished"
+    with wandb.init(id="x", resume="must") as run:
+        run.log({"parameters": 9})
+        run.log({"loss": 23}, step=3, commit=True)
+        run.log({"loss": 24})
+    assert losses(run) == {0: 0, 1: 1, 2: 12, 3: 23, 4: 24, 5: 5}
+
+
+def test_after_going_back_the_summary_is_that_of_the_step():
+    with wandb.init(id="x") as run:
+        for step in range(6):
+            run.log({"loss": step} | ({"late": 1} if step > 3 else {}))
+    with wandb.init(resume_from="x?_step=2") as run:
+        assert dict(run.summary) == {"loss": 2}
+
+
+def test_finish_in_an_exit_hook_knows_of_the_uncaught_exception(tmp_path):
+    script = """
+        import atexit
+        from steplog.compat import wandb
+        wandb.init(dir="hooked")
+        atexit.register(wandb.finish)
+        raise ValueError("broken")
+    """
+    python(script, tmp_path, code=1)
+    [run] = sl.list_runs(tmp_path / "hooked")
+    assert (run.status, run.error.splitlines()[-1]) == ("failed", "ValueError: broken")

@@ -23,6 +23,7 @@ from steplog.recording.compile.registry import shield
 from steplog.recording.compile.tracing import outside_graph
 from steplog.recording.run import Run
 from steplog.runtime.shutdown import signals
+from steplog.runtime.shutdown.exit import uncaught_error
 
 _opened: list[QuietRun] = []
 
@@ -111,13 +112,18 @@ class QuietRun(Run):
     def rename(self, name: str) -> None:
         self._session.to_outlet(lambda outlet: outlet.writer.rename(name))
 
+    def take_up(self, step: int) -> None:
+        """Go on as the trainer after `step`, even if no later one is ever reached."""
+        self.rewind(step)
+        self._session.to_outlet(lambda outlet: outlet.writer.begin(step, None))
+
     def write_again_from(self, step: int) -> None:
         self._session.to_outlet(lambda outlet: outlet.writer.write_again_from(step))
 
     def raised(self) -> BaseException | None:
-        """The exception on its way, as in a `finally` block, if it arose during this run."""
+        """The exception on its way, as in a `finally` block or an exit hook, if it is ours."""
         error = sys.exc_info()[1]
-        return None if error is self._handled else error
+        return uncaught_error() if error in (None, self._handled) else error
 
     def end(self, error: BaseException | None) -> None:
         """Close with the status that `error` gives."""

@@ -79,8 +79,15 @@ class SummaryWriter:
     def _run(self) -> QuietRun:
         """As with torch's, using a closed writer opens it again. So does a forked child."""
         if (run := self._joined) is None or not run.is_open:
-            is_new = run is None
+            is_new, is_forked = run is None, run is not None and run.is_inherited
             run = self._joined = boards.join(self, self._folder, self._mirror, is_new=is_new)
+            if is_forked:
+                run.warn(
+                    "forked",
+                    "This SummaryWriter is used in a forked process. Where two processes give one "
+                    "tag and step, one value shows. Give each its own tags, or use "
+                    "steplog.attach(log_dir, name).",
+                )
             if is_new and self.purge_step is not None and isinstance(run, boards.BoardRun):
                 run.write_again_from(int(self.purge_step))
         return run

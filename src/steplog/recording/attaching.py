@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ class _AttachedRun(Run):
         #: Until an unnamed one steps or rewinds, it stands at the trainer's step.
         self._trainers_step = 0 if self._prefix else attached.step
         self._is_current = True
+        #: The step of the last `write` that named none, and the names written so.
+        self._written: tuple[int | None, set[str]] = None, set()
         super().__init__(dir, **options)
         if self._prefix and attached.step:
             self._session.restart(attached.step, None)
@@ -55,6 +58,20 @@ class _AttachedRun(Run):
         return session.step if session.step or session.waiters.era else self._trainers_step
 
     @outside_graph
+    def write(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Store finished values at `step` or `global_step`."""
+        super().write(metrics, step)
+        if step is None:
+            at, names = self._written if self._written[0] == self.global_step else (None, set())
+            if again := names.intersection(metrics):
+                self._session.notices.say(
+                    "written again",
+                    f"attach: {quoted(min(again))} was written twice at step {at:,}, and only the "
+                    "last value shows. Call step() between the two, or pass step=.",
+                )
+            self._written = self.global_step, names.union(metrics)
+
+    @outside_graph
     def step(self, to: int | None = None) -> None:
         """End a step. `to` jumps forward to that number."""
         session = self._session
@@ -63,6 +80,17 @@ class _AttachedRun(Run):
                 "not current",
                 "attach: this step is empty, since log_* calls on the thread of an open Run go to "
                 "that Run. Use write(), or call attach on another thread.",
+            )
+        if (
+            not self._prefix
+            and not session.step
+            and session.visits.counts
+            and to != self.global_step
+        ):
+            session.notices.say(
+                "early group",
+                f"attach: the groups so far are stored at step {self.global_step:,}, since a group "
+                "belongs to the last step that has ended. Call step(to=n) before the group.",
             )
         if to is None and not self._prefix and not session.closed:
             session.notices.say(

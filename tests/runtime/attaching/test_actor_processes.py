@@ -257,3 +257,30 @@ def test_the_example_stores_every_episode_and_learns(tmp_path):
         300,
         pytest.approx(-8.6, abs=0.5),
     )
+
+
+def test_a_group_belongs_to_the_step_before_it_and_the_other_order_warns(tmp_path, caplog):
+    with sl.attach(tmp_path) as run:
+        for checkpoint in (100, 200):
+            run.step(to=checkpoint)
+            with sl.group("val"):
+                sl.log_averaged("acc", checkpoint)
+    series = sl.open_run(tmp_path).series("val/acc")
+    assert series.steps.tolist() == series.values.tolist() == [100, 200]
+    assert not caplog.text
+    with sl.attach(tmp_path) as run:
+        with sl.group("test"):
+            sl.log_averaged("acc", 1)
+        run.step(to=100)
+    assert "Call step(to=n) before the group" in caplog.text
+
+
+def test_an_actor_that_writes_without_stepping_is_told(tmp_path, caplog):
+    with sl.attach(tmp_path, "actor") as run:
+        for _ in range(2):
+            run.write({"return": 1})
+            run.step()
+        run.write({"return": 1})
+        assert not caplog.text
+        run.write({"return": 2})
+    assert '"return" was written twice at step 2' in caplog.text

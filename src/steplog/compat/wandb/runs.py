@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
 from typing import Any
@@ -61,6 +62,8 @@ class WandbRun:
         self.step = self.starting_step = 0
         #: The lowest step that may still be given, and the highest that has been.
         self._lowest = self._reached = 0
+        #: After a resume, until a step is named.
+        self._may_go_back = False
         #: By name, the last value for the summary, and the last that was logged.
         self._last: dict[str, Any] = {}
         self._logged: dict[str, Any] = {}
@@ -77,7 +80,8 @@ class WandbRun:
         run.add_config(dict(self.config))
         run.describe(wishes.tags, wishes.notes)
         if last is not None:
-            run.rewind(last)
+            run.take_up(last)
+            self._may_go_back = True
             self.step = self.starting_step = last + 1
             self._reached = self._own["_step"] = last
 
@@ -91,9 +95,11 @@ class WandbRun:
         wishes.name = wishes.name or stored.given_name
         wishes.tags = stored.tags if wishes.tags is None else wishes.tags
         wishes.notes = stored.notes if wishes.notes is None else wishes.notes
+        stop = None if wishes.rewind_to is None else wishes.rewind_to + 1
         for name in sorted(stored.names(), key=lambda name: name.startswith(PREFIX)):
-            if not name.startswith("system/"):
-                self._last[name.removeprefix(PREFIX)] = Stored(self._read, name)
+            is_left = stop is None or len(stored.points(name, None, stop).steps)
+            if is_left and not name.startswith("system/"):
+                self._last[name.removeprefix(PREFIX)] = Stored(partial(self._read, stop=stop), name)
         ends = [step for step in (stored.step, wishes.rewind_to) if step is not None]
         return max(0, min(ends)) if stored.step is not None else None
 
@@ -194,10 +200,12 @@ class WandbRun:
     def _step_for(self, step: Any, commit: bool | None) -> int | None:
         """Return where the values go, if anywhere.
 
-        After a resume, steps that the earlier attempt took may be given again.
+        After a resume, the first step that is named may be one that the earlier attempt took.
         """
         with self._lock:
             at = self.step if step is None else int(step)
+            if step is not None and self._may_go_back and at >= 0:
+                self._may_go_back, self._lowest, self.step = False, 0, min(self.step, at)
             if not self._lowest <= at < 2**53:
                 self.warn(
                     "step",
@@ -253,10 +261,10 @@ class WandbRun:
         if run := self._storing("Changing wandb.summary"):
             run.put(values, self._reached, time.time(), averaged=False)
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str, stop: int | None = None) -> np.ndarray:
         from steplog.reading import open_run
 
-        return open_run(self.dir).series(name).values
+        return open_run(self.dir).series(name, stop=stop).values
 
     def _statistics(self, name: str) -> dict[str, Any]:
         defined = self._metrics.of(name)

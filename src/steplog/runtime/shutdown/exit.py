@@ -65,14 +65,15 @@ def _note_child_error(*line: object) -> None:
         _child_error = error
 
 
+def uncaught_error() -> BaseException | None:
+    """What ended the script, for an exit hook. A prompt also keeps errors that ended nothing."""
+    error = getattr(sys, "last_value", None)
+    return None if error is _old_error or hasattr(sys, "ps1") else error
+
+
 def _exit() -> None:
-    # Outside a multiprocessing child, the interpreter has printed the exception and kept it; but
-    # so does a prompt, after errors that ended nothing.
     _note_child_error()
-    error = _child_error
-    uncaught = getattr(sys, "last_value", None)
-    if error is None and uncaught is not _old_error and not hasattr(sys, "ps1"):
-        error = uncaught
+    error = _child_error or uncaught_error()
     for close in reversed(list(process.closers.values())):
         try:
             close(error)
