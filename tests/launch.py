@@ -27,7 +27,6 @@ from versions import has_version
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC")
 _GRACE_SECONDS = 5  # For the other ranks, once one has failed a checked launch.
-_TAKES_LISTENER = has_version("torch", "2.8")  # An older torch's store makes its own socket.
 _servers = {}  # By the modules that they have imported.
 
 
@@ -227,6 +226,7 @@ def _serve(connection):
 
     for name in sys.argv[2:]:
         importlib.import_module(name)
+    takes_listener = has_version("torch", "2.8")  # An older torch's store makes its own socket.
     gc.freeze()  # Or each rank's exit would walk, and so copy, all of torch's objects.
     while True:
         try:
@@ -241,7 +241,7 @@ def _serve(connection):
             port = reserved.getsockname()[1]
             if sys.platform != "linux":  # Elsewhere two sockets cannot share an address.
                 reserved.close()
-            if _TAKES_LISTENER:
+            if takes_listener:
                 listener.bind(("127.0.0.1", port))
                 listener.listen(128)
             pids = []
@@ -249,7 +249,7 @@ def _serve(connection):
                 if (pid := os.fork()) == 0:
                     os.setpgid(0, 0)
                     connection.close()
-                    hosts = rank == 0 and _TAKES_LISTENER
+                    hosts = rank == 0 and takes_listener
                     return job, rank, port, listener.detach() if hosts else None
                 pids.append(pid)
             listener.close()
@@ -301,7 +301,7 @@ def _be_rank(job, rank, port, listener):
     if listener is not None:
         _host_store_on(listener)
     if job["init"]:
-        if rank and not _TAKES_LISTENER:
+        if rank:
             until(lambda: _is_open(port))
         dist.init_process_group("gloo")
         dist.barrier()  # Or a quick rank could exit while another is still connecting to it.
