@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from single import python, start, stored
 
 import steplog as sl
+from steplog.compat import SummaryWriter
 from steplog.merging.protocol.messages import Write
 from steplog.merging.reducer import Reducer
 from steplog.store.format.schema import read_manifest
@@ -50,6 +51,20 @@ def test_numbers_pass_a_video_that_is_being_encoded_and_a_flush_waits_for_it(tmp
     run.flush()
     assert steps(tmp_path, "video") == [1]
     assert stored(run)["image"][1].caption == "small"  # The later one counts.
+
+
+def test_a_batch_of_a_drop_ins_numbers_passes_its_videos_too(tmp_path, gate):
+    with SummaryWriter(tmp_path) as writer:
+        for step in range(20):
+            writer.add_scalar("return", 0, step)
+            writer.add_scalar("return", 2 * step, step)
+            if step % 5 == 0:
+                writer.add_video("episode", np.zeros((1, 2, 3, 8, 8), np.uint8), step)
+        until(lambda: sl.open_run(tmp_path).series("return").values.tolist() == [*range(20)])
+        assert steps(tmp_path, "episode") == []
+        gate.set()
+    assert steps(tmp_path, "episode") == [0, 5, 10, 15]
+    assert sl.open_run(tmp_path).series("return").high.tolist() == [*range(0, 40, 2)]
 
 
 def test_a_rank_leaves_the_encoding_to_rank_0s_own_thread(tmp_path):

@@ -141,6 +141,8 @@ class WandbVideo(Media):
             raise ValueError(f"wandb.Video: expected shape (T, C, H, W), got {tuple(array.shape)}.")
 
         def make(frames: np.ndarray) -> values.Video:
+            if frames.shape[-3] > 4:
+                raise ValueError(f"wandb.Video takes shape (T, C, H, W), got {frames.shape}.")
             film = deferred.film(frames.reshape(-1, *frames.shape[-4:]))
             return values.Video(_as_bytes(film, True), fps or 4, text)
 

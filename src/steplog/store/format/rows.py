@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -41,6 +41,17 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def without(self, places: Container[tuple[int, str]]) -> Rows:
+        """Leave out values that are no numbers, by row and name, and the rows that this empties."""
+        left = [
+            {name: value for name, value in values.items() if (row, name) not in places}
+            for row, values in enumerate(self.values)
+        ]
+        kept = np.flatnonzero(list(map(len, left)))
+        offsets = np.append(self.offsets[kept], self.offsets[-1])
+        steps, times, values = self.steps[kept], self.times[kept], [*filter(None, left)]
+        return replace(self, steps=steps, times=times, values=values, offsets=offsets)
 
     @classmethod
     def single(

@@ -39,26 +39,26 @@ class ValueKeeper:
 
     def add_rows(self, rows: Rows) -> None:
         slow = self._slow_values(rows)
-        if not slow:
-            self._queue.add(self._lines(rows, self._keep))
-            return
-        single = partial(Rows.single, int(rows.steps[0]), float(rows.times[0]))
-        if rest := {name: value for name, value in rows.values[0].items() if name not in slow}:
-            self._queue.add(self._lines(single(rest), self._keep))
-        for name, kind in slow.items():
-            self._hold(name, kind, single({name: rows.values[0][name]}))
+        if rest := (rows.without(slow) if slow else rows):
+            self._queue.add(self._lines(rest, self._keep))
+        for (row, name), kind in slow.items():
+            step, time = int(rows.steps[row]), float(rows.times[row])
+            self._hold(name, kind, Rows.single(step, time, {name: rows.values[row][name]}))
 
-    def _slow_values(self, rows: Rows) -> dict[str, ValueType[Any, Any]]:
-        """Values with files come only from `run.write`, one row at a time."""
-        if len(rows) > 1 or rows.source != "write" or len(rows.numbers) == len(rows.values[0]):
+    def _slow_values(self, rows: Rows) -> dict[tuple[int, str], ValueType[Any, Any]]:
+        """By row and name. Values with files come only from writes."""
+        if rows.source != "write" or len(rows.numbers) == sum(map(len, rows.values)):
             return {}
-        slow, sizes = {}, self._queue.waiting_bytes()
-        for name, value in rows.values[0].items():
-            if (kind := type_of(value)) is not None and kind.suffixes:
-                sizes[kind.plural] += kind.size(value)
-                is_quick = isinstance(value, Image) and sizes[kind.plural] <= _QUICK_BYTES
-                if not is_quick or self._queue.held:
-                    slow[name] = kind
+        slow: dict[tuple[int, str], ValueType[Any, Any]] = {}
+        sizes = self._queue.waiting_bytes()
+        for row, values in enumerate(rows.values):
+            is_busy = bool(self._queue.held or slow)
+            for name, value in values.items():
+                if (kind := type_of(value)) is not None and kind.suffixes:
+                    sizes[kind.plural] += kind.size(value)
+                    is_quick = isinstance(value, Image) and sizes[kind.plural] <= _QUICK_BYTES
+                    if is_busy or not is_quick:
+                        slow[row, name] = kind
         return slow
 
     def _lines(self, rows: Rows, keep: Callable[..., Record | None]) -> Item:
