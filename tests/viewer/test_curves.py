@@ -101,6 +101,23 @@ def test_a_steep_start_keeps_its_first_value_and_its_bend(amount):
     assert np.abs(y - course).max() < 0.2
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("fall", "size", "shift"),
+    [
+        (lambda s: 3 * np.exp(-s / 40), 200, 3),
+        (lambda s: 9 / np.sqrt(1 + s / 5), 25_600, 6),
+        (lambda s: 9 / np.sqrt(1 + s / 5), 200_000, 9),
+        (lambda s: 9 / (1 + s), 400, 0),
+    ],
+)
+def test_the_top_of_a_fall_is_no_spike_but_a_first_value_far_above_it_is(fall, size, shift, sign):
+    values = sign * (2 + fall(np.arange(size)) + noise(size, 0.02))
+    assert drawn(values, shift, 0.3)[2] == []
+    values[0] = sign * 5000
+    assert drawn(values, shift, 0.3)[2] == [sign * 5000]
+
+
 def test_the_few_points_of_a_last_bucket_put_no_hook_on_the_line():
     values = noise(64 * 300 + 1, 1)
     values[-1] = 2

@@ -32,6 +32,7 @@ _LEVEL, _WOBBLE, _NOISE = 5, 12, 20
 #: With the radius of smoothing: about how far back a new bucket can change the line.
 ECHO = _LEVEL + _WOBBLE + 2 * _NOISE
 _SPIKE = 5  # Times the wobble.
+_STEEP = 30  # At the start: times the fall that follows.
 _OFTEN = 4  # What happens this often within `_NOISE` is the series' own noise.
 _AGREEMENT = 3.5  # Times the noise. For normal noise, that is two standard deviations.
 
@@ -112,7 +113,11 @@ def _spikes(means: Vector, low: Vector, high: Vector) -> dict[str, Vector]:
         level = _higher_side(_around(edge, _LEVEL, "edge"))
         for end, inner in (0, slice(1, _LEVEL + 1)), (-1, slice(-2, -_LEVEL - 2, -1)):
             level[end] = edge[inner].max()  # It has only one side.
-        far = edge - level > np.maximum(_SPIKE * usual, np.abs(level) * 1e-9)
+        least = np.maximum(_SPIKE * usual, np.abs(level) * 1e-9)
+        # A loss is steepest at its start, so the top of a fall that goes on is no spike.
+        onward = means[1 : _WOBBLE + 1] * (1 if side == "high" else -1)
+        least[0] = max(least[0], _STEEP * (onward[0] - _median(onward[None])[0]))
+        far = edge - level > least
         # Zeros and ones have no wobble, but the ones are spikes only while they are rare.
         found[side] = far & ((usual > 0) | (_around(far, _NOISE, "constant").sum(axis=1) < _OFTEN))
     return found
