@@ -1,6 +1,7 @@
 """What api/logs says of a line, and that its cursors lose and repeat none."""
 
 import json
+import math
 import random
 import time
 
@@ -54,6 +55,31 @@ def test_a_line_is_shown_under_the_step_of_the_values_that_were_logged_beside_it
     assert [record.step for record in sl.open_run(tmp_path / "a").logs()][:4] == [0, 1, 2, 3]
     assert [focus(web, at=step) for step in (1, 2, 3)] == ["first 1", "first 2", "second 3"]
     assert focus(web, at=3, attempt=1) == "first 3"
+
+
+def test_steplogs_own_warnings_are_shown_under_the_step_that_they_are_about(tmp_path):
+    def train(run, steps, warnings):
+        for step in steps:
+            sl.log_averaged("loss", math.nan if step == 7 else 1)
+            run.step()
+        run.flush()
+        for _ in range(3000):  # A warning that comes while the run closes is not stored.
+            if len(sl.open_run(tmp_path / "a").logs()) == warnings:
+                break
+            time.sleep(0.01)
+
+    with sl.Run(tmp_path / "a", loggers=[]) as run:
+        train(run, range(1, 21), 1)
+    with sl.Run(tmp_path / "a", loggers=[]) as run:
+        run.rewind(10)
+        train(run, range(11, 21), 2)
+    web = tuned_client(tmp_path)
+    nan, resume = get(web, "logs", run="a")["lines"]
+    assert "first became NaN at step 7" in nan["message"]
+    assert (nan["shown_step"], nan["abandoned"]) == (7, False)
+    assert "resumes from step 10" in resume["message"]
+    assert (resume["shown_step"], resume["abandoned"]) == (None, False)
+    assert focus(web, at=7) == nan["message"]
 
 
 def test_a_step_is_found_although_another_rank_ran_ahead_or_was_stored_late(tmp_path):

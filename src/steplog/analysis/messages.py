@@ -2,6 +2,7 @@
 
 A message is stored with the last step that had ended. It is shown under the step that was under
 way, which is also where that step's values are, so that a step's lines and its point agree.
+steplog's own warnings about an earlier moment are shown under the step that they are about.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from steplog.store.format import roles
-from steplog.store.format.schema import LogRecord, Manifest
+from steplog.store.format.schema import Event, LogRecord, Manifest
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.snapshot import Snapshot
 
@@ -46,6 +47,8 @@ class Placer:
     """Places the messages of one snapshot."""
 
     def __init__(self, run: Snapshot) -> None:
+        self._run = run
+        self._events: dict[int, list[Event]] = {}  # By attempt, read when they are needed.
         self._horizons = {attempt.number: horizon for attempt, horizon in run.horizons()}
         counted = {id(each) for each in roles.trainers(run.manifests) if not each.attached}
         pairs = zip(run.attempts, run.manifests, strict=True)
@@ -58,11 +61,25 @@ class Placer:
         self.basis = repr((basis, self._side_jobs))
 
     def place(self, attempt: Attempt, record: LogRecord) -> Placed:
-        number, step = attempt.number, step_under_way(record.step, attempt.manifest)
+        number, step = attempt.number, self._step_of(attempt, record)
         # A message without a step goes only with its whole attempt.
         abandoned = self._horizons[number].hides(step or 0, False, record.time)
         kind = record.logger if record.logger in _PRINTED else record.level
         return Placed(number, step, bool(abandoned), self._side_jobs[number], kind)
+
+    def _step_of(self, attempt: Attempt, record: LogRecord) -> int | None:
+        """Background threads find NaNs and hidden steps, and say so some steps later."""
+        if (record.logger, record.level) == ("steplog", "WARNING"):
+            if record.message.startswith(f"Attempt {attempt.number} in "):
+                return None  # It tells how the attempt began.
+            if attempt.number not in self._events:
+                self._events[attempt.number] = self._run.read(lambda _: list(attempt.events()))
+            prefix = f"{_side_job(attempt)}: "  # A named attach's events have it.
+            for event in self._events[attempt.number]:
+                said = event.message.removeprefix(prefix)
+                if event.kind == "nonfinite" and said and record.message.startswith(said):
+                    return event.step
+        return step_under_way(record.step, attempt.manifest)
 
     def trainer_of(self, step: int) -> Attempt:
         """The newest attempt that has taken this step, or that would have."""
