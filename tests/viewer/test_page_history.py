@@ -89,6 +89,11 @@ def test_a_copied_link_keeps_its_runs_while_the_page_follows_new_ones(visit, tmp
     expect(other.locator(".run.on .name")).to_have_text(["old"])
 
 
+def test_a_link_that_only_names_runs_shows_those(visit, sweep):
+    page = visit(sweep, "run=lr1-s0&run=lr10-s0")
+    expect(page.locator(".run.on .name")).to_have_text(["lr10-s0", "lr1-s0"])
+
+
 def test_the_logs_keep_their_run_until_it_is_unticked_and_leave_the_media_alone(visit, tmp_path):
     def start(name, age):
         weights = {"type": "histogram", "edges": [0, 1], "counts": [3]}

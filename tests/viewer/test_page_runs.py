@@ -1,5 +1,7 @@
 """Choosing and comparing runs on the page."""
 
+import colorsys
+import itertools
 import re
 
 from typer.testing import CliRunner
@@ -148,3 +150,14 @@ def test_tags_and_notes_show_and_filter_as_they_change(visit, tmp_path):
     expect(page.locator(".runs td:is(.plain, .tags, .notes)")).to_have_text(
         ["failed", "best", "Fine"]
     )
+
+
+def test_a_few_runs_get_colours_far_apart_whatever_their_places(visit, tmp_path):
+    for i in range(10):
+        write_attempt(tmp_path / f"r{i}", [(1, {"loss": i})], created=START + i)
+    page = visit(tmp_path, "run=r1&run=r6&run=r9")  # Their own are orange, olive and brown.
+    ticks = page.locator(".run.on .tick")
+    expect(ticks).to_have_count(3)
+    colors = ticks.evaluate_all("all => all.map(tick => tick.style.getPropertyValue('--color'))")
+    hues = [360 * colorsys.rgb_to_hsv(*bytes.fromhex(color[1:]))[0] for color in colors]
+    assert min(180 - abs(180 - abs(a - b)) for a, b in itertools.combinations(hues, 2)) > 45

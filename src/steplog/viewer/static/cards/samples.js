@@ -34,6 +34,8 @@ export class Samples extends SteppedCard {
     const [figures, before] = [[...drawn.values()], [...this.figures.children]];
     if (figures.length !== before.length || figures.some((figure, i) => figure !== before[i]))
       fill(this.figures, figures);
+    const kinds = new Set(samples.flatMap(({ item }) => (item ? `of-${item.type}` : [])));
+    this.figures.className = ["figures", ...kinds].join(" ");
     this.drawn = drawn;
   }
 }

@@ -54,7 +54,7 @@ export class SteppedCard extends Card {
 
   /** Moves the slider to the page's step, or the last before it, and gives that. */
   place() {
-    const last = this.steps.findLastIndex((step) => state.at === "" || step <= +state.at);
+    const last = this.steps.filter((step) => state.at === "" || step <= +state.at).length - 1;
     const [index, max] = [Math.max(0, last), Math.max(0, this.steps.length - 1)];
     const step = this.steps[index];
     Object.assign(this.slider, { max, value: index, disabled: max === 0 });

@@ -1,7 +1,8 @@
 // The runs that the server knows, what it says of them, which are shown, and in what colours.
 
-import { COLORS, color } from "../widgets/theme.js";
+import { COLORS, color, freeSlot } from "../widgets/theme.js";
 import { get, serial } from "./api.js";
+import { groupBy } from "./lists.js";
 import { state, update } from "./state.js";
 
 const NEWEST = 8;
@@ -124,7 +125,7 @@ function index(rows, { runs, groups, by, keys, roster, problems }) {
 }
 
 /** The runs of each line that `runs` would give: of a group, or one run that is in none. */
-const byLine = (runs) => Map.groupBy(runs, (run) => run.group ?? run);
+const byLine = (runs) => groupBy(runs, (run) => run.group ?? run);
 
 const readable = () => store.matching.filter((run) => run.status !== "unreadable");
 
@@ -156,17 +157,15 @@ export function chosen() {
 export function shown() {
   const runs = chosen().present.flat();
   const groups = members();
-  // A line keeps the colour of its place when others come and go, unless an older one has it.
-  const [slots, taken, entries] = [new Map(), new Set(), []];
+  // A line keeps the colour of its place when others come and go, unless an older one looks alike.
+  const [slots, taken, entries] = [new Map(), [], []];
   for (const run of runs.sort((a, b) => a.age - b.age)) {
     const { group } = run;
     const key = group ?? run;
     if (!slots.has(key)) {
-      let slot = (store.groups.get(group) ?? run.age) % COLORS;
-      if (taken.size === COLORS) taken.clear();
-      while (taken.has(slot)) slot = (slot + 1) % COLORS;
-      taken.add(slot);
-      slots.set(key, slot);
+      if (taken.length === COLORS) taken.length = 0;
+      slots.set(key, freeSlot(store.groups.get(group) ?? run.age, taken));
+      taken.push(slots.get(key));
     }
     const groupSize = groups.get(group)?.length;
     entries.unshift({ run, group, groupSize, color: color(slots.get(key)) });

@@ -22,6 +22,7 @@ function arrived() {
     params.set("logs", params.get("of"));
     params.delete("of");
   }
+  if (params.has("run")) params.set("picked", "1"); // A link that is typed by hand may lack it.
   return { fragment: params.toString(), visit: Math.random(), opened: true };
 }
 

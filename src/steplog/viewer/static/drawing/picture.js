@@ -69,7 +69,7 @@ export function picture(traces, groups, options) {
   const curves = [...groups.map(ofGroup), ...traces.map(ofTrace)];
   const [paper, pale] = [token("surface"), curves.length > 3 ? 0.15 : 0.2];
 
-  for (const curve of curves.toReversed()) {
+  for (const curve of [...curves].reverse()) {
     const { source, spikes } = curve;
     const { color } = source;
     const [xs, y] = [curve.x.map(placed), curve.y.map(usable)];

@@ -1,6 +1,7 @@
 // One of the table's metrics against one of its config keys, with a dot for each run. The dots are
 // elements placed in percent, so that they follow the window's size and take clicks.
 
+import { groupBy } from "../data/lists.js";
 import { declare, state, toggle } from "../data/state.js";
 import { choice } from "../widgets/controls.js";
 import { field, fill, h, setOptions, setText } from "../widgets/dom.js";
@@ -40,7 +41,7 @@ function settingAxis({ scale, places, labels }) {
 
 /** The range outside which a few results would flatten all others. The best are always inside. */
 function fences(values, direction) {
-  const sorted = values.toSorted((a, b) => a - b);
+  const sorted = [...values].sort((a, b) => a - b);
   const quarter = Math.floor(sorted.length / 4);
   const [low, high] = [sorted[quarter], sorted.at(-1 - quarter)];
   const reach = high > low ? FAR * (high - low) : Infinity;
@@ -91,7 +92,7 @@ export function scatter(clicked) {
       log,
       0.07,
     );
-    const columns = Map.groupBy(points, (point) => point.x);
+    const columns = groupBy(points, (point) => point.x);
     function place(point) {
       const column = columns.get(point.x);
       const gap = columns.size > FEW_VALUES ? 0 : Math.min(0.5, SPREAD / column.length);

@@ -87,5 +87,7 @@ export function chartsTab() {
   for (const event of ["pointerleave", "focusout"])
     gallery.element.addEventListener(event, () => order === alarms || setTimeout(render));
 
-  return { element: tab(controls, [bar.element, gallery.element]), render };
+  const element = tab(controls, [bar.element, gallery.element]);
+  element.classList.add("charts");
+  return { element, render };
 }

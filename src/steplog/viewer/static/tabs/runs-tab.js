@@ -59,7 +59,7 @@ function sorted(runs, column) {
   const lacks = (value) => value == null || Number.isNaN(value);
   const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b || 0);
   const order = (a, b) => lacks(a) - lacks(b) || (state.descending ? -1 : 1) * compare(a, b);
-  return runs.toSorted((a, b) => order(column.value(a), column.value(b)));
+  return [...runs].sort((a, b) => order(column.value(a), column.value(b)));
 }
 
 function heading({ key, title, label = title, over, kind, direction, own }) {
@@ -145,7 +145,7 @@ export function runsTab() {
     const held = settled === wish && (pointing || body.querySelector(":focus-visible"));
     const places = new Map(listed.map((run, i) => [run.id, i]));
     const place = (run) => places.get(run.id) ?? places.size;
-    listed = held ? fresh.toSorted((a, b) => place(a) - place(b)) : fresh;
+    listed = held ? [...fresh].sort((a, b) => place(a) - place(b)) : fresh;
     table.refresh(listed);
     if (!held) settled = table.lacking().length ? null : wish;
     return listed.some((run, i) => run !== fresh[i]);

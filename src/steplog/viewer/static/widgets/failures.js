@@ -9,6 +9,7 @@ await loadStyles("logs");
 export function failures() {
   const element = h("section.failures", { "aria-label": "Failed runs" });
   const chosen = new Map(); // By run: whether the user has opened or closed its traceback.
+  const makeRoom = () => element.classList.toggle("open", element.querySelector("[open]") !== null);
   let drawn;
 
   function item(entry, isAlone) {
@@ -24,8 +25,10 @@ export function failures() {
       h("strong", `Error ${where}`),
       h("span.what", { title: summary }, summary),
     );
-    // Its end, with the call that raised, says the most.
-    const ontoggle = () => trace.scrollTo(0, trace.scrollHeight);
+    const ontoggle = () => {
+      makeRoom();
+      trace.scrollTo(0, trace.scrollHeight); // Its end, with the call that raised, says the most.
+    };
     const details = h("details", { open, ontoggle }, heading, trace);
     return h(".failure", details, h("button.link", { onclick: toLogs }, "Log lines"));
   }
@@ -45,6 +48,7 @@ export function failures() {
         element,
         failed.map((entry) => item(entry, isAlone)),
       );
+      makeRoom();
     },
   };
 }

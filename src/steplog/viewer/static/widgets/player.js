@@ -4,13 +4,12 @@ import { h } from "./dom.js";
 
 const COARSE = 128; // A narrower picture is enlarged without smoothing.
 
-function element({ url, content, caption }, about) {
+function element({ url, caption }, kind, about) {
   const download = () => h("a", { href: url, download: true }, "Download it");
   const onerror = ({ target }) =>
     (target.closest(".frame") ?? target).replaceWith(
       h("p.muted", "This file cannot be read, or this browser cannot play it. ", download()),
     );
-  const [kind] = content.split("/");
   if (kind === "image") {
     const onload = ({ target }) => target.classList.toggle("coarse", target.naturalWidth < COARSE);
     const picture = h("img", { src: url, alt: caption || about, loading: "lazy", onerror, onload });
@@ -31,9 +30,10 @@ function element({ url, content, caption }, about) {
 export function player(file, about) {
   const onclick = ({ target }) => target.classList.toggle("whole");
   const { caption } = file;
+  const [kind] = file.content.split("/");
   return h(
-    ".player",
-    element(file, about),
+    `.player.of-${kind}`,
+    element(file, kind, about),
     caption && h("small", { title: caption, onclick }, caption),
   );
 }

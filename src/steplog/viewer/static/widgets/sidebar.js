@@ -1,5 +1,6 @@
 // The list of runs beside every tab, and below it the charts' legend.
 
+import { groupBy } from "../data/lists.js";
 import {
   chosen,
   flip,
@@ -85,7 +86,7 @@ function groupMenus() {
   function menu(by, i) {
     const choose = ({ target: { value } }) => {
       const alone = i === 0 && !value.startsWith("key:");
-      regroup((alone ? [value] : by.toSpliced(i, 1, value)).filter(Boolean));
+      regroup((alone ? [value] : [...by.slice(0, i), value, ...by.slice(i + 1)]).filter(Boolean));
     };
     const select = h("select", { "data-key": i, onchange: choose });
     const keys = store.keys.map((key) => `key:${key}`).filter((key) => !by.includes(key));
@@ -129,7 +130,7 @@ function legend(drawn) {
   const rows = new Rows(scroller, list, LEGEND_ROW, row, drawn);
 
   function render(entries) {
-    const present = Map.groupBy(entries, (entry) => entry.group);
+    const present = groupBy(entries, (entry) => entry.group);
     const groups = [...members()].sort(([a], [b]) => store.groups.get(a) - store.groups.get(b));
     const lines = groups.map(([group, runs]) => {
       const its = present.get(group);

@@ -30,6 +30,17 @@ const PALETTES = {
 };
 export const COLORS = PALETTES.light.length;
 
+// The first five colours are far apart. Each of the others is easily taken for these earlier ones.
+const ALIKE = { 5: [0, 2], 6: [1], 7: [1, 3], 8: [2, 6], 9: [1, 6, 7] };
+
+/** From `wanted` on, the first slot that looks like none of the `taken`, else the first free. */
+export function freeSlot(wanted, taken) {
+  const slots = PALETTES.light.map((_, i) => (wanted + i) % COLORS);
+  const free = slots.filter((slot) => !taken.includes(slot));
+  const alike = (a, b) => ALIKE[Math.max(a, b)]?.includes(Math.min(a, b));
+  return free.find((slot) => !taken.some((other) => alike(slot, other))) ?? free[0];
+}
+
 const system = matchMedia("(prefers-color-scheme: dark)");
 
 export const theme = () =>
