@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from steplog._base.python310 import from_iso_format
 from steplog._base.escaping import encodable
+from steplog._base.python310 import from_iso_format
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import SourceError, shown
 from steplog.store.format.schema import StoredObject
