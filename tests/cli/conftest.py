@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
+from versions import cli_runner
 
 from steplog.cli.app import app
 from steplog.store.format.rows import Rows
@@ -50,7 +50,7 @@ def store():
 @pytest.fixture
 def cli():
     def run(*arguments, code=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = cli_runner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == code, result.output
         return result
 

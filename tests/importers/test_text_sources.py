@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import typer
-from typer.testing import CliRunner
+from versions import cli_runner
 
 import steplog as sl
 from steplog.cli.importing import import_
@@ -125,10 +125,10 @@ def test_the_command_imports_the_sound_logs_and_never_overwrites(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"text": "a step"}\n')
     app = typer.Typer()
     app.command()(import_)
-    first = CliRunner().invoke(app, [str(tmp_path), str(tmp_path / "new"), "--json"])
+    first = cli_runner().invoke(app, [str(tmp_path), str(tmp_path / "new"), "--json"])
     found = [(r["name"], r.get("scalars")) for r in json.loads(first.stdout)]
     assert (first.exit_code, found) == (1, [("bad", None), ("good", 3)])
-    again = CliRunner().invoke(app, [str(tmp_path / "good.csv"), str(tmp_path / "new/good")])
+    again = cli_runner().invoke(app, [str(tmp_path / "good.csv"), str(tmp_path / "new/good")])
     assert again.exit_code == 1
     assert "already holds a run" in again.stderr
 

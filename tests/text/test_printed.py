@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 from single import python, start
 from tqdm import tqdm
+from versions import needs
 
 import steplog as sl
 from steplog.text.lines import MAX_CHARACTERS
@@ -131,6 +132,7 @@ def test_a_line_is_on_disk_without_a_step_or_a_flush(tmp_path):
         assert until(lambda: printed(tmp_path)) == [("stdout", "loading")]
 
 
+@needs("torch", "2.8")  # An older one also looks at two functions of the standard library.
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_print_in_a_compiled_function_is_stored_and_compiles_nothing_of_steplogs(tmp_path):
     import torch
