@@ -29,7 +29,7 @@ class Failure:
     def where(self) -> str:
         """Such as "in step 40 on rank 1". It may be empty."""
         step = "" if self.step is None else f"in step {self.step:,}"
-        return " ".join(filter(None, (step, self.ranks and f"on {name_ranks(self.ranks)}")))
+        return f"{step} on {name_ranks(self.ranks)}".lstrip() if self.ranks else step
 
     @property
     def summary(self) -> str:

@@ -70,7 +70,8 @@ class RunGrids:
     def zoomed(self, run: Snapshot, members: Sequence[str], first: int, last: int) -> Grid:
         """As `whole`, for those steps."""
         key = hash(tuple(members)), first, last
-        slot = self._zooms[key] = self._zooms.pop(key, None) or Slot(self._settings)
+        known = self._zooms.pop(key, None)
+        slot = self._zooms[key] = known or Slot(self._settings)
         if len(self._zooms) > _ZOOMS:
             oldest = self._zooms.pop(next(iter(self._zooms)))
             self._unfinished.pop(oldest, None)
