@@ -130,7 +130,8 @@ PROMPTS = ["Add 2", "add 3", "Halve 8", "é.*"]
 TABLES = {
     "a": {"prompt": PROMPTS, "reward": [0.5, math.nan, None, 2.0], "out": ["x", "y", "z", "w"]},
     "b": {"prompt": PROMPTS, "reward": [4.0, 3.0, 2.0, 1.0], "out": ["x", "y", "needle", "v"]},
-    "other": {"prompt": PROMPTS[::-1], "reward": [1.0, 3.0, 2.0, 0.0]},
+    "other": {"prompt": [*PROMPTS[:3], "Double 4"], "reward": [1.0, 3.0, 2.0, 0.0]},
+    "shuffled": {"prompt": [PROMPTS[i] for i in (2, 0, 3, 1)], "reward": [3.0, 1.0, 0.0, 2.0]},
     "odd": {
         "chat": [[{"role": "user", "content": "hi\nyou"}, {"role": "bot", "content": "yes"}], None],
         "big": [2**63 - 1, 0],
@@ -168,6 +169,9 @@ def table(tmp_path_factory):
         (["a", "b"], {"search": "needle"}, [[2], [2]]),
         (["a", "b"], {"search": "needle", "pair": 0}, [[], [2]]),
         (["a", "b"], {"sort": "reward", "side": 1}, [[3, 2, 1, 0]] * 2),
+        (["a", "shuffled"], {}, [[0, 1, 2, 3], [1, 3, 0, 2]]),
+        (["a", "shuffled"], {"sort": "reward", "side": 1}, [[3, 0, 1, 2], [2, 1, 3, 0]]),
+        (["a", "shuffled"], {"search": "0.5"}, [[0], [1]]),
         (["b", "other"], {"sort": "reward"}, [[3, 2, 1, 0], [3, 0, 2, 1]]),
     ],
 )

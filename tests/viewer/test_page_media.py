@@ -50,6 +50,11 @@ def test_the_slider_pairs_the_same_steps_and_an_outlier_flattens_nothing(visit, 
     expect(card(page, "h").locator(".tip.high")).to_have_text(["50,000"])
     expect(card(page, "h").locator(".mark.nonfinite")).to_have_count(1)
     expect(press(page, "h", "Home", *["ArrowRight"] * 26)).to_contain_text("50,000 at step 333")
+    page.keyboard.press("Escape")
+    tip = card(page, "h").locator(".tip.high").bounding_box()
+    page.mouse.move(tip["x"] - 4, tip["y"] + 12)  # Over another column.
+    expect(page.locator(".tooltip")).to_be_visible()
+    expect(page.locator(".tooltip")).to_contain_text("50,000 at step 333")
 
 
 def test_two_runs_tables_are_read_sorted_and_searched_step_by_step(visit, tmp_path):
@@ -68,7 +73,9 @@ def test_two_runs_tables_are_read_sorted_and_searched_step_by_step(visit, tmp_pa
     first, scroller = table.locator("tbody tr").first.locator("td"), table.locator(".cells")
     expect(first).to_contain_text(["1", "<b>Question 0</b>", "a2 says 0.", "0", "b2 says 0.", "0"])
     expect(table.locator(".pager")).to_contain_text("50 of 10,000 rows")
-    assert scroller.evaluate("box => box.scrollWidth <= box.clientWidth")
+    for width in 760, 1280:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert scroller.evaluate("box => box.scrollWidth <= box.clientWidth")
     folded = first.first.bounding_box()["height"]
     first.get_by_role("button", name="Show all").first.click()
     assert first.first.bounding_box()["height"] > folded
@@ -105,3 +112,23 @@ def test_sounds_seek_and_pictures_keep_their_size_under_a_long_caption(visit, tm
     sound = card(page, "sound").locator("audio").first
     expect(sound).to_have_js_property("duration", 10)
     assert sound.evaluate("sound => sound.seekable.end(0)") == 10
+
+
+def test_a_live_table_stays_while_it_is_read(visit, tmp_path):
+    def write(step):
+        run.write({"t": sl.Table({"said": [f"step {step}. " + "More words. " * 60]})}, step)
+        run.flush()
+
+    with start(tmp_path / "a") as run:
+        write(1)
+        page = visit(tmp_path, "tab=media")
+        table = card(page, "t")
+        table.get_by_role("button", name="Show all").click()
+        page.mouse.move(0, 0)
+        write(2)
+        expect(page.get_by_label("Step of t")).to_have_attribute("max", "1")
+        expect(page.get_by_label("Step of t")).to_have_value("0")
+        table.get_by_role("button", name="Show less").click()
+        expect(table.locator("tbody")).to_contain_text("step 1.")
+        page.mouse.move(0, 0)
+        expect(table.locator("tbody")).to_contain_text("step 2.")

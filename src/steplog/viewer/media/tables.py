@@ -1,6 +1,6 @@
 """Stored tables, searched and sorted here, so that the page holds only the rows that it shows.
 
-Tables that have the same prompts in the same order can be paired: their rows then stay together,
+Tables that have the same prompts, in any order, can be paired: their rows then stay together,
 and what they share is shown once. Otherwise each is searched and sorted by itself.
 """
 
@@ -24,6 +24,9 @@ import pyarrow.compute as pc  # isort: skip (after the check of pyarrow)
 
 #: A column of texts that are shorter than this on average gets no more room than they need.
 _SHORT_TEXT = 24
+#: Rows in another order are paired by a column with so many different texts, or with no repeats.
+_FEWEST_PROMPTS = 4
+_STRINGS = "string", "large_string"
 
 
 class TableQuery(NamedTuple):
@@ -57,6 +60,9 @@ class OpenTable:
             return "number" if _is_number(column.type) else "media"
         length = pc.mean(pc.binary_length(self._texts[name])).as_py() or 0
         return "short" if length < _SHORT_TEXT else "text"
+
+    def distinct(self, name: str) -> int:
+        return int(pc.count_distinct(self._texts[name]).as_py())
 
     def matches(self, search: str) -> np.ndarray:
         found = np.full(self.rows, not search)
@@ -106,14 +112,18 @@ class OpenTable:
 
 
 def page(tables: Sequence[OpenTable], query: TableQuery) -> dict[str, Any]:
-    shared = _shared(tables)
+    shared, places = _pairing(tables)
     paired = query.pair and bool(shared)
     found = [table.matches(query.search) for table in tables]
     orders = [table.order(query.sort, query.descending) for table in tables]
     if paired:
-        found = [np.any(found, axis=0)] * len(tables)
-        orders = [orders[min(query.side, len(tables) - 1)]] * len(tables)
-    chosen = [order[has[order]] for order, has in zip(orders, found, strict=True)]
+        side = min(query.side, len(tables) - 1)
+        matches = np.any([has[own] for has, own in zip(found, places, strict=True)], axis=0)
+        is_sorted = query.sort in tables[side].columns
+        pairs = np.argsort(places[side])[orders[side]] if is_sorted else places[0]
+        chosen = [own[pairs[matches[pairs]]] for own in places]
+    else:
+        chosen = [order[has[order]] for order, has in zip(orders, found, strict=True)]
     # Past the end, as after going to a step with fewer rows, it gives the last page.
     last = max(0, max(map(len, chosen)) - 1) // query.rows * query.rows
     offset = min(query.offset, last)
@@ -138,16 +148,33 @@ def page(tables: Sequence[OpenTable], query: TableQuery) -> dict[str, Any]:
     }
 
 
-def _shared(tables: Sequence[OpenTable]) -> list[str]:
+def _pairing(tables: Sequence[OpenTable]) -> tuple[list[str], list[np.ndarray]]:
+    """The shared columns, and for each table its row beside each row of the first."""
+    first = tables[0]
+    if len(tables) < 2 or any(table.rows != first.rows for table in tables):
+        return [], []
+    if shared := _shared(tables, places := [np.arange(first.rows)] * len(tables)):
+        return shared, places
+    for name, column in first.columns.items():
+        if str(column.type) in _STRINGS or pa.types.is_list(column.type):  # A prompt, or a chat.
+            # A label such as "correct" would pair rows that have nothing to do with each other.
+            if first.distinct(name) < max(2, min(first.rows, _FEWEST_PROMPTS)):
+                continue
+            ranks = np.argsort(first.order(name, False))
+            places = [table.order(name, False)[ranks] for table in tables]
+            if name in (shared := _shared(tables, places)):
+                return shared, places
+    return [], []
+
+
+def _shared(tables: Sequence[OpenTable], places: Sequence[np.ndarray]) -> list[str]:
     """The columns that all have alike, if one of them tells rows apart and is no measurement."""
-    first, *others = tables
-    if not others:
-        return []
+    first, others = tables[0], list(zip(tables, places, strict=True))[1:]
     alike = [
         name
         for name, column in first.columns.items()
         if not pa.types.is_floating(column.type)
-        and all(name in each.columns and column.equals(each.columns[name]) for each in others)
+        and all(name in t.columns and column.equals(t.columns[name].take(own)) for t, own in others)
     ]
     names_rows = (
         not _is_number(column.type) and (len(column) == 1 or not column[1:].equals(column[:-1]))
@@ -171,7 +198,7 @@ def _plain(column: Any) -> Any:
 
 
 def _as_text(column: Any) -> Any:
-    if _is_number(column.type) or str(column.type) in ("string", "large_string"):
+    if _is_number(column.type) or str(column.type) in _STRINGS:
         return column.cast(pa.large_string())
     if cells.holds_media(column.type):
         texts: list[Any] = cells.as_texts(column)

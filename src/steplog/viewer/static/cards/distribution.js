@@ -13,6 +13,7 @@ import { stepZoom } from "./card.js";
 import { PlotCard, zoomTo } from "./plot-card.js";
 
 const MOST_FLAGS = 4;
+const SNAP_PIXELS = 10;
 
 /** Where each column lies: in the middle of its steps. */
 const middles = ({ first_steps, steps }) => steps.map((last, i) => (first_steps[i] + last) / 2);
@@ -133,10 +134,23 @@ export class Distribution extends PlotCard {
     return this.traces.flatMap(({ data }) => middles(data));
   }
 
-  describe(x) {
+  /** The column at `x`, or that of an arrow or a cross beside the pointer. */
+  column(data, x, pixelY) {
+    const { pixelX, frame } = this.plot;
+    const isBeside = (odd) =>
+      Math.abs(pixelX(odd.x) - pixelX(x)) <= SNAP_PIXELS &&
+      (odd.kind === "low" ? frame.bottom - pixelY : pixelY - frame.top) <= 3 * SNAP_PIXELS;
+    const xs = middles(data);
+    const marked = xs.map((at, i) =>
+      pixelY != null && oddities(data, i).some(isBeside) ? at : NaN,
+    );
+    return nearest(marked.some(Number.isFinite) ? marked : xs, x);
+  }
+
+  describe(x, pixelY) {
     const rows = this.traces.map(({ run, color, data }) => {
       const xs = middles(data);
-      const i = nearest(xs, x);
+      const i = this.column(data, x, pixelY);
       const [first, last] = [data.first_steps[i], data.steps[i]];
       const text = (column) => short(Number(column[i]));
       return {

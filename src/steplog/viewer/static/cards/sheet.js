@@ -275,8 +275,11 @@ function cell({ name, kind, cells }, i, search) {
 }
 
 function unfolder(text) {
-  const toggle = () =>
-    (button.textContent = text.classList.toggle("folded") ? "Show all" : "Show less");
+  const toggle = () => {
+    const isFolded = text.classList.toggle("folded");
+    text.classList.toggle("unfolded", !isFolded);
+    button.textContent = isFolded ? "Show all" : "Show less";
+  };
   const button = h("button.link", { onclick: toggle });
   toggle();
   return button;

@@ -37,6 +37,7 @@ export class SteppedCard extends Card {
     this.label = h("output");
     this.scrub = h(".scrub", this.arrows[0], this.slider, this.arrows[1], this.label);
     this.element.classList.add("stepped");
+    this.body.addEventListener("pointerleave", () => this.refresh());
     this.steps = [];
     this.answers = {};
   }
@@ -48,19 +49,30 @@ export class SteppedCard extends Card {
   /** At its end the slider follows the newest step. Elsewhere it sets the step of every card. */
   go(index) {
     if (this.steps[index] === undefined) return;
+    this.followed = undefined;
     update({ at: index === this.steps.length - 1 ? "" : String(this.steps[index]) });
     this.place();
   }
 
   /** Moves the slider to the page's step, or the last before it, and gives that. */
   place() {
-    const last = this.steps.filter((step) => state.at === "" || step <= +state.at).length - 1;
+    const newest = this.isBeingRead() ? (this.followed ?? Infinity) : Infinity;
+    const wanted = state.at === "" ? newest : +state.at;
+    const last = this.steps.filter((step) => step <= wanted).length - 1;
     const [index, max] = [Math.max(0, last), Math.max(0, this.steps.length - 1)];
     const step = this.steps[index];
+    this.followed = state.at === "" ? step : undefined;
     Object.assign(this.slider, { max, value: index, disabled: max === 0 });
     this.arrows.forEach((arrow, end) => arrow.setAttribute("aria-disabled", index === end * max));
     this.slider.setAttribute("aria-valuetext", `Step ${step}`);
     return step;
+  }
+
+  /** While the user is at a value, a newer one does not replace it. */
+  isBeingRead() {
+    const content = this.body.lastElementChild;
+    const isPlaying = [...content.querySelectorAll("audio, video")].some((one) => !one.paused);
+    return isPlaying || content.matches(":hover") || content.querySelector(".unfolded") !== null;
   }
 
   /** The runs to show. */

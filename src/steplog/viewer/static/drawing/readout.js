@@ -11,6 +11,9 @@ const MOST_MARKS = 4;
 const SNAP_PIXELS = 6;
 const DIGITS = 5;
 
+/** A name that has to wrap does so between its words, and not inside a number. */
+const breakable = (name) => name.split(/([_/])/).map((part, i) => [part, i % 2 > 0 && h("wbr")]);
+
 export function table(columns, rows) {
   const used = columns.filter(([key]) => rows.some((row) => row[key]));
   return h(
@@ -23,7 +26,7 @@ export function table(columns, rows) {
     rows.slice(0, MOST_ROWS).map((row) =>
       h(
         row.nearest ? "tr.nearest" : "tr",
-        h("td", who(row)),
+        h("td", who({ ...row, label: breakable(row.label ?? row.run.short.brief) })),
         used.map(([key]) => h("td", row[key])),
       ),
     ),
