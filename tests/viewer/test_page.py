@@ -1,6 +1,8 @@
 """The page as a whole, in a real Chromium, against the real server."""
 
+import re
 import shutil
+from pathlib import Path
 from string import digits
 
 from viewer.page_kit import (
@@ -13,6 +15,8 @@ from viewer.page_kit import (
     ready,
     write_attempt,
 )
+
+import steplog.viewer
 
 MARKUP = "<img src=x onerror=document.title=1>$$\\frac{a}{b}$$@{y}&amp;"
 BRIEF_MARKUP = "<img src=x>$$\\a$$@{y}&amp;"  # As a label, it is not shortened.
@@ -120,3 +124,13 @@ def test_of_10_000_names_and_1000_runs_only_those_in_sight_are_made(visit, tmp_p
     page.get_by_label("Filter charts").fill("^jjj/j")
     expect(press(page, "jjj/j", "End")).to_contain_text("9,999")
     ready(page, 1)
+
+
+def test_the_page_does_without_what_old_browsers_lack():
+    newer = re.compile(
+        r"(Map|Object)\.groupBy|\.(toSorted|toReversed|toSpliced|withResolvers|fromAsync)\("
+        r"|\.(union|intersection|difference|isSubsetOf)\(|AbortSignal\.any|:has\(|light-dark\("
+    )
+    files = [p for p in (Path(steplog.viewer.__file__).parent / "static").rglob("*") if p.is_file()]
+    assert files
+    assert [(p.name, m[0]) for p in files for m in newer.finditer(p.read_text("utf-8"))] == []
