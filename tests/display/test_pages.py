@@ -2,8 +2,10 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from bokeh.embed import file_html
+from bokeh.models import DataRange1d
 from bokeh.resources import Resources
 
 import steplog as sl
@@ -64,7 +66,9 @@ def test_a_report_draws_a_one_step_spike_offline_and_keeps_text_as_text(cli, sto
     cli("report", "runs", "--title", "</title>" + ODD)
     page = visit("report.html")
     page.wait_for_selector(".drawn")
-    tooltip = hover(page, 3211, 77.25)
+    tooltip = hover(page, 3211, 1.064)  # At the top of the frame, which the spike leaves.
+    assert 1.06 < page.evaluate("Bokeh.index.roots[0].model.y_range.end") < 1.07
+    assert "\\u25b2 77.25" in page.locator("figure script").first.text_content()
     assert all(part in tooltip for part in (label, "3,211", "77.25"))
     assert page.title() == page.inner_text("h1") == "</title>" + ODD
     assert (page.inner_text("figure h3"), page.inner_text("pre")) == (name, ODD)
@@ -112,3 +116,10 @@ def test_a_report_has_one_tooltip_for_all_runs_and_plain_ticks(cli, store, visit
     assert page.evaluate(label, [0, 2e-5, 4e-5]) == ["0", "2e-5", "4e-5"]
     assert page.evaluate(label, [0, 5e5, 1.5e6]) == ["0", "500k", "1.5M"]
     assert page.evaluate(label, [123_456, 123_458]) == ["123,456", "123,458"]
+
+
+def test_a_best_result_that_flattens_nothing_stays_inside_a_plot(store):
+    values = 0.8 + np.random.default_rng(1).normal(0, 0.01, 120)
+    values[70] = 0.93
+    store("run", {"val/acc": values.tolist()})
+    assert isinstance(sl.open_run("run").plot().y_range, DataRange1d)  # Which holds all points.

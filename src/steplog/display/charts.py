@@ -16,6 +16,7 @@ from bokeh.core.property.vectorization import value
 from bokeh.models.annotations.legends import Legend, LegendItem
 from bokeh.palettes import Category10_10, Category20_20
 from bokeh.plotting import figure
+from numpy.lib.stride_tricks import sliding_window_view
 
 from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
@@ -27,6 +28,7 @@ MAX_POINTS = 2000
 COLORS = (*Category10_10, *Category20_20[1::2])
 _NAME_WIDTH = 60
 _DOTS_UP_TO = 60
+_FLAT = 10  # Curves that get less than this part of a chart's height show no shape.
 
 # A tick's label, written as in the viewer: 0, 2e-5, 0.25, 40k, 1.5M.
 _TICK = """
@@ -48,7 +50,8 @@ if (cell === "label") return line.name;
 if (!step.length) return "";
 const reach = (range.end - range.start) / 150;
 const far = (i) => Math.max(Math.abs(step[i] - x), reach);
-const off = (i) => Math.abs((Number.isNaN(values[i]) ? top : values[i]) - y);
+const seen = (value) => Math.min(Math.max(value, height.start), height.end);
+const off = (i) => Math.abs((Number.isNaN(values[i]) ? top : seen(values[i])) - y);
 let at = 0;
 for (let i = 1; i < step.length; i++) if ((far(i) - far(at) || off(i) - off(at)) < 0) at = i;
 return cell === "value" ? text[at] : `at step ${step[at].toLocaleString("en-US")}`;
@@ -84,7 +87,12 @@ def chart(lines: Sequence[tuple[str, str, Series]], *, legend: bool, height: int
         [[], *(c[np.isfinite(c)] for *_, s in lines for c in (s.values, s.high))]
     )
     top = bounds.max() if len(bounds) else 0.0
+    if calm := _without_spikes([series for *_, series in lines]):
+        (bottom, top), air = calm, (calm[1] - calm[0]) * 0.08
+        plot.y_range = models.Range1d(bottom - air, top + air)
     drawn = [_draw(plot, printable(label), color, series, top) for label, color, series in lines]
+    for own, (_, color, series) in zip(drawn, lines, strict=True):
+        own += _arrows(plot, color, series, *calm) if calm else []
     if steps := [step for *_, series in lines for step in (*series.steps[:1], *series.steps[-1:])]:
         _add_hover(plot, [own[0] for own in drawn], float(min(steps)), float(max(steps)), top)
     if legend and drawn:
@@ -94,10 +102,42 @@ def chart(lines: Sequence[tuple[str, str, Series]], *, legend: bool, height: int
     return result
 
 
+def _without_spikes(lines: list[Series]) -> tuple[float, float] | None:
+    """The range to show, if a few single values would flatten all the others."""
+    columns = [c[np.isfinite(c)] for s in lines for c in (s.values, s.low, s.high)]
+    if not (columns := [column for column in columns if len(column)]):
+        return None
+    courses = np.concatenate(
+        [
+            np.sort(sliding_window_view(np.pad(c, 3, "reflect"), 7))[:, 3] if len(c) > 20 else c
+            for c in columns
+        ]
+    )
+    every, low, high = np.concatenate(columns), float(courses.min()), float(courses.max())
+    near = every[(every >= low - 2 * (high - low)) & (every <= high + 2 * (high - low))]
+    low, high = float(near.min()), float(near.max())
+    is_flattened = 0 < _FLAT * (high - low) < float(every.max()) - float(every.min())
+    return (low, high) if is_flattened else None
+
+
+def _arrows(plot: Any, color: str, series: Series, bottom: float, top: float) -> list[Any]:
+    """At each edge of the frame, the line's furthest value beyond it."""
+    drawn = []
+    for sign, column, edge, arrow in (1, series.high, top, "▲"), (-1, series.low, bottom, "▼"):
+        beyond = np.flatnonzero(np.isfinite(column) & (sign * column > sign * edge))
+        if len(beyond):
+            at = beyond[(sign * column[beyond]).argmax()]
+            side = "right" if 2 * at > len(column) else "left"
+            text = f" {arrow} {format_number(float(column[at]))} "
+            style = {"text_font_size": "11px", "text_baseline": "middle", "text_align": side}
+            drawn.append(plot.text([float(series.steps[at])], [edge], [text], color=color, **style))
+    return drawn
+
+
 def _add_hover(plot: Any, lines: list[Any], first: float, last: float, top: float) -> None:
     """Bokeh shows a tooltip for each renderer, so one unseen strip answers for all the lines."""
     strip = plot.vstrip(x0=[first - 0.5], x1=[last + 0.5], fill_alpha=0, line_alpha=0)
-    arguments = {"lines": lines, "range": plot.x_range, "top": float(top)}
+    arguments = {"lines": lines, "range": plot.x_range, "height": plot.y_range, "top": float(top)}
     rows = "".join(
         f'<tr><td style="color:{line.glyph.line_color}">&#9679;</td><td>@x0{{{i} label}}</td>'
         f'<th style="text-align:right">@x0{{{i} value}}</th><td>@x0{{{i} step}}</td></tr>'
