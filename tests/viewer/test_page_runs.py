@@ -161,3 +161,12 @@ def test_a_few_runs_get_colours_far_apart_whatever_their_places(visit, tmp_path)
     colors = ticks.evaluate_all("all => all.map(tick => tick.style.getPropertyValue('--color'))")
     hues = [360 * colorsys.rgb_to_hsv(*bytes.fromhex(color[1:]))[0] for color in colors]
     assert min(180 - abs(180 - abs(a - b)) for a, b in itertools.combinations(hues, 2)) > 45
+
+
+def test_the_top_three_are_three_lines_although_the_runs_were_grouped(visit, sweep):
+    page = visit(sweep, "tab=runs&group=seeds")
+    expect(page.locator("main .bar .remark").last).to_contain_text("means of groups")
+    page.get_by_role("button", name="Top 3").click()
+    page.keyboard.press("1")
+    eventually(page, lambda: "lr1-s1" in press(page, "train/loss", "Home").inner_text())
+    expect(page.locator(".tooltip .who")).to_have_text(["lr10-s1", "lr10-s0", "lr1-s1"])

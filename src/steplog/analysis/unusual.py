@@ -51,6 +51,7 @@ class Anomaly:
     times: float | None = None
     follows: str | None = None  # The series that went wrong first, at about that time.
     tied: int = 0  # How many others began at the same step, if this one leads.
+    stays: bool = False  # It is not finite up to its last point.
 
 
 class _Onset(NamedTuple):
@@ -203,7 +204,7 @@ class _Profiles:
         last = int(present[-1]) if length else first
         score = _NAN_TO_THE_END if length else _NAN_ONCE
         (step, cell_end), end = self.grid.cell_steps(row, first), self.grid.cell_steps(row, last)[1]
-        anomaly = Anomaly(self.names[row], "nonfinite", score, step, end)
+        anomaly = Anomaly(self.names[row], "nonfinite", score, step, end, stays=length > 0)
         if rise is None:
             return _Onset(anomaly, self.start + row, cell_end)
         before = rise.anomaly

@@ -57,7 +57,7 @@ def point_at(page, down, across):
 
 def test_the_culprit_is_on_the_first_screen_and_no_cell_hides_a_spike_or_a_nan(visit, model):
     page = visit(model)
-    found = page.locator(".findings button")
+    found = page.locator(".findings .list button")
     expect(found.locator("b")).to_have_text([NAMES[i] for i in (CULPRIT, SPIKED, BROKEN)])
     expect(found.first).to_contain_text("from step 281")
     expect(page.locator("section .label").first).to_have_text("Unusual")
@@ -85,6 +85,9 @@ def test_the_culprit_is_on_the_first_screen_and_no_cell_hides_a_spike_or_a_nan(v
     expect(beside(page)).to_have_text(NAMES[CULPRIT])
     page.get_by_label("Unusual first").uncheck()
     expect(page.locator("section .label")).to_have_text([*"abcd", "Metrics", "grad_norm"])
+    page.set_viewport_size({"width": 1100, "height": 800})
+    expect(found.last).to_be_hidden()  # It would be cut.
+    page.get_by_role("button", name=re.compile(r"more: .*NaN")).click()
     found.last.click()
     expect(card(page, NAMES[BROKEN])).to_be_in_viewport()
 
@@ -128,7 +131,7 @@ def test_of_several_runs_the_map_shows_the_one_that_broke_and_the_lines_show_all
         series[NAMES[5]][40:] *= 1000 if run == "broke" else 1
         write_attempt(tmp_path / run, rows_of(series), created=START + seed)
     page = visit(tmp_path)
-    expect(page.locator(".findings button")).to_contain_text(f"broke{NAMES[5]}")
+    expect(page.locator(".findings .list button")).to_contain_text(f"broke{NAMES[5]}")
     expect(page.locator(".ring")).to_have_count(1)
     expect(page.get_by_label(f"Run of {FAMILY}")).to_have_value("broke")
     page.get_by_role("button", name="Lines").click()
@@ -171,3 +174,10 @@ def test_a_live_finding_moves_no_card_under_the_pointer_and_a_resume_undoes_it(v
     expect(sections).to_have_text(["train", "grad_norm"])
     expect(page.locator(".family .mark.restart")).to_have_count(1)
     eventually(page, lambda: not len(colours(page)[0]))
+
+
+def test_a_finding_names_all_the_steps_of_its_row(visit, tmp_path):
+    rows = [(s, {"loss": 1 if s <= 600 else "NaN"}) for s in range(10, 801, 10)]
+    write_attempt(tmp_path / "a", rows, log_every=10)
+    said = "is NaN or ∞ from steps 601\N{EN DASH}610 on"
+    expect(visit(tmp_path).locator(".findings")).to_contain_text(said)

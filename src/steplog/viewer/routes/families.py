@@ -6,11 +6,12 @@ api/families ? run*
 
 api/unusual ? run*
     {runs: {id: {judged: how many series, found: [Anomaly]} or {error}}}, the most telling first.
-    Anomaly: {name, kind, score, step, end, value?, times?, follows?, tied}
+    Anomaly: {name, kind, score, step, end, value?, times?, follows?, tied, stays, since?}
     `kind` is spike, blowup, collapse or nonfinite. It begins at `step`, and is over near `end`.
     `value` is the furthest finite one, `times` its size over the level before. It `follows` the
     series that went wrong first at that time. That one has the worst `score` of them all, and is
-    `tied` with so many that began at its very step.
+    `tied` with so many that began at its very step. It `stays` if it is not finite to the end.
+    `since` is the first step of the row at `step`.
 
 api/family ? run, pattern, among*, only, open, mode=heat, rows=200, relative=1, labels=16,
              width=24, x=step, x_min, x_max
@@ -76,7 +77,8 @@ class FamilyRoutes(Routes):
 
             def work(run: Snapshot) -> Json:
                 names = self._of(reader).scalars(reader, run)
-                return {"judged": len(names), "found": self._of(reader).anomalies(run, names)}
+                found = self._of(reader).anomalies(run, names)
+                return {"judged": len(names), "found": _with_windows(reader, run, found)}
 
             return in_turns(reader, work)
 
@@ -166,6 +168,18 @@ def _placing(
         1,
         0,
     )
+
+
+def _with_windows(reader: Reader, run: Snapshot, found: Sequence[Anomaly]) -> list[Json]:
+    """A row stands for several steps. Only the findings that the page may name are looked up."""
+    listed = [dict(vars(one)) for one in found]
+    if any((manifest.log_every or 1) > 1 for manifest in run.manifests):
+        firsts = {(one["follows"] or one["name"], one["kind"]): one for one in reversed(listed)}
+        named = {id(one) for one in (*listed[:_FLAGS], *firsts.values())}
+        for one in [one for one in listed if id(one) in named][: 2 * _FLAGS]:
+            starts = reader.track(run, one["name"]).window_starts(np.array([one["step"]]))
+            one["since"] = int(starts[0])
+    return listed
 
 
 def _flags(found: Sequence[Anomaly], names: Sequence[str], spans: np.ndarray) -> list[Json]:

@@ -1,6 +1,6 @@
 // The Runs tab: every run's status, results, and the settings in which the runs differ.
 
-import { flip, pick, shown, store } from "../data/runs.js";
+import { flip, pick, regroup, shown, store } from "../data/runs.js";
 import { state, update } from "../data/state.js";
 import { RunTable, STATS, setDirection } from "../data/table.js";
 import { scatter } from "../drawing/scatter.js";
@@ -45,7 +45,9 @@ const TAGS = own("tags", "Tags", "tags", (run) => run.tags, {
   value: (run) => run.tags.join() || null,
   content: (run) => tags(run, 3),
 });
-const STEP = own("step", "Step", "number", (run) => count(run.step));
+const STEP = own("step", "Step", "number", ({ status, failure, step }) =>
+  status === "failed" && failure?.step != null ? `in ${count(failure.step)}` : count(step),
+);
 const NOTES = own("notes", "Notes", "notes", (run) => run.notes, { hint: (run) => run.notes });
 const STARTED = own("created", "Started", "muted", (run) => ago(run.created), {
   hint: (run) => run.created && date(run.created),
@@ -96,7 +98,11 @@ export function runsTab() {
     check("scatter", "Scatter"),
     doubt.element,
   ];
-  const top = action(`Top ${TOP}`, "Show only the first rows", () => pick(listed.slice(0, TOP)));
+  const top = action(`Top ${TOP}`, "Show only the first rows, each as its own line", () => {
+    const first = listed.slice(0, TOP);
+    regroup([]);
+    pick(first);
+  });
   const bar = h(
     ".bar",
     summary,
@@ -164,6 +170,7 @@ export function runsTab() {
       table.fault,
       lacking && `Reading ${plural(lacking, "run")}…`,
       outOfOrder && "The order is held while you point at the rows.",
+      store.groups.size && "The charts show the means of groups.",
       limitNote(),
       ...table.answer.notes,
     ];

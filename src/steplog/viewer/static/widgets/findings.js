@@ -4,19 +4,22 @@ import { catalog } from "../data/catalog.js";
 import { shown, store } from "../data/runs.js";
 import { state } from "../data/state.js";
 import { unusual } from "../data/unusual.js";
-import { h, matcher, refill, swatch } from "./dom.js";
+import { h, matcher, refill, setText, swatch } from "./dom.js";
 import { count, short } from "./format.js";
 
 const MOST_NAMED = 5;
+const MOST_LISTED = 50; // In the opened bar.
 const WORDS = { spike: "spike", blowup: "blow-up", collapse: "collapse", nonfinite: "NaN/∞" };
 
 /** As in "blows up to 1,000× at step 1,401". */
-export function account({ kind, step, times }) {
-  const [at, size] = [`at step ${count(step)}`, times && `${short(times, 2)}×`];
+export function account({ kind, step, since = step, times, stays }) {
+  const steps = since < step ? `steps ${count(since)}–${count(step)}` : `step ${count(step)}`;
+  const [at, size] = [`${since < step ? "in" : "at"} ${steps}`, times && `${short(times, 2)}×`];
   if (kind === "spike") return `spikes to ${size} ${at}`;
-  if (kind === "blowup") return `blows up to ${size} from step ${count(step)}`;
+  if (kind === "blowup") return `blows up to ${size} from ${steps}`;
   if (kind === "collapse") return `collapses to zero ${at}`;
-  return size ? `rises ${at}, and turns NaN or ∞` : `is NaN or ∞ ${at}`;
+  if (size) return `rises ${at}, and turns NaN or ∞`;
+  return `is NaN or ∞ ${stays ? `from ${steps} on` : at}`;
 }
 
 /** By name, the most telling finding as {rank, word, text, leads, runId}. */
@@ -82,23 +85,42 @@ function chip(finding, entries, open) {
   );
 }
 
-/** Its height never changes, so that no card moves when a finding comes. A click calls `open`. */
+/** Only the user changes its height, so a new finding moves no card. A click calls `open`. */
 export function findingsBar(control, open) {
   const list = h(".list", { role: "group", "aria-label": "Unusual series" });
-  let drawn = [];
+  const more = h("button.link.rest", { hidden: true, onclick: () => unfold() });
+  let [drawn, all, isOpen] = [[], [], false];
+
+  function unfold() {
+    isOpen = element.classList.toggle("open");
+    fit();
+  }
+
+  /** A finding is whole or absent, and `more` tells of what kinds the absent ones are. */
+  function fit() {
+    const chips = [...list.querySelectorAll("button")];
+    for (let n = isOpen ? chips.length : Math.min(chips.length, MOST_NAMED); ; n -= 1) {
+      chips.forEach((chip, i) => (chip.hidden = i >= n));
+      const kinds = [...new Set(all.slice(n).map(({ kind }) => WORDS[kind]))].join(", ");
+      const rest = kinds && `${count(all.length - n)} more: ${kinds}`;
+      setText(more, isOpen ? `Show fewer${rest && ` (${rest})`}` : rest);
+      if (isOpen || n <= 1 || list.scrollWidth <= list.clientWidth) return;
+    }
+  }
+
   function content(entries) {
-    const all = episodes();
+    all = episodes();
     const none = unusual.waiting ? "Looking for unusual series…" : "No series is unusual.";
     return [
-      all.slice(0, MOST_NAMED).map((finding) => chip(finding, entries, open)),
-      all.length > MOST_NAMED && h("span.muted", `and ${count(all.length - MOST_NAMED)} more`),
+      all.slice(0, MOST_LISTED).map((finding) => chip(finding, entries, open)),
       unusual.errors.length > 0 && h("span.fault", `Not judged: ${unusual.errors.join("; ")}`),
       !all.length &&
         !unusual.errors.length &&
         h("span.muted", unusual.found.length ? "No series that matches is unusual." : none),
     ];
   }
-  const element = h(".findings", list, control);
+  const element = h(".findings", list, more, control);
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(element);
   return {
     element,
     render() {
@@ -106,8 +128,10 @@ export function findingsBar(control, open) {
       element.hidden = catalog.loaded && !catalog.names.length;
       const looks = entries.map(({ run, color }) => [run.short.brief, color]);
       const key = [unusual.found, JSON.stringify([state.filter, looks])];
-      if (key.some((part, i) => part !== drawn[i])) refill(list, content(entries));
+      if (key.every((part, i) => part === drawn[i])) return;
       drawn = key;
+      refill(list, content(entries));
+      fit();
     },
   };
 }
