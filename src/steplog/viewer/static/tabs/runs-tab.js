@@ -45,9 +45,9 @@ const TAGS = own("tags", "Tags", "tags", (run) => run.tags, {
   value: (run) => run.tags.join() || null,
   content: (run) => tags(run, 3),
 });
-const STEP = own("step", "Step", "number", ({ status, failure, step }) =>
-  status === "failed" && failure?.step != null ? `in ${count(failure.step)}` : count(step),
-);
+const STEP = own("step", "Step", "number", (run) => count(run.step), {
+  hint: ({ failure }) => (failure ? `The last step that ended. Error ${failure.where}` : null),
+});
 const NOTES = own("notes", "Notes", "notes", (run) => run.notes, { hint: (run) => run.notes });
 const STARTED = own("created", "Started", "muted", (run) => ago(run.created), {
   hint: (run) => run.created && date(run.created),
