@@ -89,7 +89,7 @@ def chart(lines: Sequence[tuple[str, str, Series]], *, legend: bool, height: int
     top = bounds.max() if len(bounds) else 0.0
     if calm := _without_spikes([series for *_, series in lines]):
         (bottom, top), air = calm, (calm[1] - calm[0]) * 0.08
-        plot.y_range = models.Range1d(bottom - air, top + air)
+        plot.y_range = models.Range1d(start=bottom - air, end=top + air)
     drawn = [_draw(plot, printable(label), color, series, top) for label, color, series in lines]
     for own, (_, color, series) in zip(drawn, lines, strict=True):
         own += _arrows(plot, color, series, *calm) if calm else []
