@@ -1,11 +1,15 @@
 """Runs with more keys, more series or longer names than there is room for."""
 
+import itertools
+import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import steplog as sl
+from steplog.display.sparkline import sparkline
 
 
 def output(cli, what):
@@ -67,3 +71,23 @@ def test_long_names_that_differ_in_the_middle_stay_different(cli, store, on_term
         cut = [line.split()[0] for line in text.splitlines()[1:] if re.search(r"…|\.\.", line)]
         assert [sum(word in name for name in cut) for word in ("red", "blue")] == [count, count]
         assert names[0] not in cut
+
+
+@pytest.mark.parametrize("what", ["show", "report", "notebook"])
+def test_of_too_many_series_the_unusual_ones_come_first(cli, store, what):
+    rng = np.random.default_rng(0)
+    series = {f"norm/layer_{i}": rng.lognormal(0, 0.1, 80).tolist() for i in range(150)}
+    series["norm/layer_141"][50:] = [1000 + step % 3 for step in range(30)]
+    series["norm/layer_120"][70] = math.nan
+    store("runs/a", {"note": ["text"]} | series)
+    assert re.findall(r"norm/layer_(\d+)", output(cli, what))[:3] == ["141", "120", "0"]
+
+
+@pytest.mark.parametrize("points", [100, 400, 4000])
+def test_a_sparkline_makes_no_spikes_of_noise(store, points):
+    rng, steps = np.random.default_rng(0), np.arange(points)
+    store("runs/a", {"y": (10 * (steps >= points // 2) + rng.normal(0, 0.5, points)).tolist()})
+    line = sparkline(sl.open_run("runs/a").series("y"), 20, "01234567")
+    assert set(line[:10]) <= set("01")
+    assert set(line[10:]) <= set("67")
+    assert sum(a != b for a, b in itertools.pairwise(line)) <= 8

@@ -54,7 +54,7 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if facts.notes:
         screen.heading("Notes")
         screen.block(facts.notes)
-    shown = names if patterns else foremost(trainer_first(run, names), _MOST_SERIES)
+    shown = names if patterns else foremost(trainer_first(run, names), _MOST_SERIES, [run])
     _series(screen, run, shown)
     if more := len(names) - len(shown):
         screen.note(f"and {more:,} more; choose with -m PATTERN, or -m '*' for all")

@@ -77,7 +77,7 @@ def as_html(run: Snapshot) -> str:
         block(known.notes) if known.notes else "",
     ]
     rows = []
-    for series in filter(len, map(run.series, foremost(names, _MOST_ROWS))):
+    for series in filter(len, map(run.series, foremost(names, _MOST_ROWS, [run]))):
         cells = series.name, f"{len(series):,}", *statistics(series.values)
         rows.append([*map(escaped, cells), svg_sparkline(series), nonfinite(series.values)])
     if rows:

@@ -144,7 +144,8 @@ def _runs(runs: Colored, varied: list[str]) -> str:
 
 def _charts(runs: Colored, chosen: list[str] | None, say: Callable[[str], None]) -> Iterator[str]:
     known = [*count_names([entry for entry, _ in runs])]
-    names, notes = foremost(chosen or known, len(chosen) if chosen else _MOST_CHARTS), []
+    room = len(chosen) if chosen else _MOST_CHARTS
+    names, notes = foremost(chosen or known, room, [entry.run for entry, _ in runs]), []
     if not chosen and len(known) > len(names):
         notes.append(f"{len(known) - len(names):,} more series are left out; choose with --metric")
     cards, others = [], []

@@ -22,7 +22,8 @@ def sparkline(series: Series, width: int, levels: str) -> str:
     for i, finite in enumerate(finites):
         if len(finite):
             near = [m for m in middles[max(i - 1, 0) : i + 2] if m is not None]
-            chosen[i] = _typical_or_spike(finite, float(np.median(near)))
+            around = np.concatenate(finites[max(i - 2, 0) : i + 3])
+            chosen[i] = _typical_or_spike(finite, float(np.median(near)), around)
     low, high = min(chosen.values(), default=0), max(chosen.values(), default=0)
     line = []
     for i, values in enumerate(stretches):
@@ -77,10 +78,14 @@ def _with_window_spikes(series: Series) -> np.ndarray:
     return values
 
 
-def _typical_or_spike(values: np.ndarray, middle: float) -> float:
+def _typical_or_spike(values: np.ndarray, middle: float, around: np.ndarray) -> float:
     """Plain noise gives the median: its extremes would jump up and down at random."""
     furthest = float(values[np.abs(values - middle).argmax()])
-    if len(values) < 8:
+    if len(around) < 8:
         return furthest
+    # A few values say little of their own noise, so it is taken from those `around` too.
+    noise = float(np.median(np.abs(np.diff(around))))
+    if len(values) < 8:
+        return furthest if abs(furthest - middle) / 8 > noise else float(np.median(values))
     lower, median, upper = map(float, np.quantile(values, [0.25, 0.5, 0.75]))
-    return furthest if abs(furthest - median) > 4 * (upper - lower) else median
+    return furthest if abs(furthest - median) / 8 > max((upper - lower) / 2, noise) else median
