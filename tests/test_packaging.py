@@ -33,8 +33,8 @@ def check_the_first_example_runs_from(source, folder):
     pip_install = (sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile")
     call(*pip_install, "--target", site, source, cwd=folder)
 
-    _, example = blocks(ROOT / "README.md", "python")[0]
-    program = NO_FRAMEWORKS + example + "print(sys.modules['steplog'].__file__)\n"
+    (_, drop_ins), (_, example) = blocks(ROOT / "README.md", "python")[:2]
+    program = NO_FRAMEWORKS + drop_ins + example + "print(sys.modules['steplog'].__file__)\n"
     result = script(program, cwd=folder, env={"PYTHONPATH": site})
     assert (result.returncode, result.stderr) == (0, "")
     assert Path(result.stdout.splitlines()[-1]) == site / "steplog/__init__.py"

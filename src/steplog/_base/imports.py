@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-# pandas imports this, which fails once the interpreter is exiting, as it may be at the last write.
-import concurrent.futures.thread  # noqa: F401
 import functools
 import importlib
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from steplog._base.libraries import check_pyarrow
@@ -29,6 +27,12 @@ def holding_forks() -> Iterator[None]:
 def _watch_forks() -> None:
     release = _importing.release
     at_fork(before=_importing.acquire, after_in_parent=release, after_in_child=release)
+
+
+def prepare_for_exit() -> None:
+    """Import now what pandas needs and Python refuses at exit, when a table may yet be encoded."""
+    with suppress(RuntimeError):  # It is exiting already.
+        importlib.import_module("concurrent.futures.thread")
 
 
 @functools.cache

@@ -54,6 +54,8 @@ class Monitor(Extension):
         interactive = size == 1 and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
         self._stalls = None if interactive else stalls.Stalls(self._settings.stall_floor)
         self._samples: dict[int, dict[str, float]] = {}
+        #: The step of the last `system/` row, and the samples behind it.
+        self._last_row: tuple[int | None, dict[int, dict[str, float]]] = None, {}
         self._sampled_at = 0.0
 
     # Every rank.
@@ -169,6 +171,10 @@ class Monitor(Extension):
         # An evaluation job must not overwrite what training stored at the same step.
         if not samples or leader.outlet is None or not leader.outlet.begun:
             return
+        step = leader.ledger.timeline.committed
+        if self._last_row[0] == step:  # This row replaces it, and may lack ranks.
+            samples = self._last_row[1] | samples
+        self._last_row = step, samples
         by_name: dict[str, dict[int, float]] = {}
         for rank in sorted(samples):
             for name, value in samples[rank].items():
@@ -178,7 +184,7 @@ class Monitor(Extension):
             return
         found = list(by_name.values())
         means = {name: sum(each.values()) / len(each) for name, each in by_name.items()}
-        rows = Rows.single(leader.ledger.timeline.committed, time.time(), dict(means))
+        rows = Rows.single(step, time.time(), dict(means))
         rows.low = np.array([min(each.values()) for each in found], np.float64)
         rows.high = np.array([max(each.values()) for each in found], np.float64)
         rows.high_rank = np.array([max(each, key=each.__getitem__) for each in found], np.int32)

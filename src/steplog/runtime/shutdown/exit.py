@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from steplog._base.imports import prepare_for_exit
 from steplog._base.notices import general
 from steplog._base.process import is_multiprocessing_child
 from steplog.runtime import process
@@ -29,6 +30,7 @@ def close_at_exit(owner: object, close: Callable[[BaseException | None], None]) 
         return
     if _hooked_pid is None:
         atexit.register(_exit)
+        prepare_for_exit()
     _hooked_pid = os.getpid()
     if is_multiprocessing_child():
         from multiprocessing.util import Finalize
