@@ -16,7 +16,10 @@ The files in `routes/` specify the routes.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+from starlette.datastructures import QueryParams
 
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.params import Params
@@ -27,9 +30,26 @@ from steplog.viewer.routes.runs import RunRoutes
 from steplog.viewer.routes.series import SeriesRoutes
 
 SUBJECTS = RunRoutes, SeriesRoutes, FamilyRoutes, LogRoutes, MediaRoutes
+_FIRST_CHARTS = 3
+
+Methods = dict[str, Callable[[Params], Any]]
 
 
-def methods(catalog: RunIndex) -> dict[str, Callable[[Params], Any]]:
+def methods(catalog: RunIndex) -> Methods:
     """What answers each route, by its name below `api/`."""
     subjects = [subject(catalog) for subject in SUBJECTS]
     return {name: getattr(each, name) for each in subjects for name in each.NAMES}
+
+
+def read_ahead(routes: Methods) -> None:
+    """Fill the caches with what a page asks first of the newest run, while its scripts load."""
+
+    def ask(route: str, **query: str) -> Any:
+        return routes[route](Params(QueryParams(query)))
+
+    with suppress(Exception):  # The page meets the same fault, and reports it.
+        run = ask("runs")["runs"][0]["id"]
+        if ask("families", run=run)["families"]:
+            ask("unusual", run=run)
+        for entry in ask("names", run=run)["names"][:_FIRST_CHARTS]:
+            ask("series", run=run, name=entry["name"], points="2")

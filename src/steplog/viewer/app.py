@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -42,11 +43,16 @@ def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> S
     # Only what is listed here is served: no path of a request ever reaches the file system.
     files = {f"static/{f.relative_to(_STATIC).as_posix()}": f for f in _STATIC.rglob("*")}
     files |= {"": _STATIC / "index.html"} | {f"bokeh/{name}": scripts / name for name in _BUNDLES}
+    methods = api.methods(catalog)
+    reading_ahead = threading.Lock()  # Never released: only the first page finds the caches empty.
 
     async def file(request: Request) -> Response:
         path = files.get(request.path_params["path"])
         if path is None or path.suffix not in _TYPES or not path.is_file():
             return _json({"error": "There is no such page."}, 404)
+        is_page = path.suffix == ".html" and "text/html" in request.headers.get("accept", "")
+        if is_page and reading_ahead.acquire(blocking=False):
+            threading.Thread(target=api.read_ahead, args=(methods,), daemon=True).start()
         status = path.stat()
         headers = {"etag": f'"{status.st_mtime_ns:x}-{status.st_size:x}"'}
         headers["cache-control"] = "no-cache"  # Keep it, but ask: an upgrade keeps the URL.
@@ -61,7 +67,7 @@ def build(catalog: RunIndex, token: str | None, allow_hosts: Iterable[str]) -> S
         finally:
             catalog.close()
 
-    routes = [Route(f"/api/{name}", _endpoint(one)) for name, one in api.methods(catalog).items()]
+    routes = [Route(f"/api/{name}", _endpoint(one)) for name, one in methods.items()]
     return Starlette(
         routes=[*routes, Route("/{path:path}", file)],
         middleware=[Middleware(AccessGuard, token=token, allow_hosts=list(allow_hosts))],

@@ -12,7 +12,10 @@ const TITLE_MARGINS = 24; // In pixels.
 export const stepZoom = () => (state.x === "step" ? state.zoom : []);
 
 export class Card {
-  /** Subclasses define `load(signal)`, which brings the body up to date, and `release()`. */
+  /**
+   * Subclasses define `load(signal)`, which brings the body up to date, and `release()`. They may
+   * define `prepare()`, for what can be done while `load` waits for the server.
+   */
   constructor(name) {
     Object.assign(this, { name, entries: [], inSight: false, requests: new AbortController() });
     this.held = new Map();
@@ -38,7 +41,7 @@ export class Card {
       if (!this.inSight) return;
       const { signal } = this.requests;
       try {
-        await this.load(signal);
+        await Promise.all([this.load(signal), this.prepare?.()]);
       } catch (error) {
         if (signal.aborted) return;
         this.say(error.message, true);

@@ -2,7 +2,7 @@
 
 import { showLogs, state, update } from "../data/state.js";
 import { ascending } from "../drawing/curves.js";
-import { Plot } from "../drawing/plot.js";
+import { Plot, startLibrary } from "../drawing/plot.js";
 import { resetZoom } from "../widgets/controls.js";
 import { h } from "../widgets/dom.js";
 import { theme } from "../widgets/theme.js";
@@ -54,6 +54,10 @@ export class PlotCard extends Card {
       onkeydown: (event) => this.key(event),
     });
     this.body.append(this.host, this.marks, this.cursor, this.brush, this.surface);
+  }
+
+  prepare() {
+    return startLibrary();
   }
 
   async draw(options, picture, signal) {

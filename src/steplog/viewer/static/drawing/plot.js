@@ -5,14 +5,17 @@ import { duration, tickLabels } from "../widgets/format.js";
 import { token } from "../widgets/theme.js";
 import { padded } from "./curves.js";
 
-const library = new Promise((resolve, reject) => {
-  const script = document.getElementById("bokeh");
-  if (window.Bokeh) resolve();
-  script.addEventListener("load", resolve);
-  const fail = () => reject(new Error("BokehJS did not load. Reload the page."));
-  script.addEventListener("error", fail);
-  addEventListener("load", () => (window.Bokeh ? resolve() : fail()));
-});
+let library;
+
+/** Starting BokehJS blocks the page for a while, which is best spent waiting for the server. */
+export function startLibrary() {
+  library ??= new Promise((onload, reject) => {
+    const onerror = () => reject(new Error("BokehJS did not load. Reload the page."));
+    const src = document.getElementById("bokeh").href;
+    document.head.append(Object.assign(document.createElement("script"), { src, onload, onerror }));
+  });
+  return library;
+}
 
 const TIME_STEPS = [
   1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400,
@@ -97,7 +100,7 @@ export class Plot {
    * positive. A change of any option needs a new plot.
    */
   static async create(host, options, picture) {
-    await library;
+    await startLibrary();
     const plot = new Plot(options);
     plot.set(picture);
     plot.view = await Bokeh.require("core/build_views").build_view(plot.model);
