@@ -100,7 +100,7 @@ def test_write_stores_finished_values(tmp_path):
     run.write({"lr": 1, "text": "hi", "image": sl.Image(np.ones((2, 3)))})
     run.write({"lr": 2, "histogram": sl.Histogram([0, 1], [4])})
     run.write({"lr": 7}, step=1)
-    with pytest.raises(TypeError, match=r'"bad".*Image or Histogram, got list'):
+    with pytest.raises(TypeError, match=r'"bad".*got list.*Table.*Image.*Histogram'):
         run.write({"lr": 9, "bad": [1]})
     points = stored(run)
     assert points.pop("image")[3].width == 3

@@ -6,16 +6,15 @@ thread that a signal handler has interrupted.
 
 from __future__ import annotations
 
-import threading
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TextIO
 
 from steplog._base import threads
 from steplog._base.process import at_fork
 
 _errands: threads.Errands
-#: The threads of the user's that are inside `say`.
-_saying: set[int] = set()
 
 
 def _start_afresh() -> None:
@@ -31,19 +30,19 @@ def say(write: Callable[[], object]) -> None:
     """Call `write`, which prints or logs. A thread of the user's does so itself."""
     if threads.is_ours():
         _errands.run(write)
-    elif (thread := threading.get_ident()) in _saying:
-        write()
     else:
-        try:
-            _saying.add(thread)
-            write()
-        finally:
-            _saying.discard(thread)
+        write()
 
 
 def is_own_output() -> bool:
-    """Say whether what this thread writes now is steplog's, which stores its lines itself."""
-    return threading.get_ident() in _saying or threads.is_ours()
+    """Say whether what this thread writes now is steplog's, which stores its lines itself.
+
+    It goes by the stack, since Ctrl-C could leave a flag set for good.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not say.__code__:
+        frame = frame.f_back
+    return frame is not None or threads.is_ours()
 
 
 class WriteHook:

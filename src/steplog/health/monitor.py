@@ -172,8 +172,9 @@ class Monitor(Extension):
         if not samples or leader.outlet is None or not leader.outlet.begun:
             return
         step = leader.ledger.timeline.committed
-        if self._last_row[0] == step:  # This row replaces it, and may lack ranks.
-            samples = self._last_row[1] | samples
+        last_step, last = self._last_row
+        if last_step == step:  # This row replaces it, and may lack ranks.
+            samples = {rank: last.get(rank, {}) | samples.get(rank, {}) for rank in last | samples}
         self._last_row = step, samples
         by_name: dict[str, dict[int, float]] = {}
         for rank in sorted(samples):

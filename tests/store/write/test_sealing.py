@@ -34,7 +34,7 @@ def kinds(run):
 def test_a_modest_run_takes_12_bytes_a_point_and_opens_in_pandas_and_duckdb(tmp_path):
     table = np.random.default_rng(0).lognormal(size=(10_000, 20))
     names = [f"m{i:02}" for i in range(20)]
-    with sl.Run(tmp_path, loggers=[]) as run:
+    with sl.Run(tmp_path, loggers=[], health=False) as run:
         for row in table.tolist():
             sl.log_dict(dict(zip(names, row, strict=True)))
             run.step()
