@@ -14,6 +14,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -122,7 +123,7 @@ class WandbLogger(ServiceLogger, protocol=2):
         with contextlib.closing(wandb_media.WandbMedia(self._library)) as media:
             for name, value in row.items():
                 key = for_wandb(name, has_files(value))
-                if refused := wandb_media.refusal(value):
+                if refused := wandb_media.refusal(value) or self._offline_refusal(value):
                     self._say(refused, f"leaves out {refused}, such as {name!r}.")
                 elif isinstance(value, Histogram):
                     sent[key] = self._library.Histogram(np_histogram=wandb_history.bins(value))
@@ -185,6 +186,13 @@ class WandbLogger(ServiceLogger, protocol=2):
     def _is_offline(self) -> bool:
         mode = self._options.get("mode") or self._settings.get("mode")
         return (mode or self._library.setup().settings.mode) in ("offline", "dryrun", "disabled")
+
+    def _offline_refusal(self, value: Value) -> str | None:
+        """An older client asks its server about a table even offline, and waits for that."""
+        if not isinstance(value, Table) or not self._is_offline():
+            return None
+        release = tuple(map(int, re.findall("[0-9]+", self._library.__version__)[:3]))
+        return "tables offline (wandb 0.19.11 takes them)" if release < (0, 19, 11) else None
 
     def _log_in(self) -> None:
         """Left to itself, `wandb.init` would ask for a key on the terminal."""

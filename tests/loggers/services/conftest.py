@@ -11,6 +11,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING="false",
     WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",  # An older client has asked its server even offline.
     WANDB_ERROR_REPORTING="false",
     WANDB_X_DISABLE_STATS="true",
     WANDB_X_DISABLE_META="true",

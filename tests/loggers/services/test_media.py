@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from single import Rows
+from versions import has_version, needs
 
 import steplog as sl
 
@@ -55,6 +56,16 @@ def test_tensorboard_gets_them_and_cells_stay_text(train, sync, values, caplog):
     assert listed[2:].tolist() == [image.to_png() for image in values["list"]]
 
 
+@pytest.mark.skipif(has_version("wandb", "0.19.11"), reason="this wandb takes tables offline")
+def test_an_older_wandb_gets_all_but_tables_offline(train, values, caplog):
+    train([1], sl.WandbLogger("p"), write=values)
+    assert "leaves out tables offline" in caplog.text
+    assert "has not finished" not in caplog.text
+    [sound] = Path("r").glob("wandb/offline-run-*/files/media/audio/*")
+    assert sound.read_bytes() == values["sound"].to_bytes()
+
+
+@needs("wandb", "0.19.11")
 def test_wandb_gets_them_as_its_own_types(train, sync, values, caplog):
     train([1], sl.WandbLogger("p"), write=values)
     assert "leaves out avi videos, such as 'film'" in caplog.text
