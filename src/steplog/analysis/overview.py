@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from steplog.analysis.health import Health, verdict
-from steplog.analysis.labels import label
+from steplog.analysis.labels import label, natural
 from steplog.store.format import roles
 from steplog.store.format.files import without_password
 from steplog.store.format.hiding import Horizon
@@ -104,7 +103,7 @@ def attached(run: Snapshot) -> list[Attached]:
         error = next(filter(None, (attempt.manifest.error for attempt in newest_first)), None)
         name = key if isinstance(key, str) else None
         found.append(Attached(name, numbers, attempts[-1].status, step, error))
-    found.sort(key=lambda one: re.sub("[0-9]+", lambda number: number[0].zfill(20), one.name or ""))
+    found.sort(key=lambda one: natural(one.name or ""))
     return sorted(found, key=lambda one: (one.status not in ("failed", "lost"), not one.error))
 
 

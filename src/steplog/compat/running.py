@@ -7,7 +7,6 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from steplog.compat import exiting
 from steplog.compat.points import PointQueue, Values
 from steplog.devices import Pending
 from steplog.recording.compile.registry import shield
-from steplog.recording.compile.tracing import outside_graph
 from steplog.recording.run import Run
 from steplog.runtime.shutdown import signals
 from steplog.runtime.shutdown.exit import uncaught_error
@@ -132,12 +130,6 @@ class QuietRun(Run):
         finally:
             if not open_runs():
                 exiting.stop_watching_exits()
-
-
-@outside_graph
-def eagerly(function: Callable[..., object], *arguments: Any) -> None:
-    """Call it outside torch.compile's graph. On a method, that decorator may lose `self`."""
-    function(*arguments)
 
 
 def open_runs() -> list[QuietRun]:

@@ -17,9 +17,10 @@ from typing_extensions import Self
 from steplog import devices
 from steplog.compat import board_values, boards, syncing
 from steplog.compat.deferred import captured
-from steplog.compat.running import QuietRun, eagerly
+from steplog.compat.running import QuietRun
 from steplog.devices import Pending
 from steplog.recording import capture
+from steplog.recording.compile.tracing import outside_graph
 from steplog.runtime.names import named
 from steplog.store.format.paths import default_root, new_run_dir
 from steplog.values import Image
@@ -92,27 +93,17 @@ class SummaryWriter:
                 run.write_again_from(int(self.purge_step))
         return run
 
+    @outside_graph
     def _add(
-        self,
-        call: str,
-        given: Mapping[str, Any],
-        take: Callable[[Any], Any],
-        step: Any,
-        walltime: float | None,
-        averaged: bool = True,
-    ) -> None:
-        """`take` makes of a given value one that the caller can no longer change."""
-        eagerly(self._put, call, given, take, step, walltime, averaged)
-
-    def _put(
         self,
         call: str,
         given: Mapping[str, Any],
         take: Callable[[Any], Any],
         global_step: Any,
         walltime: float | None,
-        averaged: bool,
+        averaged: bool = True,
     ) -> None:
+        """`take` makes of a given value one that the caller can no longer change."""
         values = []
         for tag, value in given.items():
             try:

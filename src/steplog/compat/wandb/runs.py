@@ -17,7 +17,7 @@ from typing_extensions import Self
 
 from steplog._base.notices import general
 from steplog._base.process import is_instance
-from steplog.compat.running import QuietRun, eagerly
+from steplog.compat.running import QuietRun
 from steplog.compat.wandb import media
 from steplog.compat.wandb.absent import ABSENT, absent
 from steplog.compat.wandb.configs import WandbConfig
@@ -25,6 +25,7 @@ from steplog.compat.wandb.errors import UsageError
 from steplog.compat.wandb.metrics import MetricDefinition, MetricDefinitions
 from steplog.compat.wandb.starting import Wishes
 from steplog.compat.wandb.summaries import PREFIX, Stored, WandbSummary
+from steplog.recording.compile.tracing import outside_graph
 from steplog.runtime.names import quoted
 
 _MAX_DEPTH = 32
@@ -173,6 +174,7 @@ class WandbRun:
         if self.stored is not None:
             (self.stored.warn if self.stored.is_open else general.say)(cause, message)
 
+    @outside_graph
     def log(
         self,
         data: Mapping[str, Any],
@@ -181,9 +183,6 @@ class WandbRun:
         sync: bool | None = None,
     ) -> None:
         """Add values to a step. It ends if `commit` says so, or by default if none is given."""
-        eagerly(self._log, data, step, commit)
-
-    def _log(self, data: Mapping[str, Any], step: Any, commit: bool | None) -> None:
         if self.is_finished and not self.disabled:
             raise UsageError("wandb.log: the run is finished. Call wandb.init() for another.")
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
