@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 BIOME := node_modules/.bin/biome
 OLDEST := $(CURDIR)/.venv-oldest
-# As if that environment were activated. It is installed without bytecode, so imports must cache it.
-OLDEST_PYTEST := PATH="$(OLDEST)/bin:$$PATH" CONDA_PREFIX="$(OLDEST)" PYTHONDONTWRITEBYTECODE= \
-  "$(OLDEST)/bin/python" -m pytest
+# As if that environment were activated.
+OLDEST_PYTEST := PATH="$(OLDEST)/bin:$$PATH" CONDA_PREFIX="$(OLDEST)" "$(OLDEST)/bin/python" -m pytest
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
+# The tests start hundreds of processes, and each would compile steplog again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-oldest lint format bench constraints check-python
 
