@@ -149,7 +149,7 @@ class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Event(msgspec.Struct, frozen=True):
-    """A finding of the health checks. `kind` is "nonfinite", "stall" or "straggler"."""
+    """A finding of the health checks. docs/health.md lists the kinds."""
 
     time: float
     step: int
@@ -160,6 +160,7 @@ class Event(msgspec.Struct, frozen=True):
     stacks: dict[int, str] = {}  # Of a stall, by rank.
     #: Whether a later attempt hides its step. Readers set this; it is not stored.
     abandoned: bool = False
+    layer: str | None = None  # The first watched layer that went wrong.
 
 
 class Start(msgspec.Struct, frozen=True):
