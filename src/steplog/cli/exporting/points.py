@@ -22,8 +22,8 @@ from steplog.analysis.survey import survey
 from steplog.analysis.tables import Defuse, RunColumns
 from steplog.cli.arguments import find_runs, no_runs, none_passes, run_or_runs
 from steplog.cli.errors import say
+from steplog.cli.exporting.table_rows import only_tables, table_rows
 from steplog.cli.output import STDOUT, check_output, opened
-from steplog.cli.table_rows import only_tables, table_rows
 from steplog.store.format.arrow import from_numbers, from_texts, pa
 from steplog.store.format.schema import spelled
 from steplog.store.read.snapshot import Snapshot
