@@ -78,6 +78,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     fewest_buckets: int = 4096
     #: Of a text log that the viewer reads at a time.
     log_block: int = 2**16
+    #: That the viewer spends in one poll on the health of runs that must be judged from their rows.
+    judging: float = 0.15
+    #: Between the looks of `check --wait` at a folder, and behind a URL.
+    check_every: float = 0.25
+    check_url_every: float = 2.0
+    #: That an end or a bad state must last before `check --wait` takes it for one.
+    check_settles: float = 3.0
     #: That `export` holds at a time.
     export_cells: int = 2**20
 

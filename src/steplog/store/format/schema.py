@@ -203,6 +203,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     host: str | None = None
     pid: int | None = None
     process_start: float | None = None  # Seconds after boot.
+    pid_space: str | None = None  # Where `pid` means that process. See processes.py.
     git_commit: str | None = None
     world_size: int = 1
     log_every: int | None = None  # The steps in a window, where that is known.
