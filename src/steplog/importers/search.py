@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from steplog.importers.formats import FORMATS, TITLES
-from steplog.importers.source import Source, SourceError, is_events
+from steplog.importers.source import SearchScope, Sighting, Source, SourceError, is_events
 from steplog.importers.text.textfiles import read_start
 from steplog.store.format.files import without_password
 from steplog.store.format.schema import attempts_in
@@ -20,7 +20,7 @@ _SUFFIXES = {suffix for each in FORMATS.values() for suffix in each.suffixes}
 _NOT_LOGS = {"node_modules", "site-packages", "__pycache__"}
 
 
-def find_sources(path: str | os.PathLike[str]) -> list[Source]:
+def find_sources(path: str | os.PathLike[str], step: str | None = None) -> list[Source]:
     """The source that a file is, or all those at or below a folder, sorted by name.
 
     In a folder, steplog runs, hidden folders and files with no step are passed over. A file that
@@ -30,23 +30,37 @@ def find_sources(path: str | os.PathLike[str]) -> list[Source]:
         where = without_password(os.fspath(path))
         raise SourceError(f"{where}: other tools' logs must be local. Download them first.")
     top = Path(os.path.abspath(path))
+    scope = SearchScope(top, step)
     if top.is_file():
-        return [_named_file(top)]
+        one = _named_file(top)
+        runs = FORMATS[one.kind].runs([Sighting(top, top.parent / one.name)], scope)
+        home = top.parent / one.name
+        return _named([(one.kind, run) for run in runs], home if runs[1:] else top.parent)
     if not top.is_dir():
         raise SourceError.at(Path(path), None, "there is no such file or folder. Check the path.")
-    found = list(_walk(top))
-    # The folder names the run. Only where that is not enough does the file come into it.
-    homes = [_home(place, kind, top).relative_to(top).as_posix() for place, kind in found]
+    seen: dict[str, list[Sighting]] = {}
+    for place, kind in _walk(top):
+        seen.setdefault(kind, []).append(Sighting(place, _home(place, kind, top)))
+    return _named([(k, run) for k in seen for run in FORMATS[k].runs(seen[k], scope)], top)
+
+
+def _named(found: list[tuple[str, Sighting]], top: Path) -> list[Source]:
+    """The folder names the run. Only where that is not enough does the file come into it."""
+    homes = [
+        run.home.relative_to(top if run.home.is_relative_to(top) else run.home.parent).as_posix()
+        for _, run in found
+    ]
     shared, sources = Counter(homes), []
-    for (place, kind), home in zip(found, homes, strict=True):
-        name = home if shared[home] == 1 else place.relative_to(top).as_posix()
+    for (kind, run), home in zip(found, homes, strict=True):
+        name = home if shared[home] == 1 or run.part else run.path.relative_to(top).as_posix()
         if name == ".":
             name = top.name if len(found) == 1 else kind
         elif kind == "tensorboard" and shared[home] > 1:
             name += "/tensorboard"
-        while shared[name] and name != home:
+        while shared[name] and (name != home or shared[home] > 1):
             name += "_"
-        sources.append(Source(place, name, kind))
+        shared[name] += name != home
+        sources.append(Source(run.path, name, kind, part=run.part, members=run.members))
     return sorted(sources, key=lambda source: source.name)
 
 
@@ -62,7 +76,7 @@ def _named_file(path: Path) -> Source:
         kind = "csv"
     elif suffix in (".json", *FORMATS["jsonl"].suffixes) or start.startswith("{"):
         kind = "jsonl"
-    elif suffix == ".txt" or FORMATS["csv"].knows(start):
+    elif suffix == ".txt" or FORMATS["csv"].knows(start, None):
         kind = "csv"
     else:
         cure = "Save a spreadsheet as CSV, and unpack an archive first."
@@ -103,7 +117,9 @@ def _kind_of_log(path: Path) -> str | None:
 
 def _recognised(suffix: str, start: str) -> str | None:
     kinds = (
-        kind for kind, each in FORMATS.items() if suffix in each.suffixes and each.knows(start)
+        kind
+        for kind, each in FORMATS.items()
+        if suffix in each.suffixes and each.knows(start, None)
     )
     return next(kinds, None)
 

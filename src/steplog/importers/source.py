@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from steplog._base.escaping import printable
+from steplog._base.escaping import encodable, printable
 from steplog._base.settings import Settings
 
 Progress = Callable[[int, int], None]  # Bytes read, and bytes in all.
+SETTINGS_FILES = ("hparams.yaml",)
 
 
 class SourceError(ValueError):
@@ -21,6 +24,10 @@ class SourceError(ValueError):
     @classmethod
     def at(cls, path: Path, line: int | None, problem: str) -> SourceError:
         return cls(f"{path}, line {line}: {problem}" if line else f"{path}: {problem}")
+
+
+class EmptySourceError(SourceError):
+    """A source is sound, and holds no values. Among others, it does not fail an import."""
 
 
 @contextmanager
@@ -35,32 +42,58 @@ def reading(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Source:
-    """One run's worth of another tool's logs: a file, or a folder of event files."""
+    """One run's worth of another tool's logs. `kind`, `path` and `part` tell it from any other."""
 
-    path: Path
+    path: Path  # A file, or a folder.
     name: str  # Relative to the folder searched, with "/", and unique in one search.
     kind: str  # A key of `formats.FORMATS`.
-    with_config: bool = True  # Whether `config_file` is read.
+    with_config: bool = True  # Whether `config_files` are read.
+    part: str | None = None  # Which run, where `path` holds several.
+    members: tuple[Path, ...] = ()  # What holds the run, where that is not just `path`.
 
     def files(self) -> list[Path]:
-        """The files that hold its points, oldest first."""
-        if not self.path.is_dir():
-            return [self.path]
-        paths = [self.path / name for name in sorted(os.listdir(self.path)) if is_events(name)]
-        return [path for path in paths if path.is_file()]
+        """The files that hold its points. A folder stands for the event files in it."""
+        paths = []
+        for member in self.members or (self.path,):
+            if member.is_dir():
+                events = (member / name for name in sorted(os.listdir(member)) if is_events(name))
+                paths += filter(Path.is_file, events)
+            else:
+                paths.append(member)
+        return paths
 
     def config_file(self) -> Path:
         """Where Lightning would have put the hyperparameters."""
         return (self.path if self.path.is_dir() else self.path.parent) / "hparams.yaml"
 
+    def config_files(self) -> list[Path]:
+        """The settings that lie beside it. Of two that have a key, the later one counts."""
+        folder = self.path if self.path.is_dir() else self.path.parent
+        return [folder / name for name in SETTINGS_FILES if os.path.isfile(folder / name)]
+
     def stamp(self) -> str:
         """Hex digits that change when its files do. Nothing is opened, and nothing raised."""
         seen = []
         with suppress(OSError):
-            for path in (*self.files(), self.config_file()):
+            for path in (*self.files(), *self.config_files()):
                 status = path.stat()
                 seen.append((str(path), status.st_size, status.st_mtime_ns, status.st_ino))
         return hashlib.sha256(ascii(seen).encode()).hexdigest()[:24]
+
+
+class Sighting(NamedTuple):
+    """A `Source` during the search, before it has its name."""
+
+    path: Path
+    home: Path  # What the run is named for: a path below the folder searched, which need not exist.
+    part: str | None = None
+    members: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class SearchScope:
+    top: Path  # The folder searched, or the file that was named.
+    step: str | None
 
 
 @dataclass(frozen=True)
@@ -90,6 +123,12 @@ class Imported:
 
 def is_events(name: str) -> bool:
     return "tfevents" in name and not name.startswith("._") and not name.endswith(".profile-empty")
+
+
+def as_folder_name(text: str) -> str:
+    """A run's own name, such as a cell of a table, as one part of a path on any system."""
+    name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]', "_", encodable(text))
+    return name.encode()[:200].decode(errors="ignore").strip(". ") or "_"
 
 
 def shown(value: object) -> str:
