@@ -6,20 +6,31 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from steplog.store.format.schema import Manifest
 
 _START_TOLERANCE = 0.05  # seconds
+_CLOCK_STEP = 2.0  # Seconds by which the time of the boot may move between two looks at it.
 
 
 def process_start(pid: int) -> float | None:
     """In seconds after boot, which setting the clock does not change. None if it is not alive."""
-    with suppress(psutil.Error, OSError, ValueError, OverflowError):
-        boot, process = psutil.boot_time(), psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            return round(process.create_time() - boot, 2)
+    with suppress(OSError, ValueError, OverflowError):
+        return _start(pid)
     return None
+
+
+def _start(pid: int) -> float | None:
+    """Raises OSError if the system does not tell."""
+    import psutil  # here, since most readers meet no live run
+
+    try:
+        boot, process = psutil.boot_time(), psutil.Process(pid)
+        is_alive = process.status() != psutil.STATUS_ZOMBIE
+        return round(process.create_time() - boot, 2) if is_alive else None
+    except psutil.NoSuchProcess:
+        return None
+    except psutil.Error as error:
+        raise OSError(str(error)) from None
 
 
 def pid_space() -> str | None:
@@ -39,3 +50,14 @@ def is_found(manifest: Manifest) -> bool:
         return False
     start = process_start(manifest.pid)
     return start is not None and abs(start - manifest.process_start) < _START_TOLERANCE
+
+
+def is_gone(manifest: Manifest) -> bool:
+    """Whether its process would be seen from here, and is not. In doubt, it is not gone."""
+    pid, started, space = manifest.pid, manifest.process_start, manifest.pid_space
+    if pid is None or started is None or space is None or space != pid_space():
+        return False
+    with suppress(OSError, ValueError, OverflowError):
+        start = _start(pid)
+        return start is None or abs(start - started) > _CLOCK_STEP
+    return False
