@@ -141,6 +141,7 @@ class Run:
             self,
             shares_folder=self._shares_folder,
             attached=self._attached,
+            judged=bool(health),
         )
         timeout = float(min(timeout, _MAX_TIMEOUT))
         plan = Plan(self._target, bool(local), log_every, timeout, self._settings)

@@ -36,6 +36,8 @@ class Target(msgspec.Struct, frozen=True):
     #: It neither closes this process's other runs in the folder, nor is closed by them.
     shares_folder: bool = False
     attached: Attachment | None = None
+    #: The health checks see its rows, so readers need not look through them.
+    judged: bool = False
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -207,6 +207,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     git_commit: str | None = None
     world_size: int = 1
     log_every: int | None = None  # The steps in a window, where that is known.
+    judged: bool = False  # Its values were checked as they came, so its events tell of them.
     append: bool = False
     role: str | None = None  # Where it is known. See roles.py.
     attached: Attachment | None = None
