@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ class Target(msgspec.Struct, frozen=True):
     #: It neither closes this process's other runs in the folder, nor is closed by them.
     shares_folder: bool = False
     attached: Attachment | None = None
+    #: The folder or URL of the run to fork.
+    parent: str | os.PathLike[str] | None = None
     #: The health checks see its rows, so readers need not look through them.
     judged: bool = False
 

@@ -22,6 +22,7 @@ FORMAT_VERSION = 2  # The highest that can be read.
 FIRST_FORMAT = 1  # What an attempt writes until it needs more, so that older releases open it.
 MANIFEST = "manifest.json"
 IMAGES = "images"
+HISTORY = 0  # The number of the attempt that holds a fork's copy of its parent's history.
 ROWS, LOGS, EVENTS = "journal", "log", "event"  # The streams of numbered files.
 GROUPS_KEY, NAMES_KEY = b"steplog.groups", b"steplog.names"  # In a segment's footer.
 # A point's flags. Of points at one step, the one with the lowest flags counts as the first.
@@ -178,6 +179,15 @@ class Attachment(msgspec.Struct, frozen=True):
     mirrors: bool = False  # It sends itself to a mirror.
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """The run that this one was forked from. The first load sets `step` and `as_of`."""
+
+    path: str
+    step: Step | None = None
+    #: The `created` of the parent's newest trainer at that load. Later resumes do not count.
+    as_of: float | None = None
+
+
 _FileCounts: Any = msgspec.defstruct(
     "_FileCounts", [(folder, int, 0) for folder in FOLDERS], frozen=True, kw_only=True
 )
@@ -211,12 +221,15 @@ class Manifest(msgspec.Struct, kw_only=True):
     append: bool = False
     role: str | None = None  # Where it is known. See roles.py.
     attached: Attachment | None = None
+    parent: Origin | None = None
+    inherited: bool = False  # It is attempt `HISTORY`.
     # Other attempts are known by their `created`, since a mirror may change their numbers.
     beside: list[float] | None = None  # The earlier trainers that were seen alive.
     outlived: float | None = None  # The newest later attempt that was seen.
     start: Start | None = None
     last_step: int | None = None
     trained_to: int | None = None  # The trainer's own step, if a write names a later one.
+    stepped_to: int | None = None  # The last step that all ranks finished, with a row or not.
     dropped: dict[str, int] = {}
     contents: Contents | None = None
     error: str | None = None
