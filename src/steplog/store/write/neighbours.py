@@ -16,21 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from steplog.store.format import roles
+from steplog.store.format.processes import is_found
 from steplog.store.format.schema import SIDE, Manifest, attempts_in, read_manifest
-
-_START_TOLERANCE = 0.05  # seconds
-
-
-def process_start(pid: int) -> float | None:
-    """In seconds after boot, which setting the clock does not change. None if it is not alive."""
-    with suppress(psutil.Error, OSError, ValueError, OverflowError):
-        boot, process = psutil.boot_time(), psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            return round(process.create_time() - boot, 2)
-    return None
 
 
 class _LifeSigns:
@@ -43,10 +31,7 @@ class _LifeSigns:
             return False
         if other.heartbeat > first_beat:
             return True
-        if other.host != own.host or other.pid is None or other.process_start is None:
-            return False
-        start = process_start(other.pid)
-        return start is not None and abs(start - other.process_start) < _START_TOLERANCE
+        return other.host == own.host and is_found(other)
 
 
 class Neighbours:

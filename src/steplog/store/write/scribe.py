@@ -16,11 +16,11 @@ from contextlib import suppress
 
 from steplog._base.escaping import encodable
 from steplog._base.notices import Notices
+from steplog.store.format.processes import pid_space, process_start
 from steplog.store.format.schema import EVENTS, LOGS, ROWS
 from steplog.store.write.disk import AttemptFiles, Gone
 from steplog.store.write.git import current_commit
 from steplog.store.write.manifest import LiveManifest
-from steplog.store.write.neighbours import process_start
 from steplog.store.write.queue import Barrier, Item, WriteQueue
 from steplog.store.write.sealing import Sealer
 
@@ -54,7 +54,9 @@ class Scribe:
     def run(self, after: threading.Event | None, retry: float) -> None:
         try:
             host, started = encodable(platform.node()), process_start(os.getpid())
-            self._manifest.change(host=host, process_start=started, git_commit=current_commit())
+            self._manifest.change(
+                host=host, process_start=started, pid_space=pid_space(), git_commit=current_commit()
+            )
             if after is not None:
                 after.wait()
             while self._wait(retry):
