@@ -78,6 +78,7 @@ class Outlet:
             side=side,
             log_every=self._log_every,
             attached=self._target.attached,
+            judged=self._target.judged,
             settings=self._settings,
         )
         writer.describe(self._config.tags, self._config.notes)

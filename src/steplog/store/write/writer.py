@@ -53,6 +53,7 @@ class Writer:
         side: bool = False,
         log_every: int | None = None,
         attached: schema.Attachment | None = None,
+        judged: bool = False,
         settings: Settings = DEFAULT,
     ) -> None:
         """`after` is a barrier of the attempt before, which must take its number first.
@@ -71,6 +72,7 @@ class Writer:
             pid=self._pid,
             world_size=int(rank_count),
             log_every=log_every,
+            judged=judged,
             append=bool(append),
             role=schema.SIDE if side or attached else None,
             attached=attached,
