@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
+
+import numpy as np
 
 from steplog._base.secrets import describe_masking, mask_config
 from steplog._base.settings import DEFAULT, Settings
 from steplog.importers.formats import FORMATS
-from steplog.importers.points import SourcePoints
+from steplog.importers.points import Attempts, SourcePoints
 from steplog.importers.restarts import find_restarts, note_repeats
-from steplog.importers.source import Imported, Progress, ReadOptions, Source, SourceError
+from steplog.importers.source import EmptySourceError, Imported, Progress, ReadOptions, Source
 from steplog.importers.text.hparams import read_hparams
-from steplog.importers.writing import write_attempt
+from steplog.importers.writing import RunCopy
 from steplog.store.format.paths import check_run_dir
 from steplog.store.format.schema import attempts_in
 from steplog.values.histogram import HistogramRecord
@@ -46,25 +49,20 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=".importing-", dir=above) as scratch:
         points = SourcePoints(source.path, Path(scratch))
         FORMATS[source.kind].read(source, points, options)
-        if not len(points):
+        if not len(points) and points.status is None:
             reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
             problem = f"it holds no values.{reasons} Import it once training has logged some."
-            raise SourceError.at(source.path, None, problem)
-        if source.with_config:
-            read_hparams(source.config_file(), points)
-        points.config, masked = mask_config(points.config)
-        if masked:
-            points.notes.append(describe_masking(masked))
-        restarts = find_restarts(points)
-        stretches = list(zip([0, *restarts], [*restarts, len(points)], strict=True))
-        note_repeats(points, stretches)
-        run = Path(scratch, "run")
-        for first, stop in stretches:
-            write_attempt(run, source.name, points, first, stop, restarts.get(first))
+            raise EmptySourceError.at(source.path, None, problem)
+        finish_config(source, points)
+        attempts = share_out(points)
+        copy = RunCopy(Path(scratch, "run"), grows=False)
+        copy.add(points, attempts)
+        copy.describe(source.name, points, points.status or "finished")
+        copy.sync()
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists():
             target.rmdir()  # Fails if anything has arrived meanwhile.
-        run.rename(target)
+        copy.run.rename(target)
     kinds = Counter(map(type, points.objects.values()))
     return Imported(
         dest=Path(dest),
@@ -73,10 +71,31 @@ def convert(
         histograms=kinds[HistogramRecord],
         images=kinds[ImageRecord],
         texts=kinds[TextRecord],
-        attempts=len(stretches),
+        attempts=len(attempts.starts),
         skipped=points.skipped(),
         notes=tuple(points.notes),
     )
+
+
+def finish_config(source: Source, points: SourcePoints) -> None:
+    """Add the settings that lie beside the source, and mask the secrets."""
+    for path in source.config_files() if source.with_config else ():
+        read_hparams(path, points)
+    points.config, masked = mask_config(points.config)
+    if masked:
+        points.notes.append(describe_masking(masked))
+
+
+def share_out(points: SourcePoints, quiet: bool = False) -> Attempts:
+    """If `quiet`, no time is spent on notes."""
+    if not len(points):
+        return Attempts(np.zeros(0, np.int16), [None])
+    restarts = find_restarts(points)
+    edges = [0, *restarts, len(points)]
+    if not quiet:
+        note_repeats(points, list(pairwise(edges)))
+    owners = np.repeat(np.arange(len(edges) - 1, dtype=np.int16), np.diff(edges))
+    return Attempts(owners, [None, *restarts.values()])
 
 
 def check_dest(dest: str | os.PathLike[str]) -> None:

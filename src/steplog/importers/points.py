@@ -9,19 +9,28 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steplog._base.escaping import encodable
 from steplog.importers.source import SourceError
-from steplog.store.format.schema import StoredObject, image_name
+from steplog.store.format.schema import Status, StoredObject, image_name
 from steplog.values.image import ImageRecord
 
 MAX_POINTS = 100_000_000
 MAX_NAMES = 1_000_000
 _MAX_CAUSES = 50
 POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("id", "i4")])
+_NO_BOUNDS = np.full(2, np.nan).tobytes()
+
+
+class Attempts(NamedTuple):
+    """How a source's points are shared out among attempts."""
+
+    of: np.ndarray  # For each point its attempt, counted from 0.
+    starts: list[int | None]  # The first step that each replaces, or None for all.
+    steps: np.ndarray | None = None  # For each point, in place of the steps as read.
 
 
 class SourcePoints:
@@ -34,7 +43,17 @@ class SourcePoints:
         self.lines = array("q")  # For each point of a text file.
         self.config: dict[str, Any] = {}
         self.notes: list[str] = []
+        # What only some tools record of a run. `description` becomes its notes.
+        self.name: str | None = None
+        self.tags: list[str] = []
+        self.description: str | None = None
+        self.status: Status | None = None
+        self.error: str | None = None
+        self.started: float | None = None
+        #: Bytes that are read in place of a text file's own, by whoever follows its growth.
+        self.excerpt: bytes | None = None
         self._data = bytearray()
+        self._bounds = bytearray()  # Empty until a point has some.
         self._images = 0
         self._skipped: Counter[str] = Counter()
         self._first: dict[str, str] = {}
@@ -47,16 +66,28 @@ class SourcePoints:
             raise self._too_many(f"{MAX_NAMES:,} series")
         return self.ids.setdefault(encodable(name), len(self.ids))
 
-    def extend(self, points: np.ndarray, objects: dict[int, StoredObject]) -> None:
-        """`objects` are by place in `points`."""
+    def extend(
+        self,
+        points: np.ndarray,
+        objects: dict[int, StoredObject],
+        bounds: np.ndarray | None = None,
+    ) -> None:
+        """`objects` are by place in `points`. `bounds` has a low and a high for each, or NaNs."""
         first = len(self)
         if first + len(points) > MAX_POINTS:
             raise self._too_many(f"{MAX_POINTS:,} points")
         self.objects.update((first + place, value) for place, value in objects.items())
+        if bounds is not None or self._bounds:
+            self._bounds = self._bounds or bytearray(_NO_BOUNDS * first)
+            given = None if bounds is None else np.asarray(bounds, np.float64).tobytes()
+            self._bounds += given or _NO_BOUNDS * len(points)
         self._data += points.tobytes()
 
     def all(self) -> np.ndarray:
         return np.frombuffer(self._data, POINT)
+
+    def bounds(self) -> np.ndarray | None:
+        return np.frombuffer(self._bounds).reshape(-1, 2) if self._bounds else None
 
     def keep_image(self, png: bytes, width: int, height: int) -> ImageRecord:
         self._images += 1

@@ -1,6 +1,6 @@
 """Points to the attempts of a run folder.
 
-Segments are written directly, on the caller's thread. The store's `Writer` would pass every point
+The files are written directly, on the caller's thread. The store's `Writer` would pass every point
 through JSON, and drops rather than waits.
 """
 
@@ -9,71 +9,160 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from steplog._base.escaping import encodable
-from steplog.importers.points import SourcePoints
+from steplog._base.escaping import encodable, spell
+from steplog.importers.points import Attempts, SourcePoints
 from steplog.store.format.schema import (
     FIRST_FORMAT,
     MANIFEST,
+    ROWS,
     Manifest,
+    RowRecord,
     Start,
+    Status,
+    encode_manifest,
     pack_config,
-    segment_name,
 )
-from steplog.store.write.columns import OBJECT, ROW, Columns
+from steplog.store.write.columns import EXTREMES, OBJECT, ROW, WITH_EXTREMES, Columns
 from steplog.store.write.disk import AttemptFiles
+from steplog.store.write.encoding import encode_lines
 from steplog.values.image import ImageRecord
 
 SEGMENT_POINTS = 1_000_000
+JOURNAL_POINTS = 10_000
+_NEVER = 2**62
 
 
-def write_attempt(
-    run: Path, name: str, points: SourcePoints, first: int, stop: int, from_step: int | None
-) -> None:
-    """Add the points from place `first` up to `stop`, hiding earlier ones from `from_step` on."""
-    from steplog.store.write.segment_writing import encode_segment
+class RunCopy:
+    """A source's run folder. One that `grows` may be read while more is added."""
 
-    files, names, data = AttemptFiles(run), list(points.ids), points.all()
-    with_objects = np.sort(np.fromiter(points.objects, np.int64))
-    for number, low in enumerate(range(first, stop, SEGMENT_POINTS), 1):
-        high = min(stop, low + SEGMENT_POINTS)
-        places = with_objects[slice(*np.searchsorted(with_objects, [low, high]))]
-        columns = _columns(data[low:high], places - low)
-        columns.objects = [points.objects[place] for place in places.tolist()]
-        for value in columns.objects:
-            if isinstance(value, ImageRecord):
-                files.put(value.path, (points.scratch / value.path).read_bytes())
-                os.unlink(points.scratch / value.path)
-        segment = encode_segment(columns, names, files.number, lambda: False)
+    def __init__(self, run: Path, grows: bool) -> None:
+        self.run, self._grows = run, grows
+        self._attempts: list[_AttemptCopy] = []
+
+    def add(self, points: SourcePoints, attempts: Attempts, new: np.ndarray | None = None) -> None:
+        """Write the points at the places `new`, or all. `describe` must follow."""
+        for start in attempts.starts[len(self._attempts) :]:
+            self._attempts.append(_AttemptCopy(self.run, start if self._attempts else None))
+        owners = attempts.of if new is None else attempts.of[new]
+        order = np.argsort(owners.astype(np.min_scalar_type(len(self._attempts))), kind="stable")
+        ends = np.bincount(owners, minlength=len(self._attempts)).cumsum()
+        shares = np.split(order if new is None else new[order], ends[:-1])
+        with_objects = np.fromiter(points.objects, np.int64, len(points.objects))
+        for attempt, share in zip(self._attempts, shares, strict=True):
+            for first in range(0, len(share), SEGMENT_POINTS):
+                places = share[first : first + SEGMENT_POINTS]
+                columns = _columns(points, places, with_objects, attempts.steps)
+                for image in (each for each in columns.objects if isinstance(each, ImageRecord)):
+                    attempt.files.put(image.path, (points.scratch / image.path).read_bytes())
+                    if not self._grows:  # Otherwise a restart may yet move it to another attempt.
+                        os.unlink(points.scratch / image.path)
+                attempt.add(columns, list(points.ids), JOURNAL_POINTS * self._grows)
+
+    def describe(self, name: str, points: SourcePoints, status: Status) -> None:
+        """Write the manifests. `status` is that of the last attempt."""
+        config, nonfinite = pack_config(points.config)
+        for attempt in self._attempts:
+            is_last = attempt is self._attempts[-1]
+            first, last = attempt.times or (points.started or 0.0,) * 2
+            manifest = Manifest(
+                format_version=FIRST_FORMAT,
+                name=encodable(points.name or name),
+                tags=list(map(encodable, points.tags)) or None,
+                notes=points.description and encodable(points.description),
+                status=status if is_last else "interrupted",
+                error=encodable(points.error) if is_last and points.error else None,
+                tentative=self._grows,
+                created=first,
+                heartbeat=last,
+                start=attempt.start,
+                last_step=attempt.last_step,
+                config=config,
+                config_nonfinite=nonfinite,
+            )
+            if self._grows:  # Whoever adds to it says when it has ended.
+                manifest.heartbeat_timeout = _NEVER
+            attempt.put_manifest(encode_manifest(manifest))
+
+    def sync(self) -> None:
+        for attempt in self._attempts:
+            attempt.files.sync()
+
+
+class _AttemptCopy:
+    def __init__(self, run: Path, from_step: int | None) -> None:
+        self.files = AttemptFiles(run, file_bytes=_NEVER)
+        self.start = Start(None if from_step is None or from_step == -(2**63) else from_step - 1)
+        self.times: tuple[float, float] | None = None  # The earliest and the latest.
+        self.last_step: int | None = None
+        self._journal = Columns()  # What the open journal holds.
+        self._manifest = b""
+
+    def add(self, columns: Columns, names: list[str], journal_points: int) -> None:
+        """A few points go to the journal. Once they are many, a segment takes its place."""
+        rows = np.frombuffer(columns.rows, ROW)
+        times = [float(rows["time"].min()), float(rows["time"].max()), *(self.times or ())]
+        self.times, step = (min(times), max(times)), int(rows["step"].max())
+        self.last_step = step if self.last_step is None else max(step, self.last_step)
+        self._journal.extend(columns)
+        if len(self._journal.kinds) <= journal_points:
+            self.files.append(ROWS, encode_lines(_records(columns, names)))
+            self.files.release()
+            return
+        from steplog.store.write.segment_writing import encode_segment
+
+        segment = encode_segment(self._journal, names, self.files.number, lambda: False)
         assert segment is not None
-        files.put(segment_name(number), bytes(segment))
+        self.files.replace_journal(self.files.journal, segment, lambda: False)
+        self.files.end_journal()
+        self._journal = Columns()
 
-    config, nonfinite = pack_config(points.config)
-    part = data[first:stop]
-    manifest = Manifest(
-        format_version=FIRST_FORMAT,
-        name=encodable(name),
-        status="finished" if stop == len(data) else "interrupted",
-        created=float(part["time"].min()),
-        heartbeat=float(part["time"].max()),
-        start=Start(None if from_step is None or from_step == -(2**63) else from_step - 1),
-        last_step=int(part["step"].max()),
-        config=config,
-        config_nonfinite=nonfinite,
-    )
-    files.put(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-    files.sync()
+    def put_manifest(self, manifest: bytes) -> None:
+        if manifest != self._manifest:
+            self.files.put(MANIFEST, manifest)
+            self._manifest = manifest
 
 
-def _columns(points: np.ndarray, with_objects: np.ndarray) -> Columns:
-    rows, kinds = np.zeros(len(points), ROW), np.zeros(len(points), np.uint8)
-    rows["step"], rows["time"], rows["size"] = points["step"], points["time"], 1
-    kinds[with_objects] = OBJECT
-    return Columns(
-        rows=bytearray(rows.tobytes()),
-        ids=bytearray(points["id"].tobytes()),
-        numbers=bytearray(points["value"].tobytes()),
-        kinds=bytearray(kinds.tobytes()),
-    )
+def _columns(
+    points: SourcePoints, places: np.ndarray, with_objects: np.ndarray, steps: np.ndarray | None
+) -> Columns:
+    """A row for each of the points at `places`, which rise."""
+    unbroken = places[-1] - places[0] + 1 == len(places)
+    which = slice(places[0], places[-1] + 1) if unbroken else places  # Several times as fast.
+    part, columns = points.all()[which], Columns()
+    rows, kinds = np.zeros(len(part), ROW), np.zeros(len(part), np.uint8)
+    rows["step"] = part["step"] if steps is None else steps[which]
+    rows["time"], rows["size"] = part["time"], 1
+    if (bounds := points.bounds()) is not None:
+        telling = ~np.isnan(bounds[which]).all(axis=1)
+        kinds[telling] = WITH_EXTREMES
+        extremes = np.empty(np.count_nonzero(telling), EXTREMES)
+        (extremes["low"], extremes["high"]), extremes["high_rank"] = bounds[which][telling].T, 0
+        columns.extremes += extremes.tobytes()
+    if len(with_objects):
+        kinds[np.isin(places, with_objects)] = OBJECT
+        columns.objects = [points.objects[place] for place in places[kinds == OBJECT].tolist()]
+    columns.rows += rows.tobytes()
+    columns.ids += part["id"].tobytes()
+    columns.numbers += part["value"].tobytes()
+    columns.kinds += kinds.tobytes()
+    return columns
+
+
+def _records(columns: Columns, names: list[str]) -> list[RowRecord]:
+    """The same as a journal's rows."""
+    objects = iter(columns.objects)
+    extremes = iter(np.frombuffer(columns.extremes, EXTREMES).tolist())
+    rows = np.frombuffer(columns.rows, ROW)[["step", "time"]].tolist()
+    ids, numbers = np.frombuffer(columns.ids, np.int32), np.frombuffer(columns.numbers)
+    records = []
+    for head, id, number, kind in zip(
+        rows, ids.tolist(), numbers.tolist(), columns.kinds, strict=True
+    ):
+        value = next(objects) if kind == OBJECT else spell(number)
+        records.append(record := RowRecord(head[0], head[1], {names[id]: value}))
+        if kind == WITH_EXTREMES:
+            low, high, rank = next(extremes)
+            record.extremes = {names[id]: (spell(low), spell(high), rank)}
+    return records
