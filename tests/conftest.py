@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -8,6 +9,8 @@ from steplog.runtime import process
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Or each run would ask git about this checkout, and store what happens to be edited in it.
+    os.environ["STEPLOG_ENVIRONMENT"] = "0"
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -28,3 +29,13 @@ def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, where there are forks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+def inheritable() -> list[int]:
+    """Return the descriptors that a new program would keep open, such as native code's sockets."""
+    found = []
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            if int(name) > 2 and os.get_inheritable(int(name)):
+                found.append(int(name))
+    return found

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 MASK = "***"
@@ -86,6 +86,18 @@ _VALUE = re.compile(
     r"""(?:Bearer |Basic )?((?:\$\{[^\s}]{,200}\}|[^\s,;&)'"])+)"""
 )
 
+#: In a file: `name: value`, `name = value`, `name: str = "value"`, `x["name"] = "value"`.
+_SETTING = re.compile(
+    r"""\s*(?:[-#/;]{1,3} ?|export |ENV )?(?:[\w.]+\[["'])?([\w.-]+)(?:["']\])?"""
+    r"""(?:\s*:[\w .|\[\]]+=|\s*[:=])\s*("[^"]*"|'[^']*'|[^\s"'#]+(?=\s+#|\s*\Z))"""
+)
+#: `login(key="value")`, `getenv("NAME", "value")`, and `wandb login value`.
+_ARGUMENT = re.compile(
+    r"""\b(key)\s*=\s*["']([^"']+)|["'](\w+)["'],\s*["']([^"']+)|(login) (\w+)"""
+)
+_CODE = re.compile(r"[a-z_]+(?:\.[A-Za-z_]+)+,?|[\w.]+[(\[].*|[a-z_]+,|str|[(\[{|>]-?")
+_KEY_LINE = re.compile(r"\s*(?=\S)(?=.*[a-z])(?=.*[A-Z])([A-Za-z0-9+/]{60,}={,2})\s*")
+
 
 def mask_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Return a masked copy of JSON-like data, and the dotted keys under which it differs."""
@@ -96,6 +108,16 @@ def mask_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 def mask_text(text: str) -> str:
     """Return a text, such as a traceback, without the credentials in it."""
     return _Masker().text(text)
+
+
+def mask_source(lines: Iterable[str]) -> Iterator[str]:
+    """Mask lines of code or settings, each by itself, so that they stay as many."""
+    masker, in_key = _Masker(), False
+    for line in lines:
+        is_key_line = in_key and line.strip() and " " not in line.strip()
+        begins = "PRIVATE KEY-----" in line and "-----END " not in line
+        in_key = begins or bool(in_key and (is_key_line or ":" in line or not line.strip()))
+        yield MASK if is_key_line else masker.text(line, _source_values(line))
 
 
 def describe_masking(keys: Sequence[str]) -> str:
@@ -139,10 +161,11 @@ class _Masker:
             self.keys[".".join(path)] = None
         return masked
 
-    def text(self, text: str) -> str:
+    def text(self, text: str, more: Iterable[tuple[int, int]] = ()) -> str:
+        """`more` are further spans to mask."""
         if len(text) < 8:
             return text
-        spans = [found.span() for found in _SHAPES.finditer(text)]
+        spans = [*more, *(found.span() for found in _SHAPES.finditer(text))]
         spans += _url_passwords(text)
         spans += _named_values(text)
         for secret in self._from_environment:
@@ -232,3 +255,25 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
             position = found.end()
             if _is_secret(name, found[group]):
                 yield found.span(group)
+
+
+def _source_values(line: str) -> Iterator[tuple[int, int]]:
+    """Find the credentials that are written as in a file, and not as in a message."""
+    if found := _KEY_LINE.fullmatch(line):  # A diff may begin in the middle of a private key.
+        yield found.span(1)
+    if found := _SETTING.match(line):
+        name, value = found.groups()
+        quotes = int(value.startswith(("'", '"')))
+        value = value[1:-1] if quotes else value
+        if (quotes or not _CODE.fullmatch(value)) and _is_secret_in_source(name, value):
+            yield found.start(2) + quotes, found.end(2) - quotes
+    for found in _ARGUMENT.finditer(line):
+        last = found.lastindex or 0
+        if _is_secret_in_source(found[last - 1], found[last]):
+            yield found.span(last)
+
+
+def _is_secret_in_source(name: str, value: str) -> bool:
+    if name.lower() in ("key", "login"):
+        return bool(_RANDOM.search(value))
+    return _is_secret(name, value) or _is_secret_variable(name, value)

@@ -23,6 +23,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from steplog._base.process import inheritable
+
 _CLOSE_SECONDS = 3.7
 _KILL_SECONDS = 4
 _UNSET = object()
@@ -91,7 +93,7 @@ class Watch:
             file_actions=[
                 *[(os.POSIX_SPAWN_DUP2, self._signalled.fileno(), fd) for fd in (0, 1)],
                 (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
-                *[(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable()],
+                *[(os.POSIX_SPAWN_CLOSE, fd) for fd in inheritable()],
             ],
             setpgroup=0,
             setsigmask=(),
@@ -139,13 +141,3 @@ class Watch:
             self._end_watchdog()
         self._signal.close()
         self._signalled.close()
-
-
-def _inheritable() -> list[int]:
-    """Return the descriptors that the shell would keep open, such as sockets of native code."""
-    found = []
-    for name in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
-            if int(name) > 2 and os.get_inheritable(int(name)):
-                found.append(int(name))
-    return found
