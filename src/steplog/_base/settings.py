@@ -55,6 +55,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     seal_backlog: int = 4
     #: Shorter series share a row group, which costs a kilobyte of footer.
     group_points: int = 8192
+    #: That git may take over the diff, and of which a run that closes sooner waits for the rest.
+    git_timeout: float = 60.0
+    git_patience: float = 1.0
 
     # The mirror.
     mirror_every: float = 15.0
