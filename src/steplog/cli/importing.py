@@ -1,15 +1,20 @@
 """`steplog import`. The app imports this module at start, so the work is imported late."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from steplog.cli.errors import FAILED, say
+
+if TYPE_CHECKING:
+    from steplog.importers.source import Imported, PassedOver, Source
+
+_MOST_LISTED = 5
 
 
 def import_(
@@ -25,55 +30,105 @@ def import_(
     ] = None,
     json: Annotated[bool, Option("--json", help="Print strict JSON.")] = False,
 ) -> None:
-    """Convert TensorBoard, CSV, JSON Lines or Trainer logs."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-
-    from steplog.cli.screen import Printer, as_json
-    from steplog.importers import SourceError, convert, find_sources
+    """Convert other tools' logs, such as TensorBoard's, W&B's, MLflow's or a CSV file."""
+    from steplog.cli.screen import as_json
+    from steplog.importers import SourceError
     from steplog.importers.formats import TITLES
+    from steplog.importers.search import search
+    from steplog.importers.source import EmptySourceError, PassedOver
 
     if decimal not in (None, ".", ","):
         raise typer.BadParameter(f"expected . or , but got {decimal!r}.", param_hint="--decimal")
     if "://" in dest:
         raise ValueError(f"Cannot import to the URL {dest!r}. Pass a local folder.")
-    sources = find_sources(os.path.expanduser(source))
-    if not sources:
-        raise ValueError(
-            f"Found no {TITLES} in {source}. "
-            "Name a file to be told what it lacks. steplog runs need no import."
-        )
-    screen, console = Printer(), Console(stderr=True)
-    label = TextColumn("{task.description}", markup=False)
-    results: list[dict[str, Any]] = []
-    for one in sources:
+    found = search(os.path.expanduser(source), step)
+    results: list[dict[str, Any]] = [
+        {"source": str(path), "name": path.name, "kind": None, "error": f"{path}: {reason}"}
+        for path, reason, missed in found.passed_over
+        if missed
+    ]
+    # A step that no log has is a mistake. One that some have is meant for those.
+    own_step = {path for path, has in found.has_step.items() if not has}
+    own_step = own_step if any(found.has_step.values()) else set()
+    errors: set[str] = set()
+    empty: list[tuple[dict[str, Any], Path]] = []
+    for one in found.sources:
         result = {"source": str(one.path), "name": one.name, "kind": one.kind, "error": None}
-        columns = label, BarColumn(), DownloadColumn(), TimeRemainingColumn()
-        bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        task = bar.add_task(screen.fit(one.name, 30), total=None)
+        target = Path(dest, one.name if len(found.sources) > 1 else "").expanduser()
         try:
-            with bar:
-                advance = partial(_advance, bar, task)
-                target = Path(dest, one.name if len(sources) > 1 else "").expanduser()
-                done = convert(one, target, advance, step=step, decimal=decimal)
+            done = _convert(one, target, None if one.path in own_step else step, decimal)
+        except EmptySourceError as error:
+            empty.append((result | {"error": str(error)}, one.path))
         except (SourceError, FileExistsError) as error:  # The other sources may be sound.
-            say(f"error: {error}")
+            if str(error) not in errors:  # As for each run of one file, or a missing library.
+                say(f"error: {error}")
+            errors.add(str(error))
             results.append(result | {"error": str(error)})
-            continue
-        results.append(result | asdict(done) | {"dest": str(done.dest)})
-        if not json:
-            kinds = ("scalars", "histograms", "images", "texts", "attempts")
-            counts = [(kind, getattr(done, kind)) for kind in kinds]
-            counts = [(kind, n) for kind, n in counts if n > (kind == "attempts")]
-            parts = [f"{n:,} {kind[:-1] if n == 1 else kind}" for kind, n in counts]
-            print(screen.clean(f"{done.dest}: {done.series:,} series, {', '.join(parts)}"))
-            for word, texts in (("skipped", done.skipped), ("note", done.notes)):
-                for text in texts:
-                    print(screen.clean(f"  {word}: {text}"))
+        else:
+            if one.path in own_step:
+                done = replace(
+                    done, notes=(f"It has no {step!r}, so it keeps its own step.", *done.notes)
+                )
+            results.append(result | asdict(done) | {"dest": str(done.dest)})
+            if not json:
+                _print(done)
+    has_imported = any("dest" in result for result in results)
+    for result, path in empty:
+        if has_imported:
+            reason = result["error"].removeprefix(f"{path}: ")
+            found.passed_over.append(PassedOver(path, reason[:1].upper() + reason[1:]))
+        else:
+            say(f"error: {result['error']}")
+            results.append(result)
+    _say_passed_over(found.passed_over)
+    if not found.sources:
+        raise ValueError(f"Found no {TITLES} in {source}. Name a file to be told what it lacks.")
     if json:
         print(as_json(results, indent=2))
     if any(result["error"] for result in results):
         raise typer.Exit(FAILED)
+
+
+def _convert(one: "Source", target: Path, step: str | None, decimal: str | None) -> "Imported":
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+    from steplog.cli.screen import Printer
+    from steplog.importers import convert
+
+    console, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
+    columns = label, BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task(Printer().fit(one.name, 30), total=None)
+    with bar:
+        return convert(one, target, partial(_advance, bar, task), step=step, decimal=decimal)
+
+
+def _print(done: "Imported") -> None:
+    from steplog.cli.screen import Printer
+
+    screen, kinds = Printer(), ("scalars", "histograms", "images", "texts", "attempts")
+    counts = [(kind, n) for kind in kinds if (n := getattr(done, kind)) > (kind == "attempts")]
+    parts = [f"{n:,} {kind[:-1] if n == 1 else kind}" for kind, n in counts]
+    print(screen.clean(f"{done.dest}: {', '.join([f'{done.series:,} series', *parts])}"))
+    for word, texts in (("skipped", done.skipped), ("note", done.notes)):
+        for text in texts:
+            print(screen.clean(f"  {word}: {text}"))
+
+
+def _say_passed_over(passed_over: "list[PassedOver]") -> None:
+    """Each log that is missed, and of the rest a few for each reason."""
+    by_reason: dict[str, list[Path]] = {}
+    for path, reason, missed in passed_over:
+        if missed:
+            say(f"error: passed over {path}: {reason}")
+        else:
+            by_reason.setdefault(reason, []).append(path)
+    for reason, paths in by_reason.items():
+        for path in paths[:_MOST_LISTED]:
+            say(f"passed over {path}: {reason}")
+        if len(paths) > _MOST_LISTED:
+            say(f"passed over {len(paths) - _MOST_LISTED:,} more for the same reason.")
 
 
 def _advance(bar: Any, task: int, done: int, total: int) -> None:

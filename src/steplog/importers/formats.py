@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from steplog.importers import checkpoints
 from steplog.importers.points import SourcePoints
-from steplog.importers.source import ReadOptions, SearchScope, Sighting, Source
+from steplog.importers.source import (
+    SETTINGS_FILES,
+    ReadOptions,
+    SearchScope,
+    Sighting,
+    Source,
+    is_events,
+)
 from steplog.importers.tensorboard.events import read_events
 from steplog.importers.text import delimited, records
 
@@ -14,19 +23,35 @@ from steplog.importers.text import delimited, records
 class LogFormat(NamedTuple):
     title: str  # What a message calls it.
     read: Callable[[Source, SourcePoints, ReadOptions], None]
-    #: A file is of the first format that has its suffix and knows its first 64 KiB, given --step.
+    #: A text file is of the first format that knows its first 64 KiB, given --step. Those that have
+    #: its suffix are asked first.
     suffixes: tuple[str, ...] = ()
     knows: Callable[[str, str | None], bool] = lambda start, step: False
     #: From all that a search saw of this format to its runs, where a file is not one run: it may
     #: split, join and rename. The viewer calls it every few seconds, so whatever it reads from a
     #: file goes through `remembered`. It raises nothing: `read` says what is wrong with a file.
     runs: Callable[[list[Sighting], SearchScope], list[Sighting]] = lambda seen, scope: seen
+    #: For a format that is known by name: its logs in a folder, given the folders and files there.
+    finds: Callable[[Path, list[str], list[str]], list[Path]] = lambda folder, folders, names: []
+    fills_folder: bool = False  # Nothing else is looked for at or below such a folder.
+    settings: tuple[str, ...] = SETTINGS_FILES
 
 
-#: By `Source.kind`. The first two are found by name, in search.py.
+def _find_events(folder: Path, folders: list[str], names: list[str]) -> list[Path]:
+    return [folder] if any(map(is_events, names)) else []
+
+
+#: By `Source.kind`.
 FORMATS = {
-    "tensorboard": LogFormat("TensorBoard event file", read_events),
-    "trainer_state": LogFormat("trainer_state.json", records.read_trainer_state),
+    "tensorboard": LogFormat("TensorBoard event file", read_events, finds=_find_events),
+    "trainer_state": LogFormat(
+        "trainer_state.json",
+        records.read_trainer_state,
+        knows=checkpoints.is_state,
+        runs=checkpoints.newest_states,
+        finds=checkpoints.find_states,
+        settings=("hparams.yaml",),  # The config.json of a checkpoint describes the model.
+    ),
     "csv": LogFormat(
         "CSV with a step",
         delimited.read_csv,

@@ -1,147 +1,162 @@
-"""Finds sources by their names and, for text files, their first 64 KiB."""
+"""Finds the logs at or below a path, and keeps a list of what it passes over."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import defaultdict
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
-from steplog.importers.formats import FORMATS, TITLES
-from steplog.importers.source import SearchScope, Sighting, Source, SourceError, is_events
+from steplog.importers.formats import FORMATS
+from steplog.importers.naming import home_of, named
+from steplog.importers.recognising import Patience, kind_of_named, recognise, suffix_to_try
+from steplog.importers.remembering import remembered
+from steplog.importers.source import (
+    SETTINGS_FILES,
+    PassedOver,
+    SearchScope,
+    Sighting,
+    Source,
+    SourceError,
+)
 from steplog.importers.text.textfiles import read_start
-from steplog.store.format.files import without_password
+from steplog.store.format.files import is_folder, without_password
 from steplog.store.format.schema import attempts_in
 
-_STATE = "trainer_state.json"
-_SUFFIXES = {suffix for each in FORMATS.values() for suffix in each.suffixes}
 _NOT_LOGS = {"node_modules", "site-packages", "__pycache__"}
+#: Tools that write one log twice: the file to keep, its copy, and a word that both hold.
+_COPIES = {
+    "result.json": ("progress.csv", "training_iteration"),  # Ray Tune and RLlib
+    "progress.csv": ("progress.json", "total_timesteps"),  # Stable-Baselines3
+    "scalars.json": ("[0-9]*_[0-9]*.json", '"step"'),  # mmengine
+}
+
+
+@dataclass
+class SearchResult:
+    sources: list[Source] = field(default_factory=list)  # Sorted by name.
+    passed_over: list[PassedOver] = field(default_factory=list)
+    #: For each text log, whether it has the step that was asked for.
+    has_step: dict[Path, bool] = field(default_factory=dict)
 
 
 def find_sources(path: str | os.PathLike[str], step: str | None = None) -> list[Source]:
-    """The source that a file is, or all those at or below a folder, sorted by name.
+    """The sources that a file holds, or all those at or below a folder, sorted by name."""
+    return search(path, step, patience=200).sources
 
-    In a folder, steplog runs, hidden folders and files with no step are passed over. A file that
-    is named outright is taken at its word, so that `convert` can say what is wrong with it.
-    """
-    if "://" in os.fspath(path):
-        where = without_password(os.fspath(path))
-        raise SourceError(f"{where}: other tools' logs must be local. Download them first.")
-    top = Path(os.path.abspath(path))
-    scope = SearchScope(top, step)
+
+def search(path: str | os.PathLike[str], step: str | None, patience: int = 5000) -> SearchResult:
+    """`step` names a step that logs may have. `patience` is the limit of `Patience`."""
+    if "://" in (where := os.fspath(path).removeprefix("sqlite:///")):
+        problem = "other tools' logs must be local. Download them first."
+        raise SourceError(f"{without_password(where)}: {problem}")
+    top, result = Path(os.path.abspath(where)), SearchResult()
+    scope = SearchScope(top, step, result.passed_over)
     if top.is_file():
-        one = _named_file(top)
-        runs = FORMATS[one.kind].runs([Sighting(top, top.parent / one.name)], scope)
-        home = top.parent / one.name
-        return _named([(one.kind, run) for run in runs], home if runs[1:] else top.parent)
-    if not top.is_dir():
-        raise SourceError.at(Path(path), None, "there is no such file or folder. Check the path.")
-    seen: dict[str, list[Sighting]] = {}
-    for place, kind in _walk(top):
-        seen.setdefault(kind, []).append(Sighting(place, _home(place, kind, top)))
-    return _named([(k, run) for k in seen for run in FORMATS[k].runs(seen[k], scope)], top)
-
-
-def _named(found: list[tuple[str, Sighting]], top: Path) -> list[Source]:
-    """The folder names the run. Only where that is not enough does the file come into it."""
-    homes = [
-        run.home.relative_to(top if run.home.is_relative_to(top) else run.home.parent).as_posix()
-        for _, run in found
-    ]
-    shared, sources = Counter(homes), []
-    for (kind, run), home in zip(found, homes, strict=True):
-        name = home if shared[home] == 1 or run.part else run.path.relative_to(top).as_posix()
-        if name == ".":
-            name = top.name if len(found) == 1 else kind
-        elif kind == "tensorboard" and shared[home] > 1:
-            name += "/tensorboard"
-        while shared[name] and (name != home or shared[home] > 1):
-            name += "_"
-        shared[name] += name != home
-        sources.append(Source(run.path, name, kind, part=run.part, members=run.members))
-    return sorted(sources, key=lambda source: source.name)
-
-
-def _named_file(path: Path) -> Source:
-    if is_events(path.name):
-        return Source(path, path.parent.name, "tensorboard")
-    start, suffix = read_start(path).lstrip(), path.suffix.lower()
-    if path.name == _STATE or (start.startswith("{") and '"log_history"' in start):
-        kind = "trainer_state"
-    elif known := _recognised(suffix, start):
-        kind = known
-    elif suffix in FORMATS["csv"].suffixes:
-        kind = "csv"
-    elif suffix in (".json", *FORMATS["jsonl"].suffixes) or start.startswith("{"):
-        kind = "jsonl"
-    elif suffix == ".txt" or FORMATS["csv"].knows(start, None):
-        kind = "csv"
+        kind = kind_of_named(top, step)
+        seen = {kind: [top]}
+    elif top.is_dir():
+        seen = _Walk(scope, result, Patience(patience)).seen
     else:
-        cure = "Save a spreadsheet as CSV, and unpack an archive first."
-        raise SourceError.at(path, None, f"this is no {TITLES}. {cure}")
-    return Source(path, path.parent.name if _has_stock_name(path) else path.stem, kind)
+        raise SourceError.at(Path(where), None, "there is no such file or folder. Check the path.")
+    found = [
+        (kind, run)
+        for kind, paths in seen.items()
+        for run in FORMATS[kind].runs([Sighting(each, home_of(each)) for each in paths], scope)
+    ]
+    if found and top.is_file():  # Names start below what all its runs have in common.
+        top = Path(os.path.commonpath([run.home.parent for _, run in found]))
+    result.sources = named(found, top)
+    return result
 
 
-def _walk(top: Path) -> Iterator[tuple[Path, str]]:
-    seen = set()
-    states: dict[Path, tuple[float, Path]] = {}
-    for where, folders, names in os.walk(top, followlinks=True):
-        if attempts_in(folders) or (real := os.path.realpath(where)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folder = Path(where)
-        folders[:] = sorted(n for n in folders if n[0] != "." and n not in _NOT_LOGS)
-        if any(map(is_events, names)):
-            yield folder, "tensorboard"
-        for name in sorted(names):
-            if name == _STATE and (folder / name).is_file():
-                home = _home(folder / name, "trainer_state", top)
-                state = _age(folder / name), folder / name
-                states[home] = max(state, states.get(home, state))
-            elif kind := _kind_of_log(folder / name):
-                yield folder / name, kind
-    for _, path in states.values():
-        yield path, "trainer_state"
+class _Walk:
+    """Hidden folders and those of installed packages are left out without a word."""
+
+    def __init__(self, scope: SearchScope, result: SearchResult, patience: Patience) -> None:
+        self._scope, self._result, self._patience = scope, result, patience
+        self.seen: defaultdict[str, list[Path]] = defaultdict(list)
+        # Links come last, so that a run is known by its own folder and not as "latest".
+        waiting, links, visited = [str(scope.top)], list[str](), set()
+        while waiting or links:
+            where = waiting.pop() if waiting else links.pop()
+            try:
+                status = os.stat(where)
+                if (identity := (status.st_dev, status.st_ino or where)) in visited:
+                    continue
+                visited.add(identity)
+                for entry in reversed(self._visit(where)):
+                    (links if entry.is_symlink() else waiting).append(entry.path)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                reason = f"It cannot be listed ({error.strerror}). Check its permissions."
+                scope.passed_over.append(PassedOver(Path(where), reason))
+
+    def _visit(self, where: str) -> list[os.DirEntry[str]]:
+        """Look at one folder, and give those below it that are to be searched."""
+        below, names = {}, []
+        with os.scandir(where) as entries:
+            for entry in entries:
+                if is_folder(entry):
+                    below[entry.name] = entry
+                else:
+                    names.append(entry.name)
+        folder, folders = Path(where), sorted(below)
+        if attempts_in(folders):
+            reason = "It is a steplog run, which needs no import."
+            self._scope.passed_over.append(PassedOver(folder, reason))
+            return []
+        names.sort()
+        claimed = set(SETTINGS_FILES)
+        for kind, each in FORMATS.items():
+            for path in each.finds(folder, folders, names):
+                self.seen[kind].append(path)
+                if each.fills_folder:
+                    return []
+                claimed.add(path.name)
+        self._add(folder, self._logs_among(folder, [name for name in names if name not in claimed]))
+        return [below[name] for name in folders if name[0] != "." and name not in _NOT_LOGS]
+
+    def _logs_among(self, folder: Path, names: list[str]) -> dict[str, str]:
+        """The kind of each."""
+        where, patience, passed_over = str(folder), self._patience, self._scope.passed_over
+        logs, unopened = {}, False
+        for name in names:
+            if (suffix := suffix_to_try(name)) is None:
+                continue
+            if not patience.allows(where, name, suffix):
+                unopened = True
+                continue
+            verdict = recognise(path := folder / name, self._scope.step)
+            if verdict.kind:
+                logs[name] = verdict.kind
+                self._result.has_step[path] = not verdict.lacks_step
+            else:
+                passed_over.append(PassedOver(path, verdict.reason, verdict.missed))
+                patience.missed(where, name, suffix)
+        if unopened:
+            reason = (
+                f"Some files in it were not opened, as {patience.limit:,} like them are no logs."
+            )
+            passed_over.append(PassedOver(folder, f"{reason} Name one to import it."))
+        return logs
+
+    def _add(self, folder: Path, logs: dict[str, str]) -> None:
+        for kept, (pattern, word) in _COPIES.items():
+            if kept in logs and _holds(folder / kept, word):
+                for name in [n for n in logs if fnmatch(n, pattern) and _holds(folder / n, word)]:
+                    del logs[name]
+                    reason = f"It repeats the {kept} beside it."
+                    self._scope.passed_over.append(PassedOver(folder / name, reason))
+        for name, kind in logs.items():
+            self.seen[kind].append(folder / name)
 
 
-def _kind_of_log(path: Path) -> str | None:
-    suffix = path.suffix.lower()
-    if suffix in _SUFFIXES and not path.name.startswith(".") and path.is_file():
-        with suppress(SourceError):
-            return _recognised(suffix, read_start(path))
-    return None
-
-
-def _recognised(suffix: str, start: str) -> str | None:
-    kinds = (
-        kind
-        for kind, each in FORMATS.items()
-        if suffix in each.suffixes and each.knows(start, None)
-    )
-    return next(kinds, None)
-
-
-def _age(state: Path) -> float:
-    """The step that a state has reached. One beside the checkpoints may be of an earlier job."""
-    if match := re.fullmatch(r"checkpoint-([0-9]+)", state.parent.name):
-        return int(match[1])
-    with suppress(SourceError):
-        if match := re.search(r'"global_step"\s*:\s*([0-9]{1,18})', read_start(state)):
-            return int(match[1]) + 0.5
-    return -1
-
-
-def _home(place: Path, kind: str, top: Path) -> Path:
-    if kind == "tensorboard":
-        return place
-    if kind == "trainer_state":
-        inner = place.parent != top and re.fullmatch(r"checkpoint-[0-9]+", place.parent.name)
-        return place.parents[1] if inner else place.parent
-    return place.parent if _has_stock_name(place) else place.with_suffix("")
-
-
-def _has_stock_name(path: Path) -> bool:
-    return path.stem in ("metrics", "trainer_state") and bool(path.parent.name)
+@remembered
+def _holds(path: Path, word: str) -> bool:
+    try:
+        return word in read_start(path)
+    except SourceError:
+        return False

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,12 @@ from steplog._base.escaping import encodable, printable
 from steplog._base.settings import Settings
 
 Progress = Callable[[int, int], None]  # Bytes read, and bytes in all.
-SETTINGS_FILES = ("hparams.yaml",)
+#: What tools call the settings that they save beside a log. Of two with one key, the first counts.
+SETTINGS_FILES = (
+    *("hparams.yaml", "hparams.json", "args.yaml", "args.json", "params.yaml", "params.json"),
+    *("opt.yaml", "config.yaml", "config.yml", "config.json"),
+)
+LFS_CURE = "is a Git LFS pointer, not the file itself. Fetch that with: git lfs pull"
 
 
 class SourceError(ValueError):
@@ -50,6 +55,7 @@ class Source:
     with_config: bool = True  # Whether `config_files` are read.
     part: str | None = None  # Which run, where `path` holds several.
     members: tuple[Path, ...] = ()  # What holds the run, where that is not just `path`.
+    settings: tuple[str, ...] = SETTINGS_FILES  # The names that `config_files` looks for.
 
     def files(self) -> list[Path]:
         """The files that hold its points. A folder stands for the event files in it."""
@@ -67,9 +73,17 @@ class Source:
         return (self.path if self.path.is_dir() else self.path.parent) / "hparams.yaml"
 
     def config_files(self) -> list[Path]:
-        """The settings that lie beside it. Of two that have a key, the later one counts."""
+        """The settings that lie beside it."""
         folder = self.path if self.path.is_dir() else self.path.parent
-        return [folder / name for name in SETTINGS_FILES if os.path.isfile(folder / name)]
+        return [folder / name for name in self.settings if os.path.isfile(folder / name)]
+
+    def check(self) -> None:
+        """Raise if a file only stands for the real one, which any reader would call damaged."""
+        with reading(self.path):
+            for path in self.files():
+                is_small = path.is_file() and path.stat().st_size < 1024
+                if is_small and is_lfs_pointer(path.read_text("latin-1")):
+                    raise SourceError.at(path, None, f"it {LFS_CURE}")
 
     def stamp(self) -> str:
         """Hex digits that change when its files do. Nothing is opened, and nothing raised."""
@@ -90,10 +104,17 @@ class Sighting(NamedTuple):
     members: tuple[Path, ...] = ()
 
 
+class PassedOver(NamedTuple):
+    path: Path
+    reason: str  # In full sentences.
+    missed: bool = False  # It seems to be a log, so an import without it is incomplete.
+
+
 @dataclass(frozen=True)
 class SearchScope:
     top: Path  # The folder searched, or the file that was named.
     step: str | None
+    passed_over: list[PassedOver] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -123,6 +144,10 @@ class Imported:
 
 def is_events(name: str) -> bool:
     return "tfevents" in name and not name.startswith("._") and not name.endswith(".profile-empty")
+
+
+def is_lfs_pointer(start: str) -> bool:
+    return start.startswith("version https://git-lfs.github.com/spec/")
 
 
 def as_folder_name(text: str) -> str:
