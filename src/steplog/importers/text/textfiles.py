@@ -30,10 +30,11 @@ def read_start(path: Path) -> str:
 def read_text(path: Path, points: SourcePoints, limit: int = MAX_BYTES) -> str:
     """The whole file, with "\\n" for every kind of line end."""
     with reading(path), path.open("rb") as file:
-        if (size := path.stat().st_size) > limit:
+        excerpt = points.excerpt if path == points.source else None
+        if (size := path.stat().st_size if excerpt is None else len(excerpt)) > limit:
             problem = f"it has {size:,} bytes, and the limit is {limit / 2**20:g} MiB."
             raise SourceError.at(path, None, f"{problem} Split it, or leave out what is large.")
-        text, encoding = _decode(file.read(size))
+        text, encoding = _decode(file.read(size) if excerpt is None else excerpt)
     if encoding == "cp1252":
         points.notes.append(f"{path.name} is not UTF-8: read as Windows-1252.")
     text = text.rstrip("\0\x1a")  # A crash may leave zeros, and DOS tools an end mark.
