@@ -94,7 +94,7 @@ def split_goal(text: str) -> tuple[str, str]:
 
 def direction_of(name: str) -> str:
     """By the words of its last part, else of all of it. "last" if they do not tell."""
-    for words in (_words(name.rpartition("/")[2]), _words(name)):
+    for words in (words_of(name.rpartition("/")[2]), words_of(name)):
         for direction, known in _WORDS.items():
             if not words.isdisjoint(known.split()):
                 return direction
@@ -114,10 +114,10 @@ def best_of(run: Snapshot, goal: Goal) -> Best | None:
 
 
 def _held_out(name: str) -> bool:
-    return not _HELD_OUT.isdisjoint(_words(name))
+    return not _HELD_OUT.isdisjoint(words_of(name))
 
 
-def _words(name: str) -> set[str]:
+def words_of(name: str) -> set[str]:
     """With each pair of neighbours, as `cross_entropy`. `valLoss` is two words, and `mIoU` one."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()
     words = re.findall(r"(?:f|top)[0-9]+|[a-z]+|[0-9]+", spaced)

@@ -52,7 +52,8 @@ def facts_name(number: int) -> str:
 
 def read_environment(attempt: Folder, report: Callable[[str], None]) -> Environment | None:
     """None if the attempt has none. `report` is given the name of a damaged file."""
-    files, facts = attempt.files(), {}
+    files = attempt.files()
+    facts: dict[str, Any] = {}
     for name in sorted(filter(_FACTS.fullmatch, files)):
         try:
             more = msgspec.json.decode(attempt.read(name), type=dict[str, Any])
