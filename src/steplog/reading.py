@@ -18,6 +18,7 @@ from steplog.analysis.labels import label
 from steplog.store.format.files import open_folder
 from steplog.store.format.paths import default_root
 from steplog.store.format.schema import Event, LogRecord, Status
+from steplog.store.read import environment
 from steplog.store.read.messages import level_number, ranks_of
 from steplog.store.read.search import runs_below
 from steplog.store.read.series import Series, StoredPoints, long_table
@@ -73,6 +74,11 @@ class RunReader:
     def notes(self) -> str | None:
         """The newest of `Run(notes=...)` and `steplog tag --note`."""
         return self._run.snapshot().notes
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """What the trainer ran with: argv, cwd, python, packages, hardware, job and git."""
+        return environment.as_dict(self._run.snapshot())
 
     @property
     def damage(self) -> list[str]:

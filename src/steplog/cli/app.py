@@ -133,6 +133,17 @@ def show(
     show_run(_one(run), names or [], ascii, json)
 
 
+def diff(
+    first: Annotated[str, Argument(metavar="RUN", help="A run's folder or URL, called A.")],
+    second: Annotated[str, Argument(metavar="RUN", help="The run to compare it with, called B.")],
+    json: Json = False,
+) -> None:
+    """Compare two runs: config, arguments, code, packages, series."""
+    from steplog.cli.diffing import diff_runs
+
+    diff_runs(first, second, json)
+
+
 def tail(
     run: OneRun = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new messages.")] = False,
@@ -215,7 +226,18 @@ def tag(
     tag_runs(runs, " ".join(where or []), add or [], remove or [], note)
 
 
-_COMMANDS: list[Callable[..., object]] = [view, ls, show, tail, tag, export, report, import_, sync]
+_COMMANDS: list[Callable[..., object]] = [
+    view,
+    ls,
+    show,
+    diff,
+    tail,
+    tag,
+    export,
+    report,
+    import_,
+    sync,
+]
 app.callback()(_options)
 for _command in _COMMANDS:
     app.command(_command.__name__.rstrip("_"))(guarded(_command))
