@@ -13,9 +13,16 @@ import numpy as np
 from steplog._base.secrets import describe_masking, mask_config
 from steplog._base.settings import DEFAULT, Settings
 from steplog.importers.formats import FORMATS
-from steplog.importers.points import Attempts, SourcePoints
+from steplog.importers.points import AttemptPlan, SourcePoints
 from steplog.importers.restarts import find_restarts, note_repeats
-from steplog.importers.source import EmptySourceError, Imported, Progress, ReadOptions, Source
+from steplog.importers.source import (
+    EmptySourceError,
+    Imported,
+    Progress,
+    ReadOptions,
+    Source,
+    SourceError,
+)
 from steplog.importers.text.hparams import read_hparams
 from steplog.importers.writing import RunCopy
 from steplog.store.format.paths import check_run_dir
@@ -48,17 +55,17 @@ def convert(
     above = next(folder for folder in target.parents if folder.exists())
     with tempfile.TemporaryDirectory(prefix=".importing-", dir=above) as scratch:
         points = SourcePoints(source.path, Path(scratch))
+        source.check()
         FORMATS[source.kind].read(source, points, options)
         if not len(points) and points.status is None:
             reasons = "".join(f" Skipped: {reason}" for reason in points.skipped())
             problem = f"it holds no values.{reasons} Import it once training has logged some."
-            raise EmptySourceError.at(source.path, None, problem)
+            is_damaged = points.damage(with_torn_ends=True)
+            raise (SourceError if is_damaged else EmptySourceError).at(source.path, None, problem)
         finish_config(source, points)
         attempts = share_out(points)
         copy = RunCopy(Path(scratch, "run"), grows=False)
-        copy.add(points, attempts)
-        copy.describe(source.name, points, points.status or "finished")
-        copy.sync()
+        copy.write(source.name, points, attempts, points.status or "finished")
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists():
             target.rmdir()  # Fails if anything has arrived meanwhile.
@@ -86,16 +93,16 @@ def finish_config(source: Source, points: SourcePoints) -> None:
         points.notes.append(describe_masking(masked))
 
 
-def share_out(points: SourcePoints, quiet: bool = False) -> Attempts:
+def share_out(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
     """If `quiet`, no time is spent on notes."""
     if not len(points):
-        return Attempts(np.zeros(0, np.int16), [None])
+        return AttemptPlan(np.zeros(0, np.int16), [None])
     restarts = find_restarts(points)
     edges = [0, *restarts, len(points)]
     if not quiet:
         note_repeats(points, list(pairwise(edges)))
     owners = np.repeat(np.arange(len(edges) - 1, dtype=np.int16), np.diff(edges))
-    return Attempts(owners, [None, *restarts.values()])
+    return AttemptPlan(owners, [None, *restarts.values()])
 
 
 def check_dest(dest: str | os.PathLike[str]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("id", "i4")]
 _NO_BOUNDS = np.full(2, np.nan).tobytes()
 
 
-class Attempts(NamedTuple):
+class AttemptPlan(NamedTuple):
     """How a source's points are shared out among attempts."""
 
     of: np.ndarray  # For each point its attempt, counted from 0.
@@ -52,11 +53,16 @@ class SourcePoints:
         self.started: float | None = None
         #: Bytes that are read in place of a text file's own, by whoever follows its growth.
         self.excerpt: bytes | None = None
+        self.arrivals: list[tuple[int, int]] = []  # The place and count of each `extend`.
+        self.torn_ends: list[
+            str
+        ] = []  # Where files end inside a record, as they may while growing.
         self._data = bytearray()
         self._bounds = bytearray()  # Empty until a point has some.
         self._images = 0
         self._skipped: Counter[str] = Counter()
         self._first: dict[str, str] = {}
+        self._damaged: set[str] = set()  # Causes.
 
     def __len__(self) -> int:
         return len(self._data) // POINT.itemsize
@@ -71,17 +77,28 @@ class SourcePoints:
         points: np.ndarray,
         objects: dict[int, StoredObject],
         bounds: np.ndarray | None = None,
+        at: int | None = None,
     ) -> None:
-        """`objects` are by place in `points`. `bounds` has a low and a high for each, or NaNs."""
-        first = len(self)
-        if first + len(points) > MAX_POINTS:
+        """`objects` are by place in `points`. `bounds` has a low and a high for each, or NaNs.
+
+        `at` is the place where they go, if not the end.
+        """
+        size, count = len(self), len(points)
+        first = size if at is None else at
+        if size + count > MAX_POINTS:
             raise self._too_many(f"{MAX_POINTS:,} points")
+        if not count:
+            return
+        if first < size:
+            self.objects = {i + count * (i >= first): each for i, each in self.objects.items()}
         self.objects.update((first + place, value) for place, value in objects.items())
         if bounds is not None or self._bounds:
-            self._bounds = self._bounds or bytearray(_NO_BOUNDS * first)
+            self._bounds = self._bounds or bytearray(_NO_BOUNDS * size)
             given = None if bounds is None else np.asarray(bounds, np.float64).tobytes()
-            self._bounds += given or _NO_BOUNDS * len(points)
-        self._data += points.tobytes()
+            start = first * len(_NO_BOUNDS)
+            self._bounds[start:start] = given or _NO_BOUNDS * count
+        self._data[first * POINT.itemsize : first * POINT.itemsize] = points.tobytes()
+        self.arrivals.append((first, count))
 
     def all(self) -> np.ndarray:
         return np.frombuffer(self._data, POINT)
@@ -96,17 +113,30 @@ class SourcePoints:
         (self.scratch / record.path).write_bytes(png)
         return record
 
-    def skip(self, cause: str, where: str, count: int = 1) -> None:
+    def skip(self, cause: str, where: str, count: int = 1, *, damaged: bool = False) -> None:
+        """`damaged` tells a fault of the file from a sound thing that a run has no place for."""
         if cause not in self._first and len(self._first) >= _MAX_CAUSES:
             cause = "Other things that cannot be imported"
+        if damaged:
+            self._damaged.add(cause)
         self._skipped[cause] += count
         self._first.setdefault(cause, where)
 
     def skipped(self) -> tuple[str, ...]:
-        return tuple(
-            f"{cause} ({self._first[cause]}{f', and {n - 1:,} more' if n > 1 else ''})."
-            for cause, n in self._skipped.items()
-        )
+        return tuple(self._sentences(self._skipped, with_torn_ends=True))
+
+    def damage(self, with_torn_ends: bool) -> list[str]:
+        """The part of `skipped` that is lost to a fault."""
+        return self._sentences(filter(self._damaged.__contains__, self._skipped), with_torn_ends)
+
+    def _sentences(self, causes: Iterable[str], with_torn_ends: bool) -> list[str]:
+        found = [(cause, self._first[cause], self._skipped[cause]) for cause in causes]
+        if with_torn_ends and self.torn_ends:
+            found.append(("An unfinished last record", self.torn_ends[0], len(self.torn_ends)))
+        return [
+            f"{cause} ({where}{f', and {n - 1:,} more' if n > 1 else ''})."
+            for cause, where, n in found
+        ]
 
     def _too_many(self, limit: str) -> SourceError:
         problem = f"it has more than the limit of {limit}. Import it in parts."

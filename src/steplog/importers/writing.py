@@ -6,13 +6,14 @@ through JSON, and drops rather than waits.
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 
 import numpy as np
 
 from steplog._base.escaping import encodable, spell
-from steplog.importers.points import Attempts, SourcePoints
+from steplog.importers.points import AttemptPlan, SourcePoints
 from steplog.store.format.schema import (
     FIRST_FORMAT,
     MANIFEST,
@@ -41,10 +42,25 @@ class RunCopy:
         self.run, self._grows = run, grows
         self._attempts: list[_AttemptCopy] = []
 
-    def add(self, points: SourcePoints, attempts: Attempts, new: np.ndarray | None = None) -> None:
-        """Write the points at the places `new`, or all. `describe` must follow."""
-        for start in attempts.starts[len(self._attempts) :]:
+    def write(
+        self,
+        name: str,
+        points: SourcePoints,
+        attempts: AttemptPlan,
+        status: Status,
+        new: np.ndarray | None = None,
+    ) -> None:
+        """Add the points at the places `new`, or all. `status` is that of the last attempt."""
+        for start in (starts := attempts.starts[len(self._attempts) :]):
             self._attempts.append(_AttemptCopy(self.run, start if self._attempts else None))
+        if starts and new is not None:  # A reader takes rows without a manifest for damage.
+            self._describe(name, points, status)
+        self._add(points, attempts, new)
+        self._describe(name, points, status)
+        for attempt in () if self._grows else self._attempts:
+            attempt.files.sync()
+
+    def _add(self, points: SourcePoints, attempts: AttemptPlan, new: np.ndarray | None) -> None:
         owners = attempts.of if new is None else attempts.of[new]
         order = np.argsort(owners.astype(np.min_scalar_type(len(self._attempts))), kind="stable")
         ends = np.bincount(owners, minlength=len(self._attempts)).cumsum()
@@ -60,12 +76,15 @@ class RunCopy:
                         os.unlink(points.scratch / image.path)
                 attempt.add(columns, list(points.ids), JOURNAL_POINTS * self._grows)
 
-    def describe(self, name: str, points: SourcePoints, status: Status) -> None:
-        """Write the manifests. `status` is that of the last attempt."""
+    def _describe(self, name: str, points: SourcePoints, status: Status) -> None:
         config, nonfinite = pack_config(points.config)
+        firsts = [attempt.times[0] for attempt in self._attempts if attempt.times]
+        last = min([*firsts, points.started or math.inf]) if firsts else points.started or 0.0
         for attempt in self._attempts:
             is_last = attempt is self._attempts[-1]
-            first, last = attempt.times or (points.started or 0.0,) * 2
+            # A series that stays whole brings early points into the last attempt.
+            before, (first, last) = last, attempt.times or (last, last)
+            first = before if attempt is self._attempts[0] else min(max(first, before), last)
             manifest = Manifest(
                 format_version=FIRST_FORMAT,
                 name=encodable(points.name or name),
@@ -84,10 +103,6 @@ class RunCopy:
             if self._grows:  # Whoever adds to it says when it has ended.
                 manifest.heartbeat_timeout = _NEVER
             attempt.put_manifest(encode_manifest(manifest))
-
-    def sync(self) -> None:
-        for attempt in self._attempts:
-            attempt.files.sync()
 
 
 class _AttemptCopy:

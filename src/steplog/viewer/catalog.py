@@ -21,10 +21,12 @@ from steplog.store.format.schema import attempts_in
 from steplog.store.read.search import walk
 from steplog.viewer.entries import ListedRun, OwnRun, explain
 from steplog.viewer.fence import Fence, FencedFolder
-from steplog.viewer.foreign import Foreign, Scratch, sources_below
+from steplog.viewer.foreign.chores import Chores
+from steplog.viewer.foreign.run import Foreign, Scratch, sources_below
 
 _PROBLEMS = 20
 _REQUESTS = 16  # Runs behind URLs that are looked at side by side.
+_GLANCE, _FOR_A_FILTER = 0.15, 3.0  # Seconds that an answer may wait for other tools' logs.
 _REST = 4  # Times as long as the last search took.
 
 
@@ -42,7 +44,7 @@ class RunIndex:
         for root in self._roots:
             _check(root)
         self._labels = _labels([without_password(root) for root in roots])
-        self._scratch = Scratch()
+        self._scratch, self._chores = Scratch(), Chores()
         self._lock = threading.Lock()
         self._entries: dict[str, ListedRun] = {}
         self._rows: dict[str, tuple[int, dict[str, Any]]] = {}  # With the tick of its last change.
@@ -51,6 +53,7 @@ class RunIndex:
         self._shown: list[str] = []
 
     def close(self) -> None:
+        self._chores.close()
         self._scratch.close()
 
     def find(self, id: str) -> ListedRun | None:
@@ -63,6 +66,14 @@ class RunIndex:
         """Under dotted keys, as of the last look at the run."""
         return entry.config if (entry := self._entries.get(id)) else {}
 
+    def await_configs(self) -> bool:
+        """Give other tools' logs a moment, the same for all who ask. True if all are now read."""
+        self._chores.wait(_FOR_A_FILTER)
+        return not self._unread()
+
+    def _unread(self) -> int:
+        return sum(entry.is_unread for entry in self._entries.values())
+
     def ids(self) -> list[str]:
         with self._lock:
             self._search()
@@ -70,11 +81,17 @@ class RunIndex:
 
     def table(self, since: str) -> dict[str, Any]:
         with self._lock:
-            searched = self._search()
+            if not self._search():
+                for entry in self._entries.values():
+                    if entry.live:
+                        entry.look()
+            self._chores.start()
+            self._chores.wait(_GLANCE)
             self._tick += 1
+            unread = self._unread()  # Before the rows, so that it never promises too much.
             for id, entry in self._entries.items():
                 known = self._rows.get(id)
-                row = entry.row(look=not searched and entry.live)
+                row = entry.row()
                 if known is None or known[1] != row:
                     self._rows[id] = self._tick, row
             epoch, _, tick = since.partition("-")
@@ -86,6 +103,7 @@ class RunIndex:
                 "whole": whole,
                 "roots": [without_password(str(root)) for root in self._roots],
                 "problems": self._shown,
+                "unread": unread,
                 "removed": [],  # A removal, which is rare, sends the whole table.
                 "runs": sorted(rows, key=lambda row: (-(row["created"] or 0), row["id"])),
             }
@@ -100,7 +118,7 @@ class RunIndex:
             for found in self._below(root, seen):
                 below = found.where.removeprefix(str(root)).strip("/" + os.sep).replace(os.sep, "/")
                 parts = (label, below) if len(self._roots) > 1 or not below else (below,)
-                id = encodable("/".join(filter(None, parts)))
+                id = encodable("/".join(filter(None, (*parts, found.part))))
                 if id in entries:
                     id += f" ({zlib.crc32(ascii(found.place).encode()):08x})"
                 entry = entries[id] = old.get(found.place, found)
@@ -132,7 +150,7 @@ class RunIndex:
                 yield OwnRun(folder, self._settings)
         if "://" not in str(root) and (plain or os.path.isfile(str(root))):
             for source in sources_below(str(root), self._note):
-                found = Foreign(source, self._fence, self._scratch)
+                found = Foreign(source, self._fence, self._scratch, self._chores, self._settings)
                 if found.place not in seen and self._fence.admits(found.where):
                     seen.add(found.place)
                     yield found

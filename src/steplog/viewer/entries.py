@@ -36,6 +36,7 @@ class ListedRun:
     def __init__(self, where: str) -> None:
         self.id = ""
         self.where = self.place = where  # `place` also tells apart two logs in one folder.
+        self.part: str | None = None  # Which run, of a file that holds several.
         self.absent = False  # Not begun, or gone.
         self._lock = threading.RLock()
         self._reader: Reader | None = None
@@ -53,6 +54,11 @@ class ListedRun:
     def live(self) -> bool:
         return self._facts.get("status") == "running"
 
+    @property
+    def is_unread(self) -> bool:
+        """Whether its config is not known yet."""
+        return False
+
     def look(self) -> None:
         """Bring `_facts` and `_version` up to date. Never raises."""
         raise NotImplementedError
@@ -63,11 +69,10 @@ class ListedRun:
     def found_again(self, twin: ListedRun) -> None:
         self.look()
 
-    def row(self, look: bool) -> dict[str, Any]:
-        if look:
-            self.look()
+    def row(self) -> dict[str, Any]:
         # Not under the reader's lock: a long read must not hold up the table.
-        damage = [] if self._reader is None else self._reader.first_damage(_DAMAGE_SHOWN)
+        facts, reader = self._facts, self._reader
+        damage = [*facts.get("damage", ()), *(reader.first_damage(_DAMAGE_SHOWN) if reader else ())]
         return {
             "id": self.id,
             "name": os.path.basename(self.where),
@@ -79,7 +84,7 @@ class ListedRun:
             "world_size": 1,
             "config": {},
             "tags": [],
-            **self._facts,
+            **facts,
             "damage": list(map(without_password, damage)),
             "version": self._version,
         }

@@ -45,8 +45,9 @@ class Grouping:
 class RunList:
     """All runs at one moment, newest first. A run's `folder` is its id."""
 
-    def __init__(self, version: str, runs: list[Candidate]) -> None:
+    def __init__(self, version: str, runs: list[Candidate], unread: int = 0) -> None:
         self.version, self.runs = version, runs
+        self.unread = unread  # Other tools' logs, whose configs are still to come.
         self._configs = [run.config for run in runs]
         self._grouping = Grouping([], self._configs)  # The last one, kept while a filter is typed.
 
@@ -59,6 +60,9 @@ class RunList:
         labels = tuple(distinct([run.name for run in runs], [run.folder for run in runs]))
         order = {t: i for i, t in enumerate(sorted(labels, key=lambda t: natural(t.casefold())))}
         passed, problems = matching(find, runs)
+        if self.unread and find.strip():
+            logs = "1 log is" if self.unread == 1 else f"{self.unread:,} logs are"
+            problems = [f"{logs} still being read, so more runs may match.", *problems]
         if (groups := self._grouping).by != by:
             groups = self._grouping = Grouping(by, self._configs)
         short_labels = [shortened(labels, width) for width in widths]
@@ -91,15 +95,19 @@ class Roster:
             table = self._catalog.table(since)
             rows = {} if table["whole"] else dict(self._rows)
             rows |= {row["id"]: (-(row["created"] or 0), _candidate(row)) for row in table["runs"]}
-            if rows != self._rows or not self._listed.version:
+            unread = table["unread"]
+            if rows != self._rows or unread != self._listed.unread or not self._listed.version:
                 ids = sorted(rows, key=lambda id: (rows[id][0], id))
                 # Rows are compared with NaN as text, which equals itself.
                 runs = [rows[id][1]._replace(config=self._catalog.config(id)) for id in ids]
-                self._rows, self._listed = rows, RunList(os.urandom(8).hex(), runs)
+                self._rows, self._listed = rows, RunList(os.urandom(8).hex(), runs, unread)
             return table | {"roster": self._listed.version}
 
-    def listed(self) -> RunList:
+    def listed(self, with_configs: bool = False) -> RunList:
+        """`with_configs` waits a moment for other tools' logs that have not been read."""
         if not self._listed.version:
+            self.table("")
+        if with_configs and self._listed.unread and self._catalog.await_configs():
             self.table("")
         return self._listed
 

@@ -1,46 +1,99 @@
-"""TensorBoard's event files to points.
-
-Scalar events differ only in their time, their step and the bytes of their floats. With those taken
-out, what is left is a *template*: each is parsed once, and NumPy reads all events that share it.
-Every other event is parsed by itself, to the same result.
-"""
+"""A run's event files to points: file after file, in the order in which they were opened."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from steplog.importers.points import POINT, SourcePoints
-from steplog.importers.source import ReadOptions, Source, reading, shown
-from steplog.importers.tensorboard.frames import Frames, at_byte, gather, read_frames
-from steplog.importers.tensorboard.protobuf import Proto
-from steplog.importers.tensorboard.summaries import Summaries, Unsupported
-from steplog.store.format.schema import StoredObject
+from steplog.importers.points import SourcePoints
+from steplog.importers.source import ReadOptions, Source, reading
+from steplog.importers.tensorboard.chunks import Chunk, Events
+from steplog.importers.tensorboard.folders import series_name
+from steplog.importers.tensorboard.frames import Records, at_byte
+from steplog.importers.tensorboard.summaries import Summaries
 
-_TIME, _STEP, _SUMMARY, _SESSION = 1, 2, 5, 7
-_TIME_KEY, _STEP_KEY, _SUMMARY_KEY = 0x09, 0x10, 0x2A
-_OTHER_FIELDS = {4: "A graph", 6: "A log message", 8: "A profile", 9: "A graph"}
-_FEW = 8  # So few events of one size are not worth a template.
-_LAYOUTS = 4  # Tried for each size.
-
-Layout = list[tuple[int, str]]  # The place and type of each float.
+_TIME_KEY = 0x09
 
 
 def read_events(source: Source, points: SourcePoints, options: ReadOptions) -> None:
-    with reading(source.path):
-        sizes = {path: path.stat().st_size for path in source.files()}
-    summaries, done, total = Summaries(points), 0, sum(sizes.values())
-    for path in sorted(sizes, key=_opened):
-        points.file_starts.append(len(points))
-        for frames in read_frames(path, points, options.settings.event_chunk):
-            _Chunk(frames, path, summaries, points).read()
-            options.progress(min(total, done + frames.offset + len(frames.data)), total)
-        done += sizes[path]
-    options.progress(total, total)
+    EventFiles().read(source, points, options)
+
+
+class _EventFile:
+    def __init__(self, path: Path, series: str | None, holds_results: bool) -> None:
+        self.records = Records(path)
+        self.series = series  # The name of all its points, if `add_scalars` wrote it.
+        self.holds_results = holds_results  # Whether `add_hparams` did.
+        self.opened = math.inf
+        self.count = 0  # Of its points.
+        self.declared: dict[int, int] = {}  # As in `SourcePoints`, by place in this file.
+
+
+class EventFiles:
+    """Reads them, and later what was added to any, to the points that one reading would give."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, _EventFile] = {}
+        self._summaries: Summaries | None = None
+        self._curves: set[str] = set()
+        self._results: set[str] = set()  # Those that kept their names.
+
+    def read(self, source: Source, points: SourcePoints, options: ReadOptions) -> bool:
+        """Add what is new to `points`. False if they must all be read again."""
+        with reading(source.path):
+            sizes = {path: path.stat().st_size for path in source.files()}
+        if not self._list(source, list(sizes)):
+            return False
+        summaries = self._summaries = self._summaries or Summaries(points)
+        points.file_starts, points.declared, points.torn_ends = [], {}, []
+        first, done, total = 0, 0, sum(sizes.values())
+        for path, one in self._files.items():
+            with reading(path), path.open("rb") as file:
+                if (size := one.records.mark.look(file)) is None:
+                    return False
+                chunks = one.records.read(file, size, points, options.settings.event_chunk)
+                for frames in chunks:
+                    self._take(Chunk(frames, path, summaries, points).read(), one, first, points)
+                    options.progress(min(total, done + frames.offset + len(frames.data)), total)
+            if one.records.is_torn:
+                points.torn_ends.append(at_byte(path, one.records.mark.offset))
+            points.file_starts.append(first)
+            for place, step in one.declared.items():
+                points.declared[first + place] = min(step, points.declared.get(first + place, step))
+            first, done = first + one.count, done + sizes[path]
+        options.progress(total, total)
+        return self._results.isdisjoint(self._curves)
+
+    def _list(self, source: Source, paths: list[Path]) -> bool:
+        """Put the files in order. False if one that was read is gone."""
+        if self._files.keys() - set(paths):
+            return False
+        parts = {folder: series_name(folder, source.path) for folder in source.members[1:]}
+        files = []
+        for path in paths:
+            if (one := self._files.get(path)) is None or not one.records.mark.offset:
+                series = parts.get(path.parent)
+                one = _EventFile(path, series, path.parent in parts and series is None)
+                one.opened = _opened(path)
+            files.append(one)
+        files.sort(key=lambda one: (one.holds_results, one.opened))
+        self._files = {one.records.path: one for one in files}
+        return True
+
+    def _take(self, events: Events, one: _EventFile, first: int, points: SourcePoints) -> None:
+        names = [one.series or name for name in events.names]
+        if one.holds_results:  # Most are at step 0, where they would spoil a curve of their name.
+            names = [f"hparam/{name}" if name in self._curves else name for name in names]
+            self._results.update(set(names) - self._curves)
+        else:
+            self._curves.update(names)
+        events.points["id"] = np.array(list(map(points.id, names)), np.int32)[events.points["id"]]
+        for place, step in events.restarts:
+            one.declared[one.count + place] = min(step, one.declared.get(one.count + place, step))
+        points.extend(events.points, events.objects, at=first + one.count)
+        one.count += len(events.points)
 
 
 def _opened(path: Path) -> float:
@@ -50,135 +103,3 @@ def _opened(path: Path) -> float:
     if len(start) < 21 or start[12] != _TIME_KEY:
         return math.inf
     return float(np.frombuffer(start, "<f8", 1, 13)[0])
-
-
-class _Chunk:
-    def __init__(
-        self, frames: Frames, path: Path, summaries: Summaries, points: SourcePoints
-    ) -> None:
-        self._frames, self._path, self._summaries, self._points = frames, path, summaries, points
-        self._times, self._steps, self._rests, self._usual = _heads(frames)
-        self._unread = np.ones(len(frames.starts), bool)
-        self._names: defaultdict[str, int] = defaultdict(count().__next__)
-        # Events, and for each its name and value. One event's points stay in order.
-        self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
-        self._singles: list[tuple[int, int, float | StoredObject]] = []
-        self._restarts: list[int] = []
-
-    def read(self) -> None:
-        sizes = np.where(self._usual, self._frames.ends - self._rests, 0)
-        order = np.argsort(sizes, kind="stable")
-        for events in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
-            for _ in range(_LAYOUTS):
-                if len(events) >= _FEW and sizes[events[0]]:
-                    events = self._read_alike(events, int(sizes[events[0]]))
-        for event in np.flatnonzero(self._unread).tolist():
-            try:
-                self._read_one(event)
-            except ValueError as error:
-                self._points.skip(f"A malformed event: {error}", self._where(event))
-        self._hand_over()
-
-    def _template(self, rest: bytes) -> tuple[list[str], Layout]:
-        """Empty unless the event holds floats and nothing else."""
-        try:
-            event = Proto(rest)
-            values = event.child(_SUMMARY).children(1)
-            layout = [found for value in values if (found := self._summaries.float_at(value))]
-        except ValueError:
-            return [], []
-        if list(event.spans) != [_SUMMARY] or len(layout) < len(values):
-            return [], []
-        return list(map(self._summaries.tag, values)), layout
-
-    def _read_alike(self, events: np.ndarray, size: int) -> np.ndarray:
-        """Read the events that have floats where the first has them. Gives those left to try."""
-        data, rests = self._frames.data, self._rests[events]
-        layout = self._template(data[rests[0] : rests[0] + size])[1]
-        if not layout:
-            return events[1:]
-        blanked = gather(data, rests, f"V{size}")
-        for place, dtype in layout:
-            blanked.view(np.uint8).reshape(-1, size)[:, place : place + int(dtype[-1])] = 0
-        templates: defaultdict[bytes, int] = defaultdict(count().__next__)
-        which = np.fromiter(map(templates.__getitem__, blanked.tolist()), np.intp)
-        names = np.full((len(templates), len(layout)), -1)
-        for i, template in enumerate(templates):
-            tags, its_layout = self._template(template)
-            if its_layout == layout:
-                names[i] = [self._names[tag] for tag in tags]
-        fits = names[which, 0] >= 0
-        for i, (place, dtype) in enumerate(layout):
-            values = gather(data, rests[fits] + place, dtype)
-            self._parts.append((events[fits], names[which[fits], i], values))
-        self._unread[events[fits]] = False
-        left: np.ndarray = events[~fits]
-        return left
-
-    def _read_one(self, i: int) -> None:
-        frames = self._frames
-        event = Proto(frames.data, int(frames.starts[i]), int(frames.ends[i]))
-        self._times[i], self._steps[i] = event.double(_TIME), event.integer(_STEP)
-        if not math.isfinite(self._times[i]):
-            raise ValueError("its time is not finite")
-        if event.child(_SESSION).integer(1) == 1:  # START, as SummaryWriter's purge_step writes.
-            self._restarts.append(i)
-        for field in event.spans.keys() & _OTHER_FIELDS.keys():
-            self._points.skip(f"{_OTHER_FIELDS[field]}, which is no series", self._where(i))
-        for value in event.child(_SUMMARY).children(1):
-            try:
-                read = self._summaries.read(value)
-            except Unsupported as cause:
-                where = f"{shown(self._summaries.tag(value))} at step {self._steps[i]}"
-                self._points.skip(str(cause), where)
-            else:
-                self._singles += [(i, self._names[name], item) for name, item in read]
-
-    def _hand_over(self) -> None:
-        singles, points = self._singles, self._points
-        first = (
-            np.array([event for event, _, _ in singles], np.intp),
-            np.array([name for _, name, _ in singles], np.intp),
-            np.array([v if isinstance(v, float) else np.nan for _, _, v in singles]),
-        )
-        with np.errstate(invalid="ignore"):  # Widening a signalling NaN.
-            events, names, values = map(np.concatenate, zip(first, *self._parts, strict=True))
-        order = np.argsort(events, kind="stable")
-        events, names = events[order], names[order]
-        firsts = np.full(len(self._names), len(names))
-        np.minimum.at(firsts, names, np.arange(len(names)))
-        ids, tags = np.empty(len(firsts), np.int32), list(self._names)
-        for name in np.argsort(firsts).tolist():
-            ids[name] = points.id(tags[name])
-        for event in self._restarts:
-            place = len(points) + int(np.searchsorted(events, event))
-            step = int(self._steps[event])
-            points.declared[place] = min(step, points.declared.get(place, step))
-        part = np.empty(len(events), POINT)
-        part["step"], part["time"] = self._steps[events], self._times[events]
-        part["id"], part["value"] = ids[names], values[order]
-        places = np.flatnonzero(order < len(singles)).tolist()
-        pairs = zip(places, singles, strict=True)
-        points.extend(part, {at: v for at, (_, _, v) in pairs if not isinstance(v, float)})
-
-    def _where(self, event: int) -> str:
-        return at_byte(self._path, self._frames.offset + self._frames.starts[event])
-
-
-def _heads(frames: Frames) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each event's time, its step, where the rest starts, and if that is a summary as expected."""
-    data, starts, ends, _ = frames
-    octets, last = np.frombuffer(data, np.uint8), len(data) - 1
-    times = gather(data, np.minimum(starts + 1, last - 7), "<f8")
-    usual = (octets[starts] == _TIME_KEY) & (ends - starts > 10) & np.isfinite(times)
-    rests, steps = np.minimum(starts + 9, last), np.zeros(len(starts), np.int64)
-    going = np.flatnonzero(usual & (octets[rests] == _STEP_KEY))  # A step of 0 is left out.
-    rests[going] += 1
-    for shift in range(0, 63, 7):
-        byte = octets.take(rests[going], mode="clip")
-        steps[going] |= (byte & 127).astype(np.int64) << shift
-        rests[going] += 1
-        going = going[byte >= 128]
-    usual[going] = False  # A negative step.
-    usual &= (rests < ends) & (octets.take(rests, mode="clip") == _SUMMARY_KEY)
-    return times, steps, rests, usual

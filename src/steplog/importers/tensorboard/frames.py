@@ -6,18 +6,18 @@ fails a checksum is used. After a damaged length, reading takes up at the next s
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from google_crc32c import value as crc
 
+from steplog.importers.bookmark import Bookmark
 from steplog.importers.points import SourcePoints
-from steplog.importers.source import SourceError, reading
+from steplog.importers.source import SourceError
 
 MAX_RECORD_BYTES = 2**30
 _HEAD, _FOOT = 12, 4
@@ -32,20 +32,27 @@ class Frames(NamedTuple):
     offset: int  # Of `data` in the file.
 
 
-def read_frames(path: Path, points: SourcePoints, chunk: int) -> Iterator[Frames]:
-    with reading(path), open(path, "rb") as file:
-        size, offset, wanted, lost = os.fstat(file.fileno()).st_size, 0, 0, False
-        while offset < size:
+class Records:
+    """Reads a file's records, and later those that were added."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.mark = path, Bookmark()
+        self.is_torn = False  # Whether it ended inside a record.
+        self._lost = False
+
+    def read(self, file: BinaryIO, size: int, points: SourcePoints, chunk: int) -> Iterator[Frames]:
+        """Those that end before byte `size`."""
+        wanted = 0
+        while (offset := self.mark.offset) < size:
             file.seek(offset)
             asked = min(max(wanted, chunk), size - offset)
             data = file.read(asked)
-            spans, used, wanted, lost = _split(data, lost, path, offset, points)
-            yield _checked(data, spans, path, offset, points)
+            spans, used, wanted, self._lost = _split(data, self._lost, self.path, offset, points)
+            yield _checked(data, spans, self.path, offset, points)
+            self.mark.advance(data[:used])
             if len(data) < asked or offset + len(data) == size or offset + used + wanted > size:
-                if offset + used < size and not lost:
-                    points.skip("An unfinished last record", at_byte(path, offset + used))
-                return
-            offset += used
+                break
+        self.is_torn = self.mark.offset < size and not self._lost
 
 
 def gather(data: bytes, places: np.ndarray, dtype: str) -> np.ndarray:
@@ -73,7 +80,7 @@ def _split(
         length, check = struct.unpack("<QI", head)
         if _masked(crc(head[:8])) != check:
             if not lost:
-                points.skip("A damaged stretch", at_byte(path, offset + place))
+                points.skip("A damaged stretch", at_byte(path, offset + place), damaged=True)
             match = _MAYBE_HEAD.search(data, place + 1)
             place, lost = match.start() if match else max(place + 1, end - _HEAD), True
             continue
@@ -117,7 +124,8 @@ def _checked(
     sums = [crc(data[a:b]) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
     sound = _masked(np.array(sums, np.int64)) == gather(data, ends, "<u4")
     if len(bad := starts[~sound]):
-        points.skip("A damaged record", at_byte(path, offset + int(bad[0]) - _HEAD), len(bad))
+        where = at_byte(path, offset + int(bad[0]) - _HEAD)
+        points.skip("A damaged record", where, len(bad), damaged=True)
     return Frames(data, starts[sound], ends[sound], offset)
 
 

@@ -67,7 +67,7 @@ class Summaries:
         """Raises Unsupported, or ValueError if the value is malformed."""
         tag, plugin = self.tag(value), self._plugin(value)
         if plugin == "hparams":
-            self._points.config |= _hparams(value.child(_METADATA).child(1).child(2))
+            self._points.config |= hparams_of(value)
             return []
         if found := self.float_at(value):
             return [(tag, float(np.frombuffer(value.data, found[1], 1, found[0])[0]))]
@@ -167,8 +167,9 @@ def _histogram(edges: np.ndarray, counts: np.ndarray, total: float | None) -> Hi
     return HistogramRecord(checked.edges, checked.counts, None if total is None else spell(total))
 
 
-def _hparams(content: Proto) -> dict[str, Any]:
+def hparams_of(summary: Proto) -> dict[str, Any]:
     config: dict[str, Any] = {}
+    content = summary.child(_METADATA).child(1).child(2)
     for entry in content.child(3).children(1):  # session_start_info.hparams
         name, value = entry.text(1), entry.child(2)
         if 2 in value:
