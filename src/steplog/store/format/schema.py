@@ -218,6 +218,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     world_size: int = 1
     log_every: int | None = None  # The steps in a window, where that is known.
     judged: bool = False  # Its values were checked as they came, so its events tell of them.
+    timings: list[str] = []  # The series of timers and rates.
     append: bool = False
     role: str | None = None  # Where it is known. See roles.py.
     attached: Attachment | None = None
