@@ -2,13 +2,14 @@
 
 api/runs ? since, and to get a `selection` with a whole table: find, group*, width*
     The run table, and the poll for what changed: ask each second with the last `cursor` as `since`.
-    {cursor, whole, roots: [text], problems: [text], removed: [id], runs: [Run], roster, selection}
+    {cursor, whole, roots: [text], problems: [text], removed: [id], runs: [Run], unread: int,
+     roster, selection}
     If `whole`, `runs` is all runs, newest first; otherwise only the new and changed ones.
     Run: {id, name, path, kind, status, health?, step?, created?, updated?, attempts: [int],
           world_size, config: {dotted key: JSON value}, tags: [text], notes?, error?,
           damage: [text], version, failure?: {rank?, ranks: [int], step?, attempt, where, summary}}
     `id` is the path below the root: stable, and what `run` takes. `kind` is "steplog" or the kind
-    of a foreign log, whose step and config are known once something of it was asked for. `status`
+    of a foreign log, whose step, config and damage follow when it leaves the `unread`. `status`
     is running, finished, failed, interrupted, lost, or unreadable (`error` says why). `version`
     is text that changes whenever anything in the run does: then ask again for what is on screen.
     `health` is stalled or nonfinite, if the newest steps are.
@@ -91,11 +92,11 @@ class RunRoutes(Routes):
         return table
 
     def selection(self, params: Params) -> Json:
-        listed = self._roster.listed()
+        listed = self._roster.listed(with_configs=bool(params.text("find") or params.all("group")))
         return listed.selection(params.text("find"), params.all("group"), params.widths())
 
     def columns(self, params: Params) -> Json:
-        runs = self._roster.listed().runs
+        runs = self._roster.listed(with_configs=True).runs
         runs = list(compress(runs, matching(params.text("find"), runs).passed))
         names = Counter[str]()
         for run in runs[:_NAMING_RUNS]:
@@ -121,7 +122,7 @@ class RunRoutes(Routes):
         return {"config": spelled(self.reader(params).config)}
 
     def settings(self, params: Params) -> Json:
-        known = {run.folder: run.config for run in self._roster.listed().runs}
+        known = {run.folder: run.config for run in self._roster.listed(with_configs=True).runs}
         configs = [known.get(id, {}) for id in params.all("run")]
         every = compare_configs(configs)
         found = compress(every, searching(params.text("key"), [row.key for row in every])[0])
