@@ -8,10 +8,15 @@ import threading
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from steplog.health import nonfinite, notes, stalls, stragglers, system
-from steplog.health.finding import Finding, as_warning
+from steplog.health.alerts import Alerts
+from steplog.health.faults import Faults
+from steplog.health.finding import Allowance, Finding, as_warning
+from steplog.health.spikes import Spikes
 from steplog.merging.protocol.messages import Closed
+from steplog.merging.protocol.outputs import PlainRows, Stepped
 from steplog.merging.reducer import Finished
 from steplog.runtime.session import Session
 from steplog.runtime.worker.engine import Engine
@@ -49,6 +54,10 @@ class Monitor(Extension):
         #: By era, since a rank may go back to a checkpoint before the others do.
         self._firsts: dict[int, nonfinite.Firsts] = {}
         self._era = 0
+        self._spikes = Spikes(size)
+        self._faults = Faults(self._spikes)
+        self._allowances = {"spike": Allowance(), "diverged": Allowance()}
+        self._is_finished = False
         self._stragglers = stragglers.Stragglers()
         # At a prompt, a pause only means that nobody is typing.
         interactive = size == 1 and (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
@@ -129,6 +138,7 @@ class Monitor(Extension):
     def grown(self) -> None:
         assert self._leader is not None
         self._world_size = self._leader.world_size
+        self._spikes.detector.world_size = self._world_size
         self._firsts.clear()
 
     def _firsts_of(self, era: int = 0) -> nonfinite.Firsts:
@@ -137,24 +147,36 @@ class Monitor(Extension):
         return self._firsts[era]
 
     def restarting(self, now: float) -> None:
-        assert self._leader is not None
-        self._report(self._leader, self._firsts_of().due(math.inf, now))
+        self._report_nonfinite(math.inf, now)
         del self._firsts[self._era]
         self._era += 1
+        self._spikes = Spikes(self._world_size)
+        self._faults = Faults(self._spikes)
 
     def stored(self, rows: Rows) -> None:
-        self._firsts_of().add_rows(rows, time.monotonic())
+        self._firsts_of().add_rows(rows, now := time.monotonic())
+        self._report_recurring(self._spikes.see_rows(rows))
+        if self._is_finished:  # A drop-in stores its last points after this one's `finish`.
+            self._report_nonfinite(math.inf, now)
+
+    def stored_plain(self, batches: list[PlainRows]) -> None:
+        for rows in batches:
+            self._report_recurring(self._spikes.see_plain(rows))
+
+    def stepped(self, steps: Stepped) -> None:
+        self._report_recurring(self._spikes.see_steps(steps))
 
     def finish(self, now: float) -> None:
         assert self._leader is not None
-        self.restarting(now)
+        self._is_finished = True
+        self._report_nonfinite(math.inf, now)
         self._store_samples(self._leader)
 
     def _judge(self, leader: Leader, now: float, period_ended: bool) -> None:
         ledger, timeline = leader.ledger, leader.ledger.timeline
-        self._report(leader, self._firsts_of().due(timeline.committed, now))
+        self._report_nonfinite(timeline.committed, now)
         if period_ended:
-            self._report(leader, self._stragglers.end_period(timeline.committed))
+            self._report(self._stragglers.end_period(timeline.committed))
         if len(self._samples) == self._world_size or now - self._sampled_at >= _GATHER:
             self._store_samples(leader)
         if self._stalls is None:
@@ -164,7 +186,7 @@ class Monitor(Extension):
         if self._stalls.is_asking:
             passed = {rank: timeline.passed[rank] for rank in ledger.counted_on()}
             if passed and (stall := self._stalls.verdict(passed, timeline.top, now)) is not None:
-                self._report(leader, [stall])
+                self._report([stall])
 
     def _store_samples(self, leader: Leader) -> None:
         samples, self._samples = self._samples, {}
@@ -191,9 +213,24 @@ class Monitor(Extension):
         rows.high_rank = np.array([max(each, key=each.__getitem__) for each in found], np.int32)
         leader.outlet.add_system(rows)
 
-    def _report(self, leader: Leader, findings: list[Finding]) -> None:
-        if not findings or leader.outlet is None:
-            return
-        for finding in findings:
-            leader.outlet.add_event(Event(time=time.time(), **vars(finding)))
-        self._session.notices.tell(as_warning(findings))
+    def _report_nonfinite(self, committed: float, now: float) -> None:
+        self._report(self._faults.findings(self._firsts_of().due(committed, now)))
+
+    def _report(self, findings: list[Finding]) -> None:
+        if findings:
+            self._keep(events := [finding.as_event() for finding in findings])
+            self._session.notices.tell(as_warning(events))
+
+    def _report_recurring(self, found: list[Event]) -> None:
+        for event in found:
+            self._keep([replace(event, time=time.time())])
+            if warning := self._allowances[event.kind].warning(event, time.monotonic()):
+                self._session.notices.tell(warning)
+
+    def _keep(self, events: list[Event]) -> None:
+        assert self._leader is not None
+        if (outlet := self._leader.outlet) is not None:
+            for event in events:
+                outlet.add_event(event)
+        if (alerts := self._leader.extensions.find(Alerts)) is not None:
+            alerts.put(events)

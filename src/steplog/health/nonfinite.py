@@ -10,10 +10,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from steplog._base.formatting import name_ranks
+from steplog.analysis.findings.layers import spelled
 from steplog.health.finding import Finding
 from steplog.health.notes import First
 from steplog.merging.kernels import cells
@@ -60,6 +62,15 @@ class NonFiniteScan:
                 step = int(done[cells.STEP, at]) if left_at is None else left_at
                 firsts[name] = First(step, float(values[at]), places[int(key)], left_at is not None)
         return firsts
+
+
+class Spoilt(NamedTuple):
+    """A name's first NaN or infinity on any rank."""
+
+    name: str
+    step: int
+    value: float
+    ranks: tuple[int, ...]
 
 
 @dataclass
@@ -114,7 +125,7 @@ class Firsts:
                 ranks = [rank] if rank >= 0 else []
                 self._waiting[name] = _Waiting(step, float(rows.numbers[at]), now, ranks=ranks)
 
-    def due(self, committed: float, now: float) -> list[Finding]:
+    def due(self, committed: float, now: float) -> list[Spoilt]:
         """Return the findings on which all ranks have had their say. Infinity ends all waiting."""
         batches: dict[tuple[int, bool], dict[str, _Waiting]] = {}
         for name, held in self._waiting.items():
@@ -129,7 +140,8 @@ class Firsts:
             if is_due:
                 for name in _in_order(batch, self._logged.get(step, {}).values()):
                     self._reported.add(name)
-                    findings.append(_finding(name, self._waiting.pop(name)))
+                    held = self._waiting.pop(name)
+                    findings.append(Spoilt(name, step, held.value, tuple(sorted(held.ranks))))
         for step in self._logged.keys() - {held.step for held in self._waiting.values()}:
             del self._logged[step]
         return findings
@@ -153,8 +165,8 @@ def _in_order(batch: dict[str, _Waiting], logged: Iterable[list[str]]) -> list[s
     return list(ordered)
 
 
-def _finding(name: str, held: _Waiting) -> Finding:
-    what = "NaN" if math.isnan(held.value) else f"{held.value}"
-    where = f" on {name_ranks(held.ranks)}" if held.ranks else ""
-    message = f'"{name}" first became {what} at step {held.step}{where}.'
-    return Finding("nonfinite", held.step, tuple(sorted(held.ranks)), message, name)
+def finding_of(first: Spoilt) -> Finding:
+    name, step, value, ranks = first
+    where = f" on {name_ranks(ranks)}" if ranks else ""
+    message = f'"{name}" first became {spelled(value)} at step {step}{where}.'
+    return Finding("nonfinite", step, ranks, message, name)

@@ -361,6 +361,9 @@ class Reducer:
     def _finish(self, book: _FoldedBook, done: Cells, left_at: int | None = None) -> None:
         done[cells.ID] = book.table[0][done[cells.ID].astype(np.intp)]
         book.finished.add(Batch(cells.end_step(done)))
+        self._show(book, done, left_at)
+
+    def _show(self, book: _FoldedBook, done: Cells, left_at: int | None = None) -> None:
         if self._observer is not None and done.size:
             prefix = f"{book.group.path}/" if book.group else ""
             self._outbox += self._observer(
@@ -381,6 +384,10 @@ class Reducer:
         slots = [*carry[cells.ID].astype(np.intp).tolist(), *book.live]
         shown = [f"{value:.6g}" for value in values.tolist()] + ["..."] * len(book.live)
         book.live.clear()
+        # A script may have raised because of a NaN, which must then be a finding.
+        carry[cells.STEP] = self.passed + 1
+        carry[cells.ID] = book.table[0][carry[cells.ID].astype(np.intp)]
+        self._show(book, carry)
         pairs = zip(slots[:_MAX_TOLD], shown, strict=False)
         if told := ", ".join(f"{book.specs[book.keys[slot]].name}={text}" for slot, text in pairs):
             more = f" and {len(slots) - _MAX_TOLD} more" if len(slots) > _MAX_TOLD else ""

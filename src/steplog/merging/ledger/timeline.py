@@ -189,7 +189,8 @@ class Timeline:
         if wide:
             batch = batch.widened(ends, windows.catalog.by_key)
         steps = marks.settle(batch.marks, ends, windows.now.step)
-        return windows.add_steps(batch, steps, self._log_every), ends if wide else None
+        see = self._out.append if self._log_every > 1 and windows is self.windows else None
+        return windows.add_steps(batch, steps, self._log_every, see), ends if wide else None
 
     def store_provisionally(self, now: float, limit: float, behind: list[int]) -> None:
         """Store the steps up to `limit` that have waited too long, with the values there are."""

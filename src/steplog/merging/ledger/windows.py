@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,8 +17,10 @@ from steplog.merging.kernels.marks import Marks
 from steplog.merging.ledger import across_ranks
 from steplog.merging.ledger.catalog import Catalog
 from steplog.merging.ledger.rows import Extra, assemble
-from steplog.merging.protocol.outputs import Binned, Merged
+from steplog.merging.protocol.outputs import Binned, Merged, Stepped
 from steplog.meters import Kernel, Kind
+
+_See = Callable[[Stepped], None]
 
 
 class Moment(msgspec.Struct):
@@ -68,14 +71,19 @@ class Windows(msgspec.Struct):
             self.totals.pop(index, None)
             self.latest.pop(self.catalog.names[index], None)
 
-    def add_steps(self, batch: Batch, steps: Marks, log_every: int) -> Merged | None:
-        """Add complete steps, one for each mark; return the rows of the windows that they end."""
+    def add_steps(
+        self, batch: Batch, steps: Marks, log_every: int, see: _See | None = None
+    ) -> Merged | None:
+        """Add complete steps, one for each mark; return the rows of the windows that they end.
+
+        `see` is shown the steps before they are merged over time.
+        """
         numbers = steps[marks.STEP]
         clocks = np.append(self.now.clock, steps[marks.SECONDS]).cumsum()[1:]
         windows = np.append(self.now.step, numbers) // log_every
         last = np.flatnonzero(windows[1:] > windows[:-1])
         self.now = Moment(int(numbers[-1]), float(steps[marks.TIME, -1]), float(clocks[-1]))
-        return self._add(batch, numbers[last], steps[marks.TIME, last], clocks[last])
+        return self._add(batch, numbers[last], steps[marks.TIME, last], clocks[last], see)
 
     def add_to_open(self, batch: Batch) -> None:
         """Add values without ending a window."""
@@ -105,11 +113,15 @@ class Windows(msgspec.Struct):
             if self.catalog.is_meter(name[bare:])
         }
 
-    def _add(self, batch: Batch, ends: Floats, times: Floats, clocks: Floats) -> Merged | None:
+    def _add(
+        self, batch: Batch, ends: Floats, times: Floats, clocks: Floats, see: _See | None = None
+    ) -> Merged | None:
         """Add a batch, and end a window at each of `ends`."""
         self.purge()
         places = self.catalog.tables.places
         new = across_ranks.merge_cells(batch.cells, self.catalog)
+        if see is not None and new.size:
+            see(Stepped(self.catalog.names, new.copy()))
         if self.open_cells.size:
             new = np.concatenate([self.open_cells, new], axis=1)
         # From here on, STEP holds the number of a cell's window, counted from the open one.

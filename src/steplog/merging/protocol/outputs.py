@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from steplog.merging.kernels.cells import Floats, Indices
+from steplog.merging.kernels.cells import Cells, Floats, Indices
 from steplog.merging.protocol.messages import Answer, Note, Text, Topic, Write
 
 #: Called with a cause and a message; the receiver says each cause once.
@@ -60,6 +60,14 @@ class PlainRows(NamedTuple):
     values: list[dict[str, Any]]
 
 
+class Stepped(NamedTuple):
+    """Steps of wide windows, merged over ranks but not yet over time. Nothing stores them."""
+
+    names: Sequence[str]
+    #: By step, one for each built-in meter that has a value then. ID is its place in `names`.
+    cells: Cells
+
+
 class Begun(msgspec.Struct, frozen=True):
     """The first step since the start or a restart. `step` is None after a fresh start."""
 
@@ -96,4 +104,4 @@ class AddressedAnswer(msgspec.Struct, frozen=True):
     answer: Answer
 
 
-Output: TypeAlias = Merged | Write | Begun | Restarted | Said | Noted | AddressedAnswer
+Output: TypeAlias = Merged | Stepped | Write | Begun | Restarted | Said | Noted | AddressedAnswer

@@ -3,7 +3,8 @@
 1. Stop logging: leave open groups, let the extensions send their last notes.
 2. Tell rank 0, by a `Closed` at the end of the stream.
 3. Wait for the other ranks, and let go of the worker and the process group.
-4. Finalize a trainer's callbacks. On rank 0, close the store, the mirror and the loggers.
+4. Finalize a trainer's callbacks. On rank 0, close the store, the mirror and the loggers, and
+   wait a little for `on_event`.
 5. Put the signal handlers back.
 
 docs/architecture.md has the waits for each way of ending.
@@ -40,6 +41,8 @@ _FAILING_PATIENCE = 2.5
 _SIGNAL_PATIENCE = 2.0
 #: Seconds into a close after a failure or a signal at which the mirror is given up.
 _HURRIED_MIRROR = 3.5
+#: Seconds that closing waits at most for the calls of `on_event` that are still due.
+_LAST_CALLS = 3.0
 
 
 class Closer:
@@ -191,7 +194,7 @@ class Closer:
         # The first rank to fail is usually the cause of the others' errors.
         outcome = leader.ledger.failure() or own
         trace = outcome.error.message if outcome.error else None
-        if self._hurried or signals.terminating or by_ctrl_c:
+        if hurries := self._hurried or signals.terminating or by_ctrl_c:
             busy = leader.outlet.close(outcome.status, trace, 1.0, 1.0, began + _HURRIED_MIRROR)
         else:
             disk, loggers = max(plan.timeout, 10.0), plan.settings.logger_patience
@@ -199,6 +202,8 @@ class Closer:
         self._is_finalized = True
         idle = [each for each in plan.target.callbacks if each not in busy]
         call_hook(idle, "finalize", self._session.notices, plan.target.run)
+        left = began + _HURRIED_MIRROR - time.monotonic() if hurries else _LAST_CALLS
+        leader.extensions.call("ended", min(max(left, 0.5), _LAST_CALLS))
 
     # What `signals` calls.
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 from steplog.merging.protocol.messages import Closed, Message, Note
-from steplog.merging.protocol.outputs import Warn
+from steplog.merging.protocol.outputs import PlainRows, Stepped, Warn
 from steplog.merging.reducer import Finished
 from steplog.runtime.stream import Stream
 from steplog.store.format.rows import Rows
@@ -20,7 +20,7 @@ CALL = "call "
 
 
 class Extension:
-    """Every hook does nothing. All but `closing` and `closed` run on the worker."""
+    """Every hook does nothing. All but `closing`, `closed` and `ended` run on the worker."""
 
     topic: ClassVar[str]
 
@@ -47,6 +47,12 @@ class Extension:
     def stored(self, rows: Rows) -> None:
         """On rank 0: see rows on their way to the store, but for those of `merging.direct`."""
 
+    def stored_plain(self, batches: list[PlainRows]) -> None:
+        """On rank 0: see the rows of `merging.direct`."""
+
+    def stepped(self, steps: Stepped) -> None:
+        """On rank 0: see the single steps of wide windows, before their rows."""
+
     def grown(self) -> None:
         """On rank 0: this lone process has started other ranks, so the world size has changed."""
 
@@ -61,6 +67,9 @@ class Extension:
 
     def closed(self, answered: bool) -> None:
         """On the closing thread: this rank's part has ended, with rank 0's last answer or not."""
+
+    def ended(self, patience: float) -> None:
+        """On rank 0's closing thread: the store has closed, and this may take so many seconds."""
 
 
 E = TypeVar("E", bound=Extension)

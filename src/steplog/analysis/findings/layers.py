@@ -1,0 +1,160 @@
+"""The first watched layer that went wrong in a step, in the order of computation.
+
+A fault in the forward pass spoils the outputs of all later layers, and then all gradients. One in
+the backward pass spoils only the gradients of earlier layers. So it began in the first layer with a
+wrong weight or output, and if there is none, in the last with a wrong gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplog._base.formatting import name_ranks
+from steplog.values.layers import STATS, LayerSeries, layer_series
+
+#: Earlier steps with which one is compared, the fewest that will do, and all that are kept.
+COMPARED, _FEWEST, _KEPT = 24, 4, 56
+#: A layer's figure is wrong at this many times its median, and this many of its typical deviations
+#: from it, on a logarithmic scale.
+_FACTOR = {"weight_norm": 1.1, "activation_rms": 1.5, "activation_max": 2.0, "grad_norm": 2.5}
+_DEVIATIONS = 8.0
+_PARTS = {"weight_norm": "weights were", "grad_norm": "gradient was"}
+
+
+class Culprit(NamedTuple):
+    """Where a fault began. `name` is the layer's series that shows it."""
+
+    name: str
+    layer: str
+    #: Those on which it was worst, if that is known.
+    ranks: tuple[int, ...]
+    #: Such as "output was NaN".
+    symptom: str
+
+    @property
+    def sentence(self) -> str:
+        series = layer_series(self.name)
+        way = "backward" if series and series.stat == "grad_norm" else "forward"
+        where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
+        return f'It began in the {way} pass, in layer "{self.layer}", whose {self.symptom}{where}.'
+
+
+def first_wrong(names: Iterable[str], wrong: Container[str]) -> str | None:
+    """Of the layers' series in `wrong`, the first to be computed.
+
+    Within each statistic, `names` are in forward order.
+    """
+    series = {name: parts for name in names if (parts := layer_series(name)) is not None}
+    by_stat: dict[str, list[str]] = {stat: [] for stat in STATS}
+    for name, parts in series.items():
+        by_stat[parts.stat].append(name)
+    # Not every layer has every statistic, so each goes where its neighbour is.
+    places: dict[tuple[str, ...], tuple[int, int]] = {}
+    for turn, its in enumerate(sorted(by_stat.values(), key=len, reverse=True)):
+        place = -1, 0
+        for index, name in enumerate(its):
+            place = places.setdefault(series[name][::2], (place[0] if turn else index, len(places)))
+    forward = (*by_stat["weight_norm"], *by_stat["activation_max"], *by_stat["activation_rms"])
+    if spoilt := [name for name in forward if name in wrong]:
+        return min(spoilt, key=lambda name: places[series[name][::2]])
+    gradients = by_stat["grad_norm"]
+    # A head that is tied to the embedding has that one's gradient, which is the last to be made.
+    if len(gradients) > 2 and gradients[0] in wrong and gradients[-2] not in wrong:
+        del gradients[-1]
+    return next((n for n in (*gradients[::-1], *by_stat["update_ratio"]) if n in wrong), None)
+
+
+def culprit(name: str, ranks: tuple[int, ...], size: str) -> Culprit:
+    """`size` is such as "NaN"."""
+    series = layer_series(name)
+    assert series is not None
+    part = "update was" if series.stat == "update_ratio" else _PARTS.get(series.stat, "output was")
+    if series.stat in ("weight_norm", "update_ratio"):  # Replicas have the same.
+        ranks = ()
+    return Culprit(name, series.layer, ranks, f"{part} {size}")
+
+
+def spelled(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value}"
+
+
+class LayerPoints(NamedTuple):
+    """Points of layers' series. `columns` are what `LayerHistory.column` gave for their names."""
+
+    steps: NDArray[np.int64]
+    columns: NDArray[np.intp]
+    values: NDArray[np.float64]
+    ranks: NDArray[np.int32]
+
+
+class LayerHistory:
+    """The layers' latest figures. Only a question about them costs more than keeping them."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, int] = {}
+        self._series: list[LayerSeries] = []
+        #: Each batch, and how many steps it has.
+        self._batches: deque[tuple[LayerPoints, int]] = deque()
+        self._steps = 0
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def column(self, name: str, series: LayerSeries) -> int:
+        """Number a series. Within each statistic, the layers must come in forward order."""
+        if name not in self._columns:
+            self._columns[name] = len(self._series)
+            self._series.append(series)
+        return self._columns[name]
+
+    def add(self, points: LayerPoints, steps: int) -> None:
+        """The older batches are forgotten, but for enough steps to judge all of this one."""
+        while self._batches and self._steps - self._batches[0][1] >= _KEPT:
+            self._steps -= self._batches.popleft()[1]
+        self._batches.append((points, steps))
+        self._steps += steps
+
+    def culprit(self, step: int, until: int) -> Culprit | None:
+        """Judge the first step from `step` to `until` that was measured."""
+        if not self._batches:
+            return None
+        parts = zip(*(points for points, _ in self._batches), strict=True)
+        steps, columns, values, ranks = map(np.concatenate, parts)
+        measured = np.unique(steps)
+        at = int(measured.searchsorted(step))
+        if not at or at == len(measured) or measured[at] > until:
+            return None
+        measured = measured[max(0, at - COMPARED) : at + 1]
+        kept = (measured[0] <= steps) & (steps <= measured[-1])
+        table = np.full((len(measured), len(self._series)), np.nan)
+        table[measured.searchsorted(steps[kept]), columns[kept]] = values[kept]
+        ratios = _wrong_ratios(table, [_FACTOR.get(each.stat, np.inf) for each in self._series])
+        names = self.names
+        wrong = {names[column]: column for column in np.flatnonzero(ratios).tolist()}
+        if (name := first_wrong(names, wrong)) is None:
+            return None
+        column = wrong[name]
+        rank = int(ranks[(steps == measured[-1]) & (columns == column)][0])
+        size = f"{ratios[column]:,.{int(ratios[column] < 10)}f}"
+        size = size if len(size) < 8 else f"{ratios[column]:.0e}"
+        return culprit(name, (rank,) if rank >= 0 else (), f"{size} times the usual size")
+
+
+@np.errstate(all="ignore")
+def _wrong_ratios(table: NDArray[np.float64], factors: list[float]) -> NDArray[np.float64]:
+    """For each column, its last row over its usual value if that is too much, or else 0."""
+    logs = np.log(table)
+    before, now = np.where(np.isfinite(logs[:-1]), logs[:-1], np.nan), logs[-1]
+    known = np.isfinite(before).sum(axis=0) >= min(_FEWEST, len(before))
+    before[:, ~known] = 0
+    usual = np.nanmedian(before, axis=0)
+    deviation = np.nanmedian(abs(before - usual), axis=0)
+    is_wrong = known & (now - usual > np.maximum(np.log(factors), _DEVIATIONS * deviation))
+    return np.where(is_wrong, np.exp(now - usual), 0.0)

@@ -1,0 +1,151 @@
+"""Findings from a run's stored series, so also of imported and older runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from steplog.analysis.findings import layers
+from steplog.analysis.findings.course import LASTING
+from steplog.analysis.findings.detector import MOST_SKIPS, Detector
+from steplog.analysis.findings.layers import Culprit, LayerHistory, LayerPoints
+from steplog.analysis.findings.names import is_gradient, role_of
+from steplog.store.format import roles
+from steplog.store.format.schema import PROVISIONAL, Event
+from steplog.store.read.series import StoredPoints
+from steplog.store.read.snapshot import Snapshot
+from steplog.values.layers import layer_series
+
+#: `divergence` judges a series' last so many points, and as many that are spread over all of it.
+_GLANCE = 1000
+#: Findings for which the layers are read.
+_MOST_BLAMED = 10
+_BATCH = 2**16
+
+
+def findings(run: Snapshot) -> list[Event]:
+    """Return the visible spikes and divergences by step: the stored events, and those they lack.
+
+    A divergence stands also for the spike with which it began. The run has recovered from all but
+    the one that `divergence` returns.
+    """
+    replay = _Replay(run)
+    found = list(replay.stored)
+    for event in filter(None, [replay.divergence(), *replay.judge(lambda _: slice(None))[0]]):
+        if replay.same_in(found, event) is None:
+            found.append(event)
+    diverged = [event for event in found if event.kind == "diverged"]
+    spikes = [event for event in found if event.kind == "spike"]
+    spikes = [e for e in spikes if not any(0 <= d.step - e.step <= LASTING for d in diverged)]
+    return sorted([*diverged, *spikes], key=lambda event: event.step)
+
+
+def divergence(run: Snapshot) -> Event | None:
+    """Return the divergence that is still going on at the newest steps, if any."""
+    return _Replay(run).divergence()
+
+
+def first_nonfinite_layer(run: Snapshot, step: int) -> Culprit | None:
+    """Return where the NaN or infinity of a row began, if the run's layers were watched."""
+    names = [name for name in run.names() if layer_series(name)]
+    rows = {name: run.points(name, step, step + 1) for name in names}
+    wrong = {name: row for name, row in rows.items() if not np.isfinite(row.numbers).all()}
+    if (name := layers.first_wrong(names, wrong)) is None:
+        return None
+    rank = int(wrong[name].high_rank[0])
+    return layers.culprit(
+        name, (rank,) if rank >= 0 else (), layers.spelled(wrong[name].numbers[0])
+    )
+
+
+def is_skipped_step(run: Snapshot, name: str) -> bool:
+    """Whether a series that ends non-finite is a gradient norm, at steps that a scaler may skip.
+
+    That is, for only a few points, and beside losses that are still finite.
+    """
+    if not is_gradient(name) or not np.isfinite(run.points(name).numbers[-MOST_SKIPS:]).any():
+        return False
+    ends = [run.points(each).numbers[-1:] for each in run.names() if role_of(each) == "loss"]
+    return bool(ends) and bool(np.isfinite(np.concatenate(ends)).all())
+
+
+class _Replay:
+    """Feeds a run's series to detectors."""
+
+    def __init__(self, run: Snapshot) -> None:
+        self._run, self._names = run, run.names()
+        self._world_size = roles.speaker(run.manifests).world_size or 1
+        self._culprits: dict[int, Culprit | None] = {}
+        kinds = ("spike", "diverged")
+        self.stored = [e for e in run.events() if e.kind in kinds and not e.abandoned]
+        #: An actor's series has steps of its own, and does not speak for the run.
+        attached = (manifest.attached for manifest in run.manifests if manifest.attached)
+        actors = tuple({f"{each.name}/" for each in attached if each.name})
+        own = [name for name in self._names if not name.startswith(actors)]
+        self._series: dict[str, StoredPoints] = {}
+        for name in Detector(1, self._blame).choose(own):
+            points = run.points(name)
+            self._series[name] = points.take(points.flags & PROVISIONAL == 0)
+
+    def judge(self, part: Callable[[int], slice]) -> tuple[list[Event], list[Event]]:
+        """Return all findings and those that go on, in the `part` of a series of each length."""
+        detector = Detector(self._world_size, self._blame)
+        for name in detector.choose(self._series):
+            points = self._series[name].take(part(len(self._series[name].steps)))
+            for start in range(0, len(points.steps), _BATCH):
+                columns = points.steps, points.high, points.low, points.high_rank
+                lists = (column[start : start + _BATCH].tolist() for column in columns)
+                detector.add(name, zip(*lists, strict=True))
+        found = [self._timed(event) for event in detector.take()]
+        return found, [self._timed(event) for event in detector.diverged.values()]
+
+    def divergence(self) -> Event | None:
+        """A long series is only glanced at, unless that shows it to have diverged."""
+
+        def spread(size: int) -> slice:
+            stride = size // _GLANCE + 1
+            return slice((size - 1) % stride, None, stride)
+
+        if any(len(points.steps) > 2 * _GLANCE for points in self._series.values()):
+            glances = spread, lambda _: slice(-_GLANCE, None)
+            if not any(self.judge(part)[1] for part in glances):
+                return None
+            self._culprits.clear()
+        going_on = self.judge(lambda _: slice(None))[1]
+        going_on.sort(key=lambda event: (role_of(event.name or "") != "loss", event.step))
+        return (self.same_in(self.stored, going_on[0]) or going_on[0]) if going_on else None
+
+    def same_in(self, events: list[Event], found: Event) -> Event | None:
+        """A row stands for all steps since the one before it, and a live finding for any."""
+        steps = self._series[found.name].steps if found.name in self._series else np.empty(0)
+        at = int(steps.searchsorted(found.step))
+        first, last = (steps[at - 1] if at else found.step) - LASTING, found.step + LASTING
+        return next((e for e in events if e.kind == found.kind and first <= e.step <= last), None)
+
+    def _timed(self, event: Event) -> Event:
+        points = self._series[event.name or ""]
+        return replace(event, time=float(points.times[points.steps.searchsorted(event.step)]))
+
+    def _blame(self, step: int, until: int) -> Culprit | None:
+        if step not in self._culprits and len(self._culprits) < _MOST_BLAMED:
+            self._culprits[step] = self._history(step, until).culprit(step, until)
+        return self._culprits.get(step)
+
+    def _history(self, step: int, until: int) -> LayerHistory:
+        history, parts = LayerHistory(), []
+        start: int | None = None
+        for name in self._names:
+            if (series := layer_series(name)) is None:
+                continue
+            points = self._run.points(name, start, until + 1)
+            at = int(points.steps.searchsorted(step))
+            points = points.take(slice(max(0, at - layers.COMPARED), at + 1))
+            if start is None and at:  # The first series tells how far back the others are needed.
+                start = int(points.steps[0])
+            columns = np.full(len(points.steps), history.column(name, series))
+            parts.append((points.steps, columns, points.numbers, points.high_rank))
+        if parts:
+            history.add(LayerPoints(*map(np.concatenate, zip(*parts, strict=True))), 1)
+        return history

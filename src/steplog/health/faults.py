@@ -1,0 +1,104 @@
+"""Makes findings of the names that have become non-finite, in the light of one another.
+
+The series of `watch` fail by the hundred, and give one finding that names the first layer. A
+gradient norm fails in each step that a gradient scaler skips, and that is no finding.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+
+from steplog.analysis.findings import layers
+from steplog.analysis.findings.course import LASTING
+from steplog.analysis.findings.detector import MOST_SKIPS
+from steplog.analysis.findings.names import is_gradient, role_of
+from steplog.health.finding import Finding
+from steplog.health.nonfinite import Spoilt, finding_of
+from steplog.health.spikes import Spikes
+from steplog.values.layers import layer_series, watched
+
+
+class Faults:
+    """For the steps between two returns to a checkpoint."""
+
+    def __init__(self, spikes: Spikes) -> None:
+        self._spikes = spikes
+        #: The last step at which a loss, a gradient or a layer failed, and whether a weight has.
+        self._failed_at: int | None = None
+        self._weights_failed = False
+        #: The gradient norms whose failure was put down to a scaler.
+        self._excused: dict[str, Spoilt] = {}
+        self._has_scaler = False
+
+    def findings(self, spoilt: list[Spoilt]) -> list[Finding]:
+        found = []
+        for step, its in groupby(spoilt, attrgetter("step")):
+            found += self._of_step(step, list(its))
+        for name, first in list(self._excused.items()):
+            count, step, value = self._spikes.detector.unbroken_nonfinite(name)
+            if count >= MOST_SKIPS:
+                finding = finding_of(self._excused.pop(name)._replace(step=step, value=value))
+                said = f'"{name}" became {layers.spelled(value)} at step {step}, and has stayed '
+                said += "non-finite for longer than a gradient scaler needs to find its scale."
+                found.append(
+                    replace(finding, ranks=first.ranks * (step == first.step), message=said)
+                )
+        return found
+
+    def _of_step(self, step: int, spoilt: list[Spoilt]) -> list[Finding]:
+        own = [each for each in spoilt if not _is_watched(each.name)]
+        if len(own) == len(spoilt) and self._is_skipped(own):
+            self._excused |= {each.name: each for each in own if role_of(each.name)}
+            return []
+        found, culprit = list(map(finding_of, own)), self._culprit(step, spoilt)
+        if culprit is not None or any(role_of(each.name) for each in own):
+            self._failed_at = step
+        if culprit is None:
+            return found
+        if not found:
+            found = [finding_of(next(each for each in spoilt if each.name == culprit.name))]
+        first, *rest = (replace(each, layer=culprit.layer) for each in found)
+        ranks = culprit.ranks or first.ranks
+        sentence = (culprit._replace(ranks=()) if ranks == first.ranks else culprit).sentence
+        return [replace(first, ranks=ranks, message=f"{first.message} {sentence}"), *rest]
+
+    def _culprit(self, step: int, spoilt: list[Spoilt]) -> layers.Culprit | None:
+        """Return None also if these layers have only followed an earlier step's failure."""
+        wrong = {each.name: each for each in spoilt if layer_series(each.name)}
+        self._weights_failed |= any("/weight_norm/" in name for name in wrong)
+        before = self._failed_at
+        if not wrong or (before is not None and (self._weights_failed or step - before <= LASTING)):
+            return None
+        name = layers.first_wrong([*self._spikes.layers.names, *wrong], wrong)
+        assert name is not None
+        return layers.culprit(name, wrong[name].ranks, layers.spelled(wrong[name].value))
+
+    def _is_skipped(self, spoilt: list[Spoilt]) -> bool:
+        if self._failed_at is not None or not all(is_gradient(each.name) for each in spoilt):
+            return False
+        self._has_scaler = self._has_scaler or self._spikes.has_loss_scale or _has_grad_scaler()
+        return self._has_scaler
+
+
+def _is_watched(name: str) -> bool:
+    series = layer_series(name)
+    return series is not None and f"{series.prefix}/{series.stat}/" in watched
+
+
+def _has_grad_scaler() -> bool:
+    """Whether this process has one of torch's, switched on.
+
+    Torch keeps no list of them, so this asks the garbage collector. That costs less than one of its
+    own full passes, and is done only when a gradient norm first fails.
+    """
+    if (module := sys.modules.get("torch.amp.grad_scaler")) is None:
+        return False
+    classes = [module.GradScaler]
+    for each in classes:
+        classes += each.__subclasses__()
+    scalers = (each for each in gc.get_referrers(*classes) if type(each) in classes)
+    return any(vars(each).get("_enabled") for each in scalers)
