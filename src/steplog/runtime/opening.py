@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import TYPE_CHECKING
 
 from steplog import ranks
 from steplog._base.notices import Notices
@@ -15,6 +16,9 @@ from steplog.runtime.worker.follower import Follower
 from steplog.runtime.worker.leader import Leader
 from steplog.runtime.worker.outlet import Outlet
 from steplog.runtime.worker.thread import TICK
+
+if TYPE_CHECKING:
+    from steplog.runtime.forking import Fork
 
 
 class RankWatch:
@@ -49,12 +53,24 @@ def identify(plan: Plan, watch: RankWatch | None) -> Identity:
 
 
 def open_engine(
-    plan: Plan, who: Identity, config: Config, stream: Stream, waiters: Waiters, notices: Notices
+    plan: Plan,
+    who: Identity,
+    config: Config,
+    stream: Stream,
+    waiters: Waiters,
+    notices: Notices,
+    fork: Fork | None,
 ) -> Engine:
     """On rank 0 of a run, this starts the threads of the store, the mirror and the loggers."""
     if who.rank:
         return Follower(plan, who, stream, waiters, notices)
     outlet = None
     if plan.target is not None:
-        outlet = Outlet(plan, config, who.world_size, notices)
+        from steplog.runtime.forking import cut_off  # here, since it loads the store's reader
+
+        outlet = Outlet(plan, config, who.world_size, notices, fork.origin if fork else None)
+        if fork is not None:
+            fork.tell(outlet)
+        elif plan.target.attached is None and (origin := cut_off(plan.target.dir)):
+            outlet.copy_history(origin, origin.path)
     return Leader(plan, who, stream, waiters, notices, outlet)

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from steplog import devices, ranks
 from steplog._base import threads
@@ -30,6 +30,9 @@ from steplog.runtime.worker.extensions import Extension
 from steplog.runtime.worker.leader import Leader
 from steplog.runtime.worker.outlet import Outlet
 from steplog.runtime.worker.thread import worker
+
+if TYPE_CHECKING:
+    from steplog.runtime.forking import Fork
 
 
 class Visit(Protocol):
@@ -59,6 +62,11 @@ class Session:
     ) -> None:
         """The `extensions` are made once the rank is known."""
         self.plan = plan
+        self.fork: Fork | None = None
+        if plan.target is not None and plan.target.parent is not None:
+            from steplog.runtime import forking
+
+            self.fork = forking.Fork(plan)
         self.config = Config({}, {})
         self.notices = Notices(self._warn)
         self.stream = Stream(self.notices.say)
@@ -138,7 +146,7 @@ class Session:
                 return
             who, self._watch = opening.identify(self.plan, self._watch), None
             self.engine = engine = opening.open_engine(
-                self.plan, who, self.config, self.stream, self.waiters, self.notices
+                self.plan, who, self.config, self.stream, self.waiters, self.notices, self.fork
             )
             for make in self._extensions:
                 engine.extensions.add(make(self, engine))
@@ -183,6 +191,8 @@ class Session:
 
     def before_step(self, step: int) -> None:
         """The rarer duties of ending a step."""
+        if self.fork is not None:
+            self.fork.before_step()
         engine = self.bind()
         skipped, self.skipped = self.skipped, {}
         if step // self.plan.log_every > self.step // self.plan.log_every:
@@ -192,6 +202,9 @@ class Session:
         self.attention = engine.link is None and engine.world_size > 1
 
     def restart(self, step: int, meters: str | None) -> None:
+        if self.fork is not None:
+            self.fork.load(step)
+            self.to_outlet(self.fork.tell)
         self.ship()
         with self.lock:
             book = self.book

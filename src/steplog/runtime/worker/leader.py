@@ -265,6 +265,8 @@ class Leader(Engine):
         if self.outlet is None or reply.answer.awaited:
             return []
         writer = self.outlet.writer
+        if reply.topic in ("flush", "state", "save"):
+            self.outlet.note_checkpoint()
         if reply.topic == "flush":
             deadline = now + self._plan.settings.patience
             loggers = [(event, deadline) for event in self.outlet.flush_loggers()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Iterable
@@ -15,11 +16,12 @@ from steplog.merging.protocol.outputs import Begun, Merged, Output, PlainRows, R
 from steplog.runtime.plan import Config, Plan
 from steplog.runtime.worker.placing import placing_of
 from steplog.store.format.rows import Rows
-from steplog.store.format.schema import Event, LogRecord
+from steplog.store.format.schema import HISTORY, Event, LogRecord, Origin, attempt_name
 from steplog.values import Histogram
 
 if TYPE_CHECKING:
     from steplog.store.mirror.keeper import Mirror
+    from steplog.store.write.forks.copier import HistoryCopier
     from steplog.store.write.writer import Writer
 
 #: Seconds that `close` waits after Ctrl-C, for the last manifest and then for the mirror.
@@ -30,7 +32,15 @@ _MERGED_FIELDS = Rows.__annotations__.keys() - {"source"}
 class Outlet:
     """Called by the worker, except where a method says otherwise. Only `close` waits."""
 
-    def __init__(self, plan: Plan, config: Config, world_size: int, notices: Notices) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        config: Config,
+        world_size: int,
+        notices: Notices,
+        origin: Origin | None = None,
+    ) -> None:
+        """`origin` is what is known of a fork's parent when it opens."""
         assert plan.target is not None
         target, settings, self._log_every = plan.target, plan.settings, plan.log_every
         self._target, self._config, self._world_size = target, config, world_size
@@ -44,6 +54,9 @@ class Outlet:
                 target.mirror, target.dir, self._warn, settings, target.attached
             )
         self.latest: dict[str, Any] = {}
+        self._origin = origin
+        self._copier: HistoryCopier | None = None
+        self._told_of_copy: set[int] = set()  # The ranks whose flushes have heard that it fails.
         self.writer = self._new_writer(None, side=False)
         self._earlier: list[Writer] = []
         #: Set once the loggers' `setup` has run, so that no row overtakes it.
@@ -57,6 +70,7 @@ class Outlet:
         self._reported_journals: dict[int, int] = {}
         self.begun = self.is_closing = False
         self._latest_step = -1
+        self._finished_step = 0
         #: The highest step that this attempt stored before its last restart.
         self._highest_step = -1
         #: Committed rows of this tick: the step whose row they follow, their steps, values, times.
@@ -78,6 +92,7 @@ class Outlet:
             side=side,
             log_every=self._log_every,
             attached=self._target.attached,
+            parent=self._origin,
             judged=self._target.judged,
             settings=self._settings,
         )
@@ -88,6 +103,25 @@ class Outlet:
         self._config = config
         self.writer.set_config(config.values, config.updated)
         self.writer.describe(config.tags, config.notes)
+
+    def set_parent(self, origin: Origin) -> None:
+        self._origin = origin
+        self.writer.set_parent(origin)
+
+    def copy_history(self, origin: Origin, where: str) -> None:
+        """Begin or go on with a fork's copy, from the parent in `where`."""
+        from steplog.store.write.forks.copier import HistoryCopier
+
+        if self._copier is None and not os.path.exists(self._target.dir / attempt_name(HISTORY)):
+            self._copier = HistoryCopier(
+                self._target.dir,
+                origin,
+                where,
+                mirror=self._target.mirror,
+                after=self.writer.barrier(fsync=False),
+                warn=self._warn,
+                settings=self._settings,
+            )
 
     def grow(self, world_size: int) -> None:
         self._world_size = world_size
@@ -148,8 +182,14 @@ class Outlet:
 
     def note_step(self, step: int) -> None:
         """All ranks have finished `step`, whether or not it has a row."""
+        self._finished_step = step
         if (marker := self._placing.marker(step)) is not None and step > self._latest_step:
             self.writer.add_rows(marker)
+
+    def note_checkpoint(self) -> None:
+        """A fork may begin at the last finished step."""
+        if self.begun and self._target.attached is None:
+            self.writer.note_finished(self._finished_step)
 
     def add_system(self, sampled: Rows) -> None:
         """Store rows that are not the user's, and so stay out of `latest`."""
@@ -200,13 +240,14 @@ class Outlet:
 
     def sync(self) -> list[threading.Event]:
         """Return events that are set once the rows so far are on disk, or given up."""
-        return [writer.barrier(fsync=True) for writer in (*self._earlier, self.writer)]
+        history = [self._copier.barrier()] if self._copier else []
+        return [*(writer.barrier(fsync=True) for writer in (*self._earlier, self.writer)), *history]
 
     def loss(self, ranks: Iterable[int] = (0,)) -> str:
         """Describe the lost rows that one of `ranks` has not heard of, if any. For any thread."""
         lost = {writer: writer.lost_rows for writer in (*self._earlier, self.writer)}
         journals = sum(writer.lost_journals for writer in lost)
-        new, removed = 0, False
+        new, removed, ranks = 0, False, set(ranks)
         for rank in ranks:
             removed |= journals > self._reported_journals.get(rank, 0)
             self._reported_journals[rank] = journals
@@ -216,6 +257,9 @@ class Outlet:
             return "the run's folder was deleted or renamed, so the rows could not be saved in it"
         if removed:
             return "a journal was removed from the run's folder, so its rows may be lost"
+        if self._copier and self._copier.fault and not new and ranks - self._told_of_copy:
+            self._told_of_copy |= ranks
+            return f"the parent's history could not be copied ({self._copier.fault})"
         return f"{new:,} of the rows or their values could not be saved on disk" if new > 0 else ""
 
     def flush_loggers(self) -> list[threading.Event]:
@@ -237,6 +281,10 @@ class Outlet:
         """
         start, self.is_closing = time.monotonic(), True
         try:
+            self.note_checkpoint()
+            if self._copier is not None and mirror_until is None:
+                self._copier.close(disk)  # First, so that a fork that has finished is whole.
+                start = time.monotonic()
             self.writer.close(status, error)
             if self._mirror is not None and mirror_until is not None:
                 self._mirror.hurry()
@@ -245,6 +293,8 @@ class Outlet:
                 feed.close(status)
             for writer in (self.writer, *self._earlier):
                 writer.join(max(0.0, start + disk - time.monotonic()))
+            if self._copier is not None and mirror_until is not None:
+                self._copier.close(start + disk - time.monotonic())
         except (KeyboardInterrupt, SystemExit):  # The latter from a user's signal handler.
             self._close_at_once(status, error)
             raise
@@ -268,6 +318,8 @@ class Outlet:
         self.writer.close(status, error)
         for writer in writers:
             writer.join(max(0.0, until - time.monotonic()))
+        if self._copier is not None:
+            self._copier.close(0.0)
         if self._mirror is not None:
             self._mirror.close(_LAST_PATIENCE)
 

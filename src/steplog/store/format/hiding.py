@@ -44,6 +44,11 @@ class Horizon:
         window_start = _HIGHEST if start.window_start is None else start.window_start
         return Horizon(step, min(step, self.closing_step, window_start))
 
+    def and_(self, other: Horizon) -> Horizon:
+        """What both leave visible."""
+        steps = min(self.step, other.step), min(self.closing_step, other.closing_step)
+        return Horizon(*steps, self.cuts + other.cuts)
+
     @property
     def safe_step(self) -> int:
         """Up to this step, nothing is hidden."""
@@ -70,9 +75,12 @@ def horizons(manifests: Sequence[Manifest]) -> list[Horizon]:
     return found[::-1]
 
 
-def precedence(manifest: Manifest) -> bool:
-    """Sort attempts by this, and the last point of a step wins: an attach never covers another."""
-    return manifest.attached is None
+def precedence(manifest: Manifest) -> int:
+    """Sort attempts by this, and the last point of a step wins.
+
+    An attach covers no other attempt, but for the history that a fork has from its parent.
+    """
+    return 0 if manifest.inherited else 1 if manifest.attached else 2
 
 
 def may_hold(manifest: Manifest, series: str) -> bool:

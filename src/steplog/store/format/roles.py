@@ -2,7 +2,7 @@
 
 Status, error, step, config, name and world size are the trainer's. A side job is
 
-- an attempt whose manifest says so, as that of every attach does;
+- an attempt whose manifest says so, as that of every attach does, and of a fork's history;
 - one with `append` that opened beside a live trainer;
 - one that finishes without stepping, in a folder that has a trainer.
 
@@ -18,7 +18,7 @@ from typing import Any
 
 from steplog.store.format.crashes import Crash
 from steplog.store.format.hiding import Horizon
-from steplog.store.format.schema import SIDE, WRITER, Manifest, Status, unpack_config
+from steplog.store.format.schema import SIDE, WRITER, Manifest, Origin, Status, unpack_config
 
 _CRASH_LAG = 5.0  # Seconds by which a rank's crash file may follow the end of its attempt.
 
@@ -46,7 +46,7 @@ def same_process(one: Manifest, other: Manifest) -> bool:
 
 def trainers(manifests: Manifests) -> list[Manifest]:
     """All but the side jobs; or else all but the attaches; or else all."""
-    everyone, manifests = manifests, [m for m in manifests if not m.attached]
+    everyone, manifests = manifests, [m for m in manifests if not (m.attached or m.inherited)]
     times = _Overlaps(manifests)
     has_trainer = any(stepped(m) and displaces(m) for m in manifests)
     has_rows = any(m.last_step is not None for m in manifests)
@@ -113,12 +113,24 @@ def name(manifests: Manifests) -> str | None:
 def step(manifests: Manifests, reached: Callable[[Manifest], int | None]) -> int | None:
     """The trainer's last visible step. `reached` gives an attempt's own."""
     own = {id(m) for m in owners(manifests) if not m.attached}
+    own.update(id(m) for m in manifests if m.inherited)
     steps, horizon = [], Horizon()
     for m in reversed(manifests):
         if id(m) in own and not horizon.hides_all_from(None) and (last := reached(m)) is not None:
             steps.append(min(last, horizon.step))
         horizon = horizon.behind(m)
     return max(steps, default=None)
+
+
+def origin(manifests: Manifests) -> Origin | None:
+    """Where the run was forked from, as its first load fixed it. A fresh start ends that."""
+    found = None
+    for m in manifests:
+        if displaces(m) and m.start is not None and m.start.step is None:
+            found = None
+        elif found is None and m.parent is not None and m.parent.step is not None:
+            found = m.parent
+    return found
 
 
 def config(manifests: Manifests) -> dict[str, Any]:

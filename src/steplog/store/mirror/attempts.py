@@ -5,6 +5,7 @@
   It gets the next free one, and its local folder is renamed once nothing writes to it.
 - Attempts from other machines are copied only while all local numbers agree with the mirror's,
   since a wrong order would hide the wrong points. A copy is marked, and only a copy is written to.
+- A fork's history has the number 0 everywhere, and is fetched only once it is whole.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from steplog._base.escaping import encodable
 from steplog._base.files import write_whole
 from steplog.store.format import schema
 from steplog.store.format.files import Folder
-from steplog.store.format.schema import MANIFEST, Manifest, attempt_name, attempts_in
+from steplog.store.format.schema import HISTORY, MANIFEST, Manifest, attempt_name, attempts_in
 from steplog.store.mirror.remote import Remote
 from steplog.store.mirror.upload import as_listed, in_order, unfinished
 from steplog.values import FOLDERS
@@ -128,18 +129,25 @@ class Attempts:
             (n, m.created) for n, m in self.mirrored.items() if m and identity(m) not in local
         ]
         for attempt in filter(chosen, attempts):
+            if attempt.manifest.inherited:
+                if self.mirrored.get(HISTORY) is None:
+                    self._claim(remote, HISTORY, attempt)
+                continue
             if attempt.identity not in self.numbers:
-                (attempt.path / _COPY).unlink(missing_ok=True)  # It came from another mirror.
                 created = attempt.manifest.created
                 older = (n for n, since in foreign if since < created)
                 number = max(number, attempt.number - 1, *older)
             while attempt.identity not in self.numbers:
                 number += 1
                 if number not in self.mirrored:
-                    first = msgspec.json.encode(unfinished(attempt.manifest))
-                    remote.claim(attempt_name(number), MANIFEST, first)
-                    self.look_up(remote, number)
+                    self._claim(remote, number, attempt)
             number = max(number, self.numbers[attempt.identity])
+
+    def _claim(self, remote: Remote, number: int, attempt: Local) -> None:
+        first = msgspec.json.encode(unfinished(attempt.manifest))
+        (attempt.path / _COPY).unlink(missing_ok=True)  # It came from another mirror.
+        remote.claim(attempt_name(number), MANIFEST, first)
+        self.look_up(remote, number)
 
     def renumber(self, busy: list[Local]) -> bool:
         """Give local folders the mirror's numbers, all or none. Say whether they agree now."""
@@ -164,7 +172,7 @@ class Attempts:
                 needed = not (self._dir / attempt_name(number)).exists()
             else:
                 needed = refresh and have.is_copy and not have.manifest.ended
-            if manifest is not None and needed:
+            if manifest is not None and needed and (manifest.ended or number != HISTORY):
                 wanted.append(number)
         return wanted  # Newest first: an attempt never shows without those that hide its points.
 

@@ -25,7 +25,19 @@ def _of_name(run: Snapshot, name: str) -> int | None:
         and attempt.manifest.attached.name == name
         and _shows(attempt, horizon)
     )
-    return max((step for step in steps if step is not None), default=None)
+    last = max((step for step in steps if step is not None), default=None)
+    return _inherited(run, name) if last is None else last
+
+
+def _inherited(run: Snapshot, name: str) -> int | None:
+    """A fork's history has the points of its parent's attaches, but not the attaches."""
+    history, horizon = run.horizons()[0]
+    if not history.manifest.inherited:
+        return None
+    history.list_parts()
+    own = (series for series in history.firsts() if series.startswith(f"{name}/"))
+    found = (history.points(series).within(horizon).steps for series in own)
+    return max((int(steps.max()) for steps in found if len(steps)), default=None)
 
 
 def _shows(attempt: Attempt, horizon: Horizon) -> bool:

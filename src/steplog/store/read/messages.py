@@ -99,7 +99,7 @@ class LogCursor:
         """Return each attempt's files, as they are now."""
         # Ended attempts are taken as final, so only a new `StoredRun` sees a folder made anew.
         fresh = StoredRun(self.run.run.folder).snapshot()
-        if fresh.manifests[0].created != self.run.manifests[0].created:
+        if _first_opened(fresh) != _first_opened(self.run):
             self._begin(fresh)
         else:
             self.run = self.run.run.snapshot()
@@ -114,6 +114,11 @@ class LogCursor:
             for line in crash.logs
             if line not in self._crash_lines
         ]
+
+
+def _first_opened(run: Snapshot) -> float | None:
+    """A fork's history comes later, and is no sign of a new run."""
+    return next((m.created for m in run.manifests if not m.inherited), None)
 
 
 def _key(file: LogFile) -> tuple[int, int]:

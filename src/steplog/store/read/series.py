@@ -166,6 +166,12 @@ class StoredPoints(NamedTuple):
         other[other] = [value is not None for value in self.others[other]]
         return other
 
+    def is_lacking(self) -> np.ndarray:
+        """Which points lack some rank."""
+        if _is_constant(self.missing):
+            return np.zeros(len(self.steps), bool)
+        return self.missing.astype(bool)
+
     def thinned(self, limit: int) -> StoredPoints:
         """At most `limit` real points: the ends, and each bucket's extremes and non-finites."""
         size = len(self.steps)
@@ -205,7 +211,7 @@ class StoredPoints(NamedTuple):
             values = np.where(other, self.others, values.astype(object))
         missing = {}
         if not _is_constant(self.missing):
-            lacking = self.missing.astype(bool)
+            lacking = self.is_lacking()
             missing = dict(zip(self.steps[lacking].tolist(), self.missing[lacking], strict=True))
         return Series(
             name=name,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ from steplog.store.format.hiding import Horizon
 from steplog.store.format.loose import LooseFiles
 from steplog.store.format.schema import (
     GROUP,
+    HISTORY,
     PROVISIONAL,
     WRITE,
     Event,
@@ -45,6 +46,13 @@ _FEW_NAMES = 100  # For more, one pass over the files beats a look into each fil
 
 T = TypeVar("T")
 View = tuple[Attempt, Horizon]  # An attempt, and how much of it is visible.
+
+
+class Parent(NamedTuple):
+    """The run that a fork came from, as its folder or URL was then, and the last shared step."""
+
+    path: str
+    step: int
 
 
 class StoredRun:
@@ -79,7 +87,11 @@ class StoredRun:
         if not attempts:
             raise FileNotFoundError(f"There is no run in {self.folder}.")
         gaps = tuple(self._gaps([number for number, _ in numbered]))
-        return Snapshot(self, tuple(attempts), tuple(a.manifest for a in attempts), gaps)
+        run = Snapshot(self, tuple(attempts), tuple(a.manifest for a in attempts), gaps)
+        if (parent := run.parent) and not run.has_history and run.status != "running":
+            lacking = f"the parent's history up to step {parent.step:,} has not been copied"
+            return replace(run, gaps=(f"{self.folder}/{attempt_name(HISTORY)}: {lacking}", *gaps))
+        return run
 
     def _attempt(self, number: int, name: str) -> Attempt:
         if name in self._known:
@@ -169,7 +181,24 @@ class Snapshot:
 
     @property
     def created(self) -> float:
+        return min(
+            (m.created for m in self.manifests if m.created and not m.inherited), default=0.0
+        )
+
+    @property
+    def began(self) -> float:
+        """As `created`, but a fork's curves began with its parent's."""
         return min((m.created for m in self.manifests if m.created), default=0.0)
+
+    @property
+    def parent(self) -> Parent | None:
+        origin = roles.origin(self.manifests)
+        return None if origin is None or origin.step is None else Parent(origin.path, origin.step)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether it is a fork whose copy of its parent's history is whole."""
+        return any(m.inherited and m.ended for m in self.manifests)
 
     @property
     def updated(self) -> float:
@@ -284,7 +313,7 @@ def _visible_names(views: list[View]) -> list[str]:
     return sorted(places, key=places.__getitem__)
 
 
-def _precedence(view: View) -> bool:
+def _precedence(view: View) -> int:
     return hiding.precedence(view[0].manifest)
 
 

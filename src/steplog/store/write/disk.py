@@ -97,10 +97,10 @@ class AttemptFiles:
         """Put a segment in the place of an ended journal. Another thread may call this."""
         with replacing(self._path / schema.segment_name(number), ".tmp") as draft:
             draft.write_bytes(segment)
-            _fsync(draft)
+            fsync(draft)
             if cancelled():
                 raise InterruptedError("sealing was cancelled")
-        _fsync(self._path)
+        fsync(self._path)
         (self._path / stream_name(ROWS, number)).unlink(missing_ok=True)
 
     def put(self, name: str, data: bytes) -> None:
@@ -111,7 +111,7 @@ class AttemptFiles:
         with replacing(path, ".tmp") as draft:
             draft.write_bytes(data)
             if self._synced and path.exists():  # What a sync promised must outlive a power cut.
-                _fsync(draft)
+                fsync(draft)
         self._unsynced.update((path, path.parent, self._path))
         if len(self._unsynced) > 1024:
             self.sync()
@@ -121,7 +121,7 @@ class AttemptFiles:
     def sync(self) -> None:
         self._synced = True
         for path in list(self._unsynced):
-            _fsync(path)
+            fsync(path)
             self._unsynced.remove(path)
 
     def release(self) -> None:
@@ -182,7 +182,7 @@ class _Appender:
         self.size = 0
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     except FileNotFoundError:

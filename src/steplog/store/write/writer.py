@@ -53,6 +53,7 @@ class Writer:
         side: bool = False,
         log_every: int | None = None,
         attached: schema.Attachment | None = None,
+        parent: schema.Origin | None = None,
         judged: bool = False,
         settings: Settings = DEFAULT,
     ) -> None:
@@ -76,6 +77,7 @@ class Writer:
             append=bool(append),
             role=schema.SIDE if side or attached else None,
             attached=attached,
+            parent=parent,
         )
         self._packer = Packer()
         self._queue = WriteQueue(run, _QUEUE_BYTES | {"rows": settings.queued_rows}, notices)
@@ -168,6 +170,17 @@ class Writer:
     def rename(self, name: str) -> None:
         if not self._forked():
             self._manifest.change(name=encodable(name))
+
+    def set_parent(self, origin: schema.Origin) -> None:
+        if not self._forked():
+            self._manifest.change(parent=origin)
+
+    def note_finished(self, step: int) -> None:
+        """Record a step that no row shows to have ended, so that a fork can begin there."""
+        now = self._manifest.now
+        shown = now.last_step if now.trained_to is None else now.trained_to
+        if not self._forked() and step > max(shown or 0, now.stepped_to or 0):
+            self._manifest.change(stepped_to=step)
 
     def write_again_from(self, step: int) -> None:
         """For a script that never steps: hide the points of earlier attempts from `step` on."""
