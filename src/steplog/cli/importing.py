@@ -75,7 +75,7 @@ def import_(
     has_imported = any("dest" in result for result in results)
     for result, path in empty:
         if has_imported:
-            reason = result["error"].removeprefix(f"{path}: ")
+            reason = str(result["error"]).removeprefix(f"{path}: ")
             found.passed_over.append(PassedOver(path, reason[:1].upper() + reason[1:]))
         else:
             say(f"error: {result['error']}")

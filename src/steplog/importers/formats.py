@@ -18,6 +18,7 @@ from steplog.importers.source import (
 )
 from steplog.importers.tensorboard.events import read_events
 from steplog.importers.text import delimited, records
+from steplog.importers.trackers import mlflow_database, mlflow_folders, wandb_files, wandb_runs
 
 
 class LogFormat(NamedTuple):
@@ -33,7 +34,8 @@ class LogFormat(NamedTuple):
     runs: Callable[[list[Sighting], SearchScope], list[Sighting]] = lambda seen, scope: seen
     #: For a format that is known by name: its logs in a folder, given the folders and files there.
     finds: Callable[[Path, list[str], list[str]], list[Path]] = lambda folder, folders, names: []
-    fills_folder: bool = False  # Nothing else is looked for at or below such a folder.
+    #: Whether a folder where it found some is all its own, and is searched no further.
+    fills: Callable[[Path], bool] = lambda folder: False
     settings: tuple[str, ...] = SETTINGS_FILES
 
 
@@ -63,6 +65,29 @@ FORMATS = {
         records.read_json_lines,
         (".jsonl", ".ndjson"),
         lambda start, step: records.is_log(start),
+    ),
+    "wandb": LogFormat(
+        "W&B run",
+        wandb_runs.read_wandb,
+        runs=wandb_files.join_sessions,
+        finds=wandb_files.find_files,
+        fills=wandb_files.is_run_folder,
+        settings=(),
+    ),
+    "mlflow": LogFormat(
+        "MLflow run",
+        mlflow_folders.read_folder,
+        runs=mlflow_folders.name_runs,
+        finds=mlflow_folders.find_run,
+        fills=lambda folder: True,
+        settings=(),
+    ),
+    "mlflow_db": LogFormat(
+        "MLflow database",
+        mlflow_database.read_database,
+        runs=mlflow_database.list_runs,
+        finds=mlflow_database.find_databases,
+        settings=(),
     ),
 }
 TITLES = " or ".join(", ".join(each.title for each in FORMATS.values()).rsplit(", ", 1))

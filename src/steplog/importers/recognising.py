@@ -47,10 +47,10 @@ def recognise(path: Path, step: str | None) -> Recognition:
     except OSError as error:
         reason = f"It cannot be read ({error.strerror}). Check its path and permissions."
         return Recognition(
-            None, reason, missed=path.suffix in _TABLES and _sounds_like_log(path.name)
+            None, reason, missed=path.suffix in _TABLES and _sounds_like_log(path.stem)
         )
     except SourceError as error:
-        return Recognition(None, str(error).removeprefix(f"{path}: "), _sounds_like_log(path.name))
+        return Recognition(None, str(error).removeprefix(f"{path}: "), _sounds_like_log(path.stem))
 
 
 @remembered
@@ -60,7 +60,7 @@ def _recognise(path: Path, step: str | None) -> Recognition:
         return Recognition(None, _NO_LOG)
     start, suffix = read_start(path).lstrip(), path.suffix.lower()
     if is_lfs_pointer(start):
-        return Recognition(None, f"It {LFS_CURE}", _sounds_like_log(path.name))
+        return Recognition(None, f"It {LFS_CURE}", _sounds_like_log(path.stem))
     if kind := _known(suffix, start, step):
         return Recognition(kind)
     if step is not None and (kind := _known(suffix, start, None)):
@@ -70,7 +70,7 @@ def _recognise(path: Path, step: str | None) -> Recognition:
         return Recognition(None, "It holds no rows." if suffix in _TABLES else _NO_LOG)
     if suffix in _TABLES or (first.startswith("{") and first.rstrip().endswith("}")):
         has_numbers = re.search(r"\d\.\d", rest) is not None
-        is_telling = _sounds_like_log(path.name) or "loss" in first.lower()
+        is_telling = _sounds_like_log(path.stem) or "loss" in first.lower()
         return Recognition(None, _NO_STEP, missed=has_numbers and is_telling)
     return Recognition(None, _NO_LOG)
 
@@ -84,8 +84,8 @@ def kind_of_named(path: Path, step: str | None) -> str:
     start, suffix = read_start(path).lstrip(), path.suffix.lower()
     if is_lfs_pointer(start):
         raise SourceError.at(path, None, f"it {LFS_CURE}")
-    if kind := _known(suffix, start, step):
-        return kind
+    if known := _known(suffix, start, step):
+        return known
     for kind, each in FORMATS.items():
         if suffix in each.suffixes:
             return kind

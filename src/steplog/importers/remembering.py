@@ -12,6 +12,15 @@ _MOST_FILES = 200_000
 Learn = TypeVar("Learn", bound=Callable[..., Any])
 
 
+def version_of(path: Path) -> Hashable:
+    """Changes when the file does. None if it cannot be seen."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
 def remembered(learn: Learn) -> Learn:
     """For a function of a file's path and further positional arguments, with a small result.
 
@@ -21,12 +30,9 @@ def remembered(learn: Learn) -> Learn:
 
     @functools.wraps(learn)
     def recall(path: Path, *arguments: Hashable) -> Any:
-        try:
-            status = os.stat(path)
-        except OSError:
+        if (version := version_of(path)) is None:
             return learn(path, *arguments)
         key = os.fspath(path), arguments
-        version = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
         if (entry := known.get(key)) is None or entry[0] != version:
             if len(known) >= _MOST_FILES:
                 known.clear()

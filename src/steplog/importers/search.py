@@ -25,6 +25,7 @@ from steplog.store.format.files import is_folder, without_password
 from steplog.store.format.schema import attempts_in
 
 _NOT_LOGS = {"node_modules", "site-packages", "__pycache__"}
+_CHATTER = ("debug.log", "debug-internal.log")  # W&B links these beside its runs.
 #: Tools that write one log twice: the file to keep, its copy, and a word that both hold.
 _COPIES = {
     "result.json": ("progress.csv", "training_iteration"),  # Ray Tune and RLlib
@@ -109,13 +110,13 @@ class _Walk:
             self._scope.passed_over.append(PassedOver(folder, reason))
             return []
         names.sort()
-        claimed = set(SETTINGS_FILES)
+        claimed = {*SETTINGS_FILES, *_CHATTER}
         for kind, each in FORMATS.items():
-            for path in each.finds(folder, folders, names):
-                self.seen[kind].append(path)
-                if each.fills_folder:
+            if paths := each.finds(folder, folders, names):
+                self.seen[kind] += paths
+                if each.fills(folder):
                     return []
-                claimed.add(path.name)
+                claimed.update(path.name for path in paths)
         self._add(folder, self._logs_among(folder, [name for name in names if name not in claimed]))
         return [below[name] for name in folders if name[0] != "." and name not in _NOT_LOGS]
 

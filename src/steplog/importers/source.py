@@ -59,7 +59,7 @@ class Source:
 
     def files(self) -> list[Path]:
         """The files that hold its points. A folder stands for the event files in it."""
-        paths = []
+        paths: list[Path] = []
         for member in self.members or (self.path,):
             if member.is_dir():
                 events = (member / name for name in sorted(os.listdir(member)) if is_events(name))
@@ -67,10 +67,6 @@ class Source:
             else:
                 paths.append(member)
         return paths
-
-    def config_file(self) -> Path:
-        """Where Lightning would have put the hyperparameters."""
-        return (self.path if self.path.is_dir() else self.path.parent) / "hparams.yaml"
 
     def config_files(self) -> list[Path]:
         """The settings that lie beside it."""

@@ -1,0 +1,1 @@
+"""What W&B and MLflow keep on the local disk."""
