@@ -17,6 +17,7 @@ from steplog.importers.source import (
     is_events,
 )
 from steplog.importers.tensorboard.events import read_events
+from steplog.importers.tensorboard.folders import join_folders
 from steplog.importers.text import delimited, records
 from steplog.importers.trackers import mlflow_database, mlflow_folders, wandb_files, wandb_runs
 
@@ -45,7 +46,9 @@ def _find_events(folder: Path, folders: list[str], names: list[str]) -> list[Pat
 
 #: By `Source.kind`.
 FORMATS = {
-    "tensorboard": LogFormat("TensorBoard event file", read_events, finds=_find_events),
+    "tensorboard": LogFormat(
+        "TensorBoard event file", read_events, runs=join_folders, finds=_find_events
+    ),
     "trainer_state": LogFormat(
         "trainer_state.json",
         records.read_trainer_state,
