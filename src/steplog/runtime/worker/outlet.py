@@ -53,6 +53,9 @@ class Outlet:
             self._mirror = keeper.Mirror(
                 target.mirror, target.dir, self._warn, settings, target.attached
             )
+        from steplog.store.write.environment.gatherer import Gatherer
+
+        self._environment = Gatherer(settings, self._warn)
         self.latest: dict[str, Any] = {}
         self._origin = origin
         self._copier: HistoryCopier | None = None
@@ -97,6 +100,7 @@ class Outlet:
             settings=self._settings,
         )
         writer.describe(self._config.tags, self._config.notes)
+        self._environment.store_with(writer.add_file)
         return writer
 
     def set_config(self, config: Config) -> None:
@@ -285,6 +289,7 @@ class Outlet:
             if self._copier is not None and mirror_until is None:
                 self._copier.close(disk)  # First, so that a fork that has finished is whole.
                 start = time.monotonic()
+            self._environment.finish(disk / 4)
             self.writer.close(status, error)
             if self._mirror is not None and mirror_until is not None:
                 self._mirror.hurry()
@@ -313,6 +318,7 @@ class Outlet:
     def _close_at_once(self, status: Status, error: str | None) -> None:
         """The process is about to end: leave the journals unsealed, but not the run `running`."""
         writers, until = (self.writer, *self._earlier), time.monotonic() + _LAST_PATIENCE
+        self._environment.finish(0)
         for writer in writers:
             writer.hurry()
         self.writer.close(status, error)

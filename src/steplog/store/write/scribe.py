@@ -11,6 +11,7 @@ import os
 import platform
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -50,6 +51,12 @@ class Scribe:
         self.safe = False  # All is written, the final status too. Only sealing may be left.
         self.done = threading.Event()
         self._check_due = 0.0
+        self._side_files: deque[tuple[str, bytes]] = deque()
+
+    def add_file(self, name: str, data: bytes) -> None:
+        """For any thread."""
+        self._side_files.append((name, data))
+        self._queue.bell.ring()
 
     def run(self, after: threading.Event | None, retry: float) -> None:
         try:
@@ -161,6 +168,19 @@ class Scribe:
         if manifest.until_heartbeat <= 0:
             manifest.write(files)
         self._sealer.end_if_old(files)
+        self._write_side_files(files)
+
+    def _write_side_files(self, files: AttemptFiles) -> None:
+        """One that fails is tried again in the next round, and never holds up rows."""
+        while self._side_files:
+            name, data = self._side_files[0]
+            try:
+                files.put(name, data)
+            except OSError as error:
+                where = f"{name} in {self._queue.dir}"
+                self._say("side file", f"Cannot write {where} ({error}). It may be lost.")
+                return
+            self._side_files.popleft()
 
     def _write_item(self, files: AttemptFiles, item: Item) -> bool:
         if isinstance(item.data, dict):

@@ -154,6 +154,10 @@ class Writer:
         del fields["abandoned"]
         self._add_lines("events", [fields])
 
+    def add_file(self, name: str, data: bytes) -> None:
+        """Store a small file in the attempt's folder, after the rows that wait."""
+        self._scribe.add_file(name, data)
+
     def set_config(
         self, config: Mapping[str, Any], updated: Mapping[str, float] | None = None
     ) -> None:
