@@ -21,6 +21,7 @@ from steplog.importers.source import (
     SourceError,
 )
 from steplog.importers.text.textfiles import read_start
+from steplog.store.format.crashes import crashes_in
 from steplog.store.format.files import is_folder, without_password
 from steplog.store.format.schema import attempts_in
 
@@ -105,7 +106,7 @@ class _Walk:
                 else:
                     names.append(entry.name)
         folder, folders = Path(where), sorted(below)
-        if attempts_in(folders):
+        if attempts_in(folders) or crashes_in(names):
             reason = "It is a steplog run, which needs no import."
             self._scope.passed_over.append(PassedOver(folder, reason))
             return []
