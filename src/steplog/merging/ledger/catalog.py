@@ -19,6 +19,7 @@ from steplog.meters import Kernel, Kind
 #: The "rank" of a spec from a checkpoint, which any live declaration outranks.
 CHECKPOINT = math.inf
 _PART = "an item of a meter's dict"
+_TIMINGS, _MOST_TIMINGS = (Kind.STOPWATCH, Kind.FREQUENCY, Kind.RATE), 1000
 
 
 class CatalogArrays(NamedTuple):
@@ -36,8 +37,10 @@ class CatalogArrays(NamedTuple):
 class Catalog:
     """Numbers the names, and settles which declaration of a name counts: the lowest rank's."""
 
-    def __init__(self, warn: Warn, prefix: str = "") -> None:
+    def __init__(self, warn: Warn, prefix: str = "", timings: set[str] | None = None) -> None:
         self.warn = warn
+        #: The stored names of timers and rates. A run's groups add to the run's.
+        self.timings = set() if timings is None else timings
         self.prefix = prefix
         #: By meter index. `names` are the stored ones, with the prefix.
         self.specs: list[Spec] = []
@@ -116,6 +119,8 @@ class Catalog:
         index = self._indices[spec.name] = len(self.specs)
         self.specs.append(spec)
         self.names.append(self.prefix + spec.name)
+        if spec.kind in _TIMINGS and len(self.timings) < _MOST_TIMINGS:
+            self.timings.add(self.names[-1])
         self._orders.append(order)
         self._changed()
         if check:

@@ -60,12 +60,14 @@ class Groups:
         warn: Warn,
         out: list[Output],
         store: Callable[[Merged, int, int], None],
+        timings: set[str],
     ) -> None:
         """`store` takes a group's row, its era, and the lowest rank that left the group."""
         self.world = range(world_size)
         self._warn = warn
         self._out = out
         self._store = store
+        self._timings = timings
         self._open: dict[GroupId, _OpenGroup] = {}
         self._results: dict[GroupId, _Result] = {}
         #: By path, the last entry that was completed without some rank.
@@ -75,7 +77,8 @@ class Groups:
         if group not in self._open:
             if group.owner < 0 and group.entry <= self._given_up.get(group.path, 0):
                 return None
-            self._open[group] = _OpenGroup(Windows(Catalog(self._warn, f"{group.path}/")))
+            catalog = Catalog(self._warn, f"{group.path}/", self._timings)
+            self._open[group] = _OpenGroup(Windows(catalog))
         return self._open[group]
 
     def add_values(self, rank: int, era: int, group: GroupId, message: Values) -> None:

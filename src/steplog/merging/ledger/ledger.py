@@ -55,7 +55,8 @@ class Ledger:
         self._out: list[Output] = []
         self._catalog = Catalog(warn)
         self._sources = Sources(self._catalog)
-        self._groups = Groups(world_size, warn, self._out, self._store_group)
+        self.timings = self._catalog.timings
+        self._groups = Groups(world_size, warn, self._out, self._store_group, self.timings)
         self._now = 0.0
         self._stale_checked = -math.inf
         #: Timelines by number; the one being committed; the one that each rank is in.
