@@ -18,7 +18,7 @@ from steplog import devices, ranks
 from steplog._base import turns
 from steplog._base.notices import general
 from steplog._base.settings import DEFAULT
-from steplog.health import monitor_of
+from steplog.health import alerts_to, monitor_of
 from steplog.loggers import Callback, ProgressLogger
 from steplog.merging.ledger import checkpoint
 from steplog.merging.protocol.messages import Answer, Topic
@@ -38,7 +38,7 @@ from steplog.runtime.waiting import FOLDER_TOKEN
 from steplog.runtime.worker.extensions import Extension
 from steplog.runtime.worker.thread import worker
 from steplog.store.format.paths import check_run_dir, default_root, new_run_dir
-from steplog.store.format.schema import Attachment
+from steplog.store.format.schema import Attachment, Event
 from steplog.text import router
 
 _MAX_STEP = 2**53 - 1
@@ -83,10 +83,11 @@ class Run:
         append: Hide nothing that earlier attempts stored in this folder.
         local: Ignore the other ranks: for a run that only this process opens.
         timeout: Seconds that a call waits for other ranks, and that a rank may lag.
-        health: Store `system/` series, and report NaNs, stalls and stragglers.
+        health: Store `system/` series, and report NaNs, spikes, stalls and stragglers.
         tags: Words to find the run by.
         notes: Free text about the run.
         capture_output: Store what the script prints, on each rank, as text lines.
+        on_event: Called on rank 0, on a thread of its own, with each finding and with a failure.
     """
 
     #: Tests set others, in a subclass.
@@ -112,6 +113,7 @@ class Run:
         tags: Iterable[str] = (),
         notes: str | None = None,
         capture_output: bool = False,
+        on_event: Callable[[Event], object] | None = None,
     ) -> None:
         if dir is not None and not isinstance(dir, str | os.PathLike):
             raise TypeError(f"Run: dir must be a path or None, got {dir!r:.60}.")
@@ -121,6 +123,7 @@ class Run:
             raise TypeError(f"Run: name must be a str or None, got {name!r:.60}.")
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ValueError(f"Run: timeout must be a positive number of seconds, got {timeout!r}.")
+        alerts = [] if on_event is None else [alerts_to(on_event)]
         if not local:
             ranks.get_rank()  # A launcher's malformed setting must raise before the run is current.
         log_every, callbacks = _whole("Run", "log_every", log_every, 1), _callbacks(loggers)
@@ -148,7 +151,7 @@ class Run:
         extensions: list[Callable[..., Extension]] = [monitor_of, Texts] if health else [Texts]
         if capture_output:  # It listens from the start, while the rank may not be known yet.
             extensions.append(lambda *_: printed)
-        self._session = Session(plan, extensions)
+        self._session = Session(plan, extensions + alerts)
         printed = Printed(self._session)
         #: The masked keys that have been named.
         self._masked: set[str] = set()
