@@ -22,7 +22,7 @@ from steplog.store.read import environment
 from steplog.store.read.messages import level_number, ranks_of
 from steplog.store.read.search import runs_below
 from steplog.store.read.series import Series, StoredPoints, long_table
-from steplog.store.read.snapshot import Snapshot, StoredRun
+from steplog.store.read.snapshot import Parent, Snapshot, StoredRun
 
 if TYPE_CHECKING:
     import pyarrow
@@ -79,6 +79,11 @@ class RunReader:
     def environment(self) -> dict[str, Any]:
         """What the trainer ran with: argv, cwd, python, packages, hardware, job and git."""
         return environment.as_dict(self._run.snapshot())
+
+    @property
+    def parent(self) -> Parent | None:
+        """Of a fork: the `path` of the run that it came from, and the `step` at which it did."""
+        return self._run.snapshot().parent
 
     @property
     def damage(self) -> list[str]:

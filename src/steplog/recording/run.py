@@ -87,6 +87,8 @@ class Run:
         tags: Words to find the run by.
         notes: Free text about the run.
         capture_output: Store what the script prints, on each rank, as text lines.
+        parent: The folder or URL of a run to fork. This one gets its history up to the step of
+            the first `load_state_dict` or `rewind`, which must come before the first step.
         on_event: Called on rank 0, on a thread of its own, with each finding and with a failure.
     """
 
@@ -113,6 +115,7 @@ class Run:
         tags: Iterable[str] = (),
         notes: str | None = None,
         capture_output: bool = False,
+        parent: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         if dir is not None and not isinstance(dir, str | os.PathLike):
@@ -144,6 +147,7 @@ class Run:
             self,
             shares_folder=self._shares_folder,
             attached=self._attached,
+            parent=parent,
             judged=bool(health),
         )
         timeout = float(min(timeout, _MAX_TIMEOUT))
