@@ -16,7 +16,7 @@ from steplog._base.notices import Notices
 from steplog.merging.direct import DirectRows
 from steplog.merging.ledger.ledger import Ledger
 from steplog.merging.protocol.messages import Answer, Text
-from steplog.merging.protocol.outputs import AddressedAnswer, Noted, Output, Restarted
+from steplog.merging.protocol.outputs import AddressedAnswer, Noted, Output, Restarted, Stepped
 from steplog.ranks import Hub, LinkError, find_link, get_world_size, ranks_started_here
 from steplog.runtime.plan import Plan
 from steplog.runtime.stream import Stream
@@ -184,6 +184,7 @@ class Leader(Engine):
         self.call_outlet()
         if batches:
             outlet.add_plain(batches)
+            self.extensions.call("stored_plain", batches)
         return more, is_done
 
     def _merge(self, now: float) -> None:
@@ -251,6 +252,8 @@ class Leader(Engine):
             elif isinstance(output, Noted):
                 topic, payload = output.note.topic, output.note.payload
                 self.extensions.call("receive", output.rank, payload, now, topic=topic)
+            elif isinstance(output, Stepped):
+                self.extensions.call("stepped", output)
             elif self.outlet is not None and (rows := self.outlet.take(output)) is not None:
                 self.extensions.call("stored", rows)
         self._note_step()
