@@ -43,7 +43,7 @@ def test_ls_shows_the_best_validation_value_and_only_the_config_that_differs(cli
     header, *rows = cli("ls", "runs", "--sort", "best").stdout.splitlines()
     assert header.split() == ["run", "status", "step", "updated", "min", "val/loss", "opt.lr"]
     assert [re.sub(r"\w+ ago", "", row).split() for row in rows] == [
-        ["b", "finished", "3", "1", "(now", "nan)", "0.01"],
+        ["b", "finished", "(nonfinite)", "3", "1", "(now", "nan)", "0.01"],
         ["a", "finished", "3", "2", "0.1"],
         ["c", "finished", "1", "5", "1.0"],
     ]
@@ -64,7 +64,9 @@ def test_ls_sorts(cli, sweep, options, order):
     assert first_column(cli("ls", "runs", *options.split())) == list(order)
 
 
-def test_a_brief_list_reads_no_series(cli, sweep):
+def test_a_brief_list_reads_no_series_of_runs_that_were_checked_as_they_trained(cli, sweep):
+    for path in Path("runs").glob("*/*/manifest.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"judged": True}))
     next(Path("runs/a").glob("*/journal-*")).write_text("broken\n")
     result = cli("ls", "runs", "--brief")
     assert result.stdout.split()[:5] == ["run", "status", "step", "updated", "opt.lr"]

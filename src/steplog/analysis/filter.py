@@ -24,7 +24,7 @@ _TERM = re.compile(
 )
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONSTANTS = {"none": None, "null": None, "true": True, "false": False}
-_MARKS = "damaged", "stalled", "nonfinite"  # which stand beside a status
+_MARKS = "damaged", "stalled", "nonfinite", "diverged"  # which stand beside a status
 _STATUSES = "running", "finished", "failed", "interrupted", "lost", "unreadable", *_MARKS
 _OWN_KEYS = "run.name", "run.status", "run.tag"
 _HOW = "Write terms such as lr>1e-4, with spaces between them. All must hold."

@@ -15,6 +15,7 @@ from steplog.store.read.attempt import Attempt
 from steplog.store.read.snapshot import Snapshot
 
 _PRINTED = "stdout", "stderr"  # The loggers under which `capture_output` stores lines.
+_OF_VALUES = "nonfinite", "spike", "diverged"  # The events that are about an earlier step.
 
 
 class Placed(NamedTuple):
@@ -77,7 +78,7 @@ class Placer:
             prefix = f"{_side_job(attempt)}: "  # A named attach's events have it.
             for event in self._events[attempt.number]:
                 said = event.message.removeprefix(prefix)
-                if event.kind == "nonfinite" and said and record.message.startswith(said):
+                if event.kind in _OF_VALUES and said and record.message.startswith(said):
                     return event.step
         return step_under_way(record.step, attempt.manifest)
 

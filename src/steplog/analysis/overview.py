@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steplog.analysis.health import Health, verdict
+from steplog.analysis.health.verdicts import Health, Verdict, status_of, verdict
 from steplog.analysis.labels import label, natural
 from steplog.store.format import roles
 from steplog.store.format.files import without_password
@@ -40,14 +40,18 @@ class Overview:
         """The status with the health beside it."""
         return f"{self.status} ({self.health})" if self.health else self.status
 
+    @property
+    def is_healthy(self) -> bool:
+        return self.status in ("running", "finished") and self.health is None
 
-def overview(run: Snapshot) -> Overview:
-    """It reads no rows of a run that has ended and has no events."""
-    trained, found = roles.owners(run.manifests)[-1], verdict(run)
+
+def overview(run: Snapshot, judge: Callable[[Snapshot], Verdict | None] = verdict) -> Overview:
+    """Of a run that has ended, only `judge` reads rows."""
+    trained, found = roles.owners(run.manifests)[-1], judge(run)
     return Overview(
         name=label(run.given_name, run.path),
         path=without_password(run.path),
-        status=run.status,
+        status=status_of(run),
         step=run.step,
         created=run.created,
         updated=run.updated,

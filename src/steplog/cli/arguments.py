@@ -13,6 +13,10 @@ from steplog.store.read.search import runs_below
 from steplog.store.read.snapshot import Snapshot, StoredRun
 
 
+class NoRunError(ValueError):
+    """A path leads to no run, or not yet."""
+
+
 def find_runs(paths: Sequence[str]) -> list[Snapshot]:
     """All runs at or below the paths, each once. A path that does not exist is a mistake."""
     runs: dict[str, Snapshot] = {}
@@ -22,12 +26,12 @@ def find_runs(paths: Sequence[str]) -> list[Snapshot]:
             if not found:
                 open_folder(path).folders()
         except FileNotFoundError:
-            raise ValueError(f"There is no folder {path}. Pass one that holds runs.") from None
+            raise NoRunError(f"There is no folder {path}. Pass one that holds runs.") from None
         except NotADirectoryError:
             if len(paths) > 1:  # As from `runs/*`.
                 say(f"skipping {path}, which is a file")
                 continue
-            raise ValueError(
+            raise NoRunError(
                 f"{path} is a file. Pass a run's folder, or convert it with `steplog import`."
             ) from None
         runs |= {run.path: run for run in found}
@@ -55,7 +59,7 @@ def _named(name: str) -> list[Snapshot]:
 
 def find_run(path: str, *, or_newest: bool) -> Snapshot:
     if not (runs := run_or_runs(path)):
-        raise ValueError(no_runs([path]))
+        raise NoRunError(no_runs([path]))
     newest = max(runs, key=lambda run: run.updated)
     if len(runs) > 1:
         where = place(newest.path)

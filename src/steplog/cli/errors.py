@@ -6,7 +6,8 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec
 
 import typer
@@ -14,7 +15,7 @@ import typer
 from steplog._base.escaping import printable
 from steplog.store.format.files import without_password
 
-FAILED, INTERRUPTED = 1, 130
+FAILED, UNHEALTHY, INTERRUPTED = 1, 3, 130
 
 P = ParamSpec("P")
 
@@ -22,6 +23,15 @@ P = ParamSpec("P")
 def say(text: str) -> None:
     """Write one line to stderr, which is where all but a command's result goes."""
     print(f"steplog: {printable(without_password(text))}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def closed_pipe_allowed() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has all it wants. Python flushes again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def guarded(command: Callable[P, object]) -> Callable[P, None]:
@@ -34,10 +44,8 @@ def guarded(command: Callable[P, object]) -> Callable[P, None]:
             warnings.filterwarnings("default", category=RuntimeWarning, module="steplog")
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             try:
-                command(*arguments, **options)
-                sys.stdout.flush()
-            except BrokenPipeError:  # The reader has all it wants. Python flushes again at exit.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                with closed_pipe_allowed():
+                    command(*arguments, **options)
             except KeyboardInterrupt:
                 raise typer.Exit(INTERRUPTED) from None
             except (typer.Exit, typer.Abort, typer.BadParameter):

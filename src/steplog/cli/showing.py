@@ -14,7 +14,7 @@ from steplog.analysis.configs import abridged
 from steplog.analysis.failure import Failure, exception_in, failure
 from steplog.analysis.filter import choose
 from steplog.analysis.foremost import foremost, trainer_first
-from steplog.analysis.health import verdict
+from steplog.analysis.health.verdicts import verdict
 from steplog.analysis.overview import (
     Attached,
     HiddenSteps,
@@ -33,6 +33,7 @@ from steplog.store.format.schema import leaves
 from steplog.store.read.series import Series
 from steplog.store.read.snapshot import Snapshot
 from steplog.values import type_of
+from steplog.values.layers import layer_series
 
 _MOST_SERIES, _MOST_LISTED = 60, 10
 _LEAST_SPARK, _MOST_SPARK = 16, 60
@@ -54,10 +55,18 @@ def show_run(path: str, patterns: list[str], ascii: bool, json: bool) -> None:
     if facts.notes:
         screen.heading("Notes")
         screen.block(facts.notes)
+    layers = {} if patterns else {name: of for name in names if (of := layer_series(name))}
+    names = [name for name in names if name not in layers]
     shown = names if patterns else foremost(trainer_first(run, names), _MOST_SERIES, [run])
     _series(screen, run, shown)
     if more := len(names) - len(shown):
         screen.note(f"and {more:,} more; choose with -m PATTERN, or -m '*' for all")
+    if layers:
+        prefix, stat, _ = next((s for s in layers.values() if s.stat == "grad_norm"), None) or min(
+            layers.values()
+        )
+        how = f"choose with -m {shlex.quote(f'{prefix}/{stat}/*')}, or see `steplog view`"
+        screen.note(f"{len(layers):,} layer series left out; {how}")
     if config := dict(leaves(run.config)):
         keys, notes = abridged(config)
         screen.heading("Config")

@@ -13,6 +13,7 @@ import msgspec
 
 from steplog._base.python310 import level_names
 from steplog.analysis.failure import failure
+from steplog.analysis.health.verdicts import status_of
 from steplog.analysis.messages import Placed, Placer
 from steplog.analysis.overview import hidden_steps
 from steplog.cli.arguments import find_run
@@ -23,18 +24,18 @@ from steplog.store.read.messages import Heard, LogCursor, level_number, ranks_of
 from steplog.store.read.snapshot import Snapshot
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
+_LEVELS = level_names()
 
 
 def tail_run(
     path: str, follow: bool, last: int | None, level: str | None, ranks: list[int], json: bool
 ) -> None:
-    levels = level_names()
-    least = _least(level, levels)
+    least = _least(level, _LEVELS)
     run = find_run(path, or_newest=True)
 
     def wanted(record: LogRecord) -> bool:
         is_heard = not ranks or not set(ranks).isdisjoint(ranks_of(record))
-        return is_heard and level_number(record.level, levels) >= least
+        return is_heard and level_number(record.level, _LEVELS) >= least
 
     cursor = LogCursor(run, wanted)
     out = _Narrator(cursor, json)
@@ -53,7 +54,7 @@ class _Narrator:
 
     def __init__(self, cursor: LogCursor, json: bool) -> None:
         self._cursor, self._json = cursor, json
-        self._screen, self._levels = Printer(), level_names()
+        self._screen = Printer()
         self._printed_error = self._told_failure = ""
 
     def write(self, messages: Iterable[Heard]) -> int:
@@ -65,7 +66,7 @@ class _Narrator:
             if self._json:
                 print(as_json(msgspec.structs.asdict(record) | placed._asdict()))
             else:
-                print(_line(self._screen, record, placed, level_number(record.level, self._levels)))
+                print(log_line(self._screen, record, placed))
             if record.level == "ERROR" and record.message == self._cursor.run.error:
                 self._printed_error = record.message
         sys.stdout.flush()
@@ -108,7 +109,7 @@ def _least(level: str | None, levels: dict[str, int]) -> int:
 
 
 def _state(run: Snapshot) -> str:
-    if (status := run.status) != "running":
+    if (status := status_of(run)) != "running":
         return f"the run's status is {status}; waiting for another attempt (Ctrl-C ends)"
     state = f"attempt {run.speaker.number} is running"
     # Lines that are printed cannot be marked any more.
@@ -132,7 +133,8 @@ def _pause(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def _line(screen: Printer, record: LogRecord, placed: Placed, level: int) -> str:
+def log_line(screen: Printer, record: LogRecord, placed: Placed) -> str:
+    level = level_number(record.level, _LEVELS)
     style = "red" if level >= logging.ERROR else "yellow" if level >= logging.WARNING else "dim"
     clock = "--:--:--"
     with suppress(OverflowError, OSError, ValueError):

@@ -10,7 +10,7 @@ from steplog._base.escaping import printable
 from steplog.analysis.configs import abridged
 from steplog.analysis.failure import Failure, failure
 from steplog.analysis.foremost import foremost
-from steplog.analysis.health import verdict
+from steplog.analysis.health.verdicts import verdict
 from steplog.analysis.overview import overview
 from steplog.display.sparkline import svg_sparkline
 from steplog.display.summary import Config, nonfinite, setting, statistics

@@ -13,7 +13,7 @@ from steplog._base.escaping import printable
 from steplog._base.formatting import format_number
 from steplog.analysis.configs import spell_setting
 from steplog.analysis.failure import failure
-from steplog.analysis.health import verdict
+from steplog.analysis.health.verdicts import verdict
 from steplog.analysis.labels import label
 from steplog.analysis.overview import describe_attempts, own_steps
 from steplog.store.read.series import Series

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from steplog._base.settings import DEFAULT, Settings
 from steplog.analysis.failure import failure
+from steplog.analysis.health.verdicts import status_of, verdict, verdict_by_events
 from steplog.analysis.overview import overview
 from steplog.store.format import roles
 from steplog.store.format.files import Folder
@@ -15,6 +16,7 @@ from steplog.store.format.schema import leaves, spelled
 from steplog.store.read.cache import Slot
 from steplog.store.read.snapshot import Snapshot, StoredRun
 from steplog.viewer.curves.axis import Axis
+from steplog.viewer.judging import SeriesHealth
 from steplog.viewer.tracks.track import Track
 
 _EVENTS = 500
@@ -34,6 +36,7 @@ class Reader:
         self._gaps: tuple[str, ...] = ()
         self.dotted_config: dict[str, Any] = {}  # As of the last `describe`.
         self._types: Slot[dict[str, str]] = Slot(settings)
+        self.series_health = SeriesHealth()
 
     @property
     def config(self) -> dict[str, Any]:
@@ -77,11 +80,16 @@ class Reader:
         self._types.put(types, sum(150 + len(name) for name in types))
         return {name: types.get(name, "scalar") for name in names}
 
-    def describe(self) -> dict[str, Any]:
-        """What the run table shows, after a change. Without events, it reads only the last rows."""
+    def describe(self, *, judge: bool = False) -> dict[str, Any]:
+        """What the run table shows, after a change. Without events, it reads only the last rows.
+
+        Unless it is to `judge` the series at once, that is left to `series_health`.
+        """
         with self.run.lock:
             self._kept, run = None, self.run.snapshot()
-            self._gaps, facts = run.gaps, overview(run)
+            self._gaps, facts = run.gaps, overview(run, verdict if judge else verdict_by_events)
+            if not judge:
+                self.series_health.changed(run)
             self.dotted_config = dict(leaves(run.config))
             return {
                 **{
@@ -103,7 +111,7 @@ class Reader:
         def places(steps: list[int], times: list[float]) -> list[float | None]:
             return [None] * len(steps) if axis is None else axis.places(steps, times)
 
-        attempts, trained = [], False
+        attempts, trained, speaker = [], False, run.speaker
         trainers = set(map(id, roles.trainers([attempt.manifest for attempt, _ in views])))
         for attempt, horizon in views:
             m, last = attempt.manifest, attempt.last_step()
@@ -112,7 +120,7 @@ class Reader:
             attempts.append(
                 {
                     "number": attempt.number,
-                    "status": attempt.status,
+                    "status": status_of(run) if attempt is speaker else attempt.status,
                     **{k: getattr(m, k) for k in ("created", "host", "git_commit", "world_size")},
                     "trained": m.start is not None,
                     "restart": trained and trains,
@@ -127,7 +135,7 @@ class Reader:
             )
             trained |= m.attached is None and (m.start is not None or last is not None)
         events = [e for e in run.events() if not e.abandoned][-_EVENTS:]
-        fields = "time", "step", "kind", "message", "ranks", "name", "stacks"
+        fields = "time", "step", "kind", "message", "ranks", "name", "stacks", "layer"
         xs = places([event.step for event in events], [event.time for event in events])
         pairs = zip(events, xs, strict=True)
         listed = [{"x": at} | {k: getattr(event, k) for k in fields} for event, at in pairs]

@@ -14,6 +14,7 @@ from steplog.store.read.bulk.following import GridReader, state_of
 from steplog.store.read.bulk.grid import Grid
 from steplog.store.read.cache import Slot
 from steplog.store.read.snapshot import Snapshot
+from steplog.viewer.layers.leads import Json, leads
 from steplog.viewer.reading import Reader
 
 _TURN = 0.1  # Seconds of reading, after which the charts get their turn at the run.
@@ -44,6 +45,7 @@ class RunGrids:
         self._zooms: dict[tuple[int, int, int], Slot[GridReader]] = {}
         self._scalars: Slot[tuple[object, list[str]]] = Slot(settings)
         self._found: Slot[tuple[object, list[Anomaly]]] = Slot(settings)
+        self._leads: Slot[tuple[object, list[Json]]] = Slot(settings)
         # Between two turns, the cache must not take what a request is still reading.
         self._unfinished: dict[Slot[GridReader], GridReader] = {}
 
@@ -61,6 +63,13 @@ class RunGrids:
             rows, grid = self._read(self._whole, GridReader(), run, scalars)
             known = state, anomalies(run, grid, list(rows))
             self._found.put(known, 500 + 300 * len(known[1]))
+        return known[1]
+
+    def leads(self, run: Snapshot) -> list[Json]:
+        state = state_of(run), [sum(1 for _ in attempt.events()) for attempt in run.attempts]
+        if (known := self._leads.get()) is None or known[0] != state:
+            known = state, leads(run)
+            self._leads.put(known, 500 + 1000 * len(known[1]))
         return known[1]
 
     def whole(self, run: Snapshot, scalars: Sequence[str], members: Sequence[str]) -> Grid:

@@ -5,13 +5,17 @@ api/families ? run*
     {families: [{pattern, names: [name]}]}, in the order in which the names were first logged.
 
 api/unusual ? run*
-    {runs: {id: {judged: how many series, found: [Anomaly]} or {error}}}, the most telling first.
-    Anomaly: {name, kind, score, step, end, value?, times?, follows?, tied, stays, since?}
+    {runs: {id: {judged: how many series, found: [Anomaly], findings?: [Finding]} or {error}}},
+    the most telling first.
+    Anomaly: {name, kind, score, step, end, value?, times?, follows?, tied, stays, since?, told?}
     `kind` is spike, blowup, collapse or nonfinite. It begins at `step`, and is over near `end`.
     `value` is the furthest finite one, `times` its size over the level before. It `follows` the
     series that went wrong first at that time. That one has the worst `score` of them all, and is
     `tied` with so many that began at its very step. It `stays` if it is not finite to the end.
-    `since` is the first step of the row at `step`.
+    `since` is the first step of the row at `step`. It is `told` if one of `findings` stands for it.
+    Finding: {kind, step, name, ranks: [int], layer?, message, recovered, series, zoom: [step]}
+    The spikes and divergences of `steplog check`, and its NaNs that name a layer. `series` shows
+    it best, and `zoom` has a first and a last step around it.
 
 api/family ? run, pattern, among*, only, open, mode=heat, rows=200, relative=1, labels=16,
              width=24, x=step, x_min, x_max
@@ -51,6 +55,7 @@ from steplog.viewer.catalog import RunIndex
 from steplog.viewer.entries import ListedRun
 from steplog.viewer.layers import pictures
 from steplog.viewer.layers.grids import RunGrids, in_turns
+from steplog.viewer.layers.leads import is_told
 from steplog.viewer.params import Params, Refusal
 from steplog.viewer.reading import Reader
 from steplog.viewer.routes.base import Json, Routes
@@ -78,7 +83,12 @@ class FamilyRoutes(Routes):
             def work(run: Snapshot) -> Json:
                 names = self._of(reader).scalars(reader, run)
                 found = self._of(reader).anomalies(run, names)
-                return {"judged": len(names), "found": _with_windows(reader, run, found)}
+                leads, listed = self._of(reader).leads(run), _with_windows(reader, run, found)
+                for one, anomaly in zip(listed, found, strict=True):
+                    one |= {"told": True} if is_told(anomaly, leads) else {}
+                return {"judged": len(names), "found": listed} | (
+                    {"findings": leads} if leads else {}
+                )
 
             return in_turns(reader, work)
 

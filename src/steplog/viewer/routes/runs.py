@@ -12,7 +12,8 @@ api/runs ? since, and to get a `selection` with a whole table: find, group*, wid
     of a foreign log, whose step, config and damage follow when it leaves the `unread`. `status`
     is running, finished, failed, interrupted, lost, or unreadable (`error` says why). `version`
     is text that changes whenever anything in the run does: then ask again for what is on screen.
-    `health` is stalled or nonfinite, if the newest steps are.
+    `health` is stalled, nonfinite or diverged, if the newest steps are. Of many runs that must be
+    judged from their series, some get theirs only at a later poll.
 
 api/selection ? find, group*, width*
     {roster, problems: [text], runs: [{id, label, short: [text], order, passed, group?}],

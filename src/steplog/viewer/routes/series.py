@@ -61,8 +61,8 @@ api/marks ? run*, x=step
               dropped: {what: count}}
     `restart`: it took up training after an earlier attempt, at `start_step` (null: afresh).
     `hidden`: a later attempt may hide some of its points.
-    Event: {time, step, x?, kind, message, ranks: [int], name?, stacks: {rank: text}}; the last 500
-    of those whose steps are not hidden.
+    Event: {time, step, x?, kind, message, ranks: [int], name?, layer?, stacks: {rank: text}};
+    the last 500 of those whose steps are not hidden.
 """
 
 from __future__ import annotations

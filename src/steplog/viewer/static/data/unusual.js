@@ -9,10 +9,11 @@ const HEAD_START_MS = 150; // For the first charts, whose requests then come fir
 const AT_ONCE = 16;
 
 /**
- * `found` holds the server's findings, each with its `runId`, the most telling first. `waiting`
- * tells that a shown run has not been judged yet, and `isFirstLook` that this is the page's first.
+ * `found` holds the server's findings, each with its `runId`, the most telling first, and `leads`
+ * those of `steplog check`. `waiting` tells that a shown run has not been judged yet, and
+ * `isFirstLook` that this is the page's first.
  */
-export const unusual = { found: [], errors: [], waiting: true, isFirstLook: true };
+export const unusual = { found: [], leads: [], errors: [], waiting: true, isFirstLook: true };
 
 /** Gives a function to call at each render, which `changed` must cause. */
 export function watchUnusual(changed) {
@@ -29,7 +30,11 @@ export function watchUnusual(changed) {
       found.map((finding) => ({ ...finding, runId: run.id })),
     );
     const leaders = all.filter((one) => !one.follows).sort((a, b) => b.score - a.score);
+    const leads = answers.flatMap(({ run, findings = [] }) =>
+      findings.map((finding) => ({ ...finding, runId: run.id })),
+    );
     Object.assign(unusual, {
+      leads: leads.sort((a, b) => a.recovered - b.recovered),
       found: [...leaders, ...all.filter((one) => one.follows)],
       errors: answers.flatMap(({ run, error }) => (error ? `${run.label}: ${error}` : [])),
       waiting: answers.some((answer) => !answer.stamp),

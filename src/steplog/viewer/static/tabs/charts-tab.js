@@ -61,9 +61,9 @@ export function chartsTab() {
     check("band", "Min/max"),
     check("hidden", "Hidden attempts"),
   ];
-  const bar = findingsBar(check("unusualFirst", "Unusual first"), (open, layersOf) => {
+  const bar = findingsBar(check("unusualFirst", "Unusual first"), (open, layersOf, view) => {
     gallery.seekAgain();
-    update({ open, layersOf });
+    update({ open, layersOf, ...view });
     render();
   });
   const refresh = watchUnusual(render);

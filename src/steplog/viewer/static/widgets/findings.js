@@ -1,15 +1,23 @@
-// What the page says of unusual series: a bar above the charts, and a flag on each.
+// What the page says of findings and unusual series: a bar above the charts, and a flag on each.
 
 import { catalog } from "../data/catalog.js";
 import { shown, store } from "../data/runs.js";
 import { state } from "../data/state.js";
 import { unusual } from "../data/unusual.js";
 import { h, matcher, refill, setText, swatch } from "./dom.js";
-import { count, short } from "./format.js";
+import { count, plural, short } from "./format.js";
 
 const MOST_NAMED = 5;
 const MOST_LISTED = 50; // In the opened bar.
-const WORDS = { spike: "spike", blowup: "blow-up", collapse: "collapse", nonfinite: "NaN/∞" };
+const WORDS = {
+  spike: "spike",
+  diverged: "divergence",
+  blowup: "blow-up",
+  collapse: "collapse",
+  nonfinite: "NaN/∞",
+};
+const VERBS = { spike: "spiked", diverged: "diverged", nonfinite: "turned NaN or ∞" };
+const MOST_RANKS = 3;
 
 /** As in "blows up to 1,000× at step 1,401". */
 export function account({ kind, step, since = step, times, stays }) {
@@ -49,7 +57,7 @@ export function alarmOfAll(alarms, members) {
  */
 function episodes() {
   const [matches, firsts] = [matcher(state.filter), new Map()];
-  const passing = unusual.found.filter(({ name }) => matches(name));
+  const passing = unusual.found.filter(({ name, told }) => !told && matches(name));
   for (const finding of passing) {
     const { runId, name, kind, follows } = finding;
     const key = JSON.stringify([
@@ -60,7 +68,37 @@ function episodes() {
     if (firsts.has(key)) firsts.get(key).others += 1;
     else firsts.set(key, { ...finding, others: 0 });
   }
-  return [...firsts.values()];
+  const leads = unusual.leads.filter(({ name, series }) => matches(name) || matches(series));
+  // What a run has recovered from must not push aside what may still be wrong.
+  const [lasting, past] = [false, true].map((is) => leads.filter((one) => one.recovered === is));
+  const others = [...firsts.values()];
+  const cut = others.findLastIndex(({ kind, stays }) => stays || kind === "blowup") + 1;
+  return [...lasting, ...others.slice(0, cut), ...past, ...others.slice(cut)];
+}
+
+/** A finding of the health checks, as in "loss diverged at step 301 on rank 1 in blocks.2". */
+function leadChip(lead, entries, open) {
+  const { name, kind, step, ranks, layer, runId, series, zoom } = lead;
+  const { run, color } = entries.find((entry) => entry.run.id === runId);
+  const who = ranks.length > MOST_RANKS ? plural(ranks.length, "rank") : `rank ${ranks.join(", ")}`;
+  const where = ranks.length > 0 && run.world_size > 1 ? ` on ${who}` : "";
+  // The filter must not hide the chart that the click is for.
+  const filter = matcher(state.filter)(series) ? state.filter : "";
+  return h(
+    "button.lead",
+    {
+      "data-series": name,
+      "data-key": `${runId} ${kind} ${step}`,
+      "data-recovered": lead.recovered,
+      title: `${run.label}: ${lead.message}`,
+      onclick: () => open(series, runId, { x: "step", zoom, filter }),
+    },
+    entries.length > 1 && [swatch(color), h("span.muted", run.short.brief)],
+    h("b", name),
+    h("span", `${VERBS[kind]} at step ${count(step)}${where}`),
+    layer && h("span", "· first in ", h("b.layer", layer)),
+    lead.recovered && h("span.muted", "· recovered"),
+  );
 }
 
 function chip(finding, entries, open) {
@@ -112,7 +150,7 @@ export function findingsBar(control, open) {
     all = episodes();
     const none = unusual.waiting ? "Looking for unusual series…" : "No series is unusual.";
     return [
-      all.slice(0, MOST_LISTED).map((finding) => chip(finding, entries, open)),
+      all.slice(0, MOST_LISTED).map((one) => (one.zoom ? leadChip : chip)(one, entries, open)),
       unusual.errors.length > 0 && h("span.fault", `Not judged: ${unusual.errors.join("; ")}`),
       !all.length &&
         !unusual.errors.length &&

@@ -1,0 +1,1 @@
+"""Whether a run is well, and if not, what happened first."""

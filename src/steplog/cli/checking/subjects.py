@@ -1,0 +1,86 @@
+"""What can be checked: a run's folder, or another tool's log."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from steplog._base.settings import Settings
+from steplog.cli.arguments import place
+from steplog.store.format.files import open_folder
+from steplog.store.read.snapshot import Snapshot, StoredRun
+
+if TYPE_CHECKING:
+    from steplog.importers import Source
+
+
+class Subject(Protocol):
+    path: str
+
+    def look(self) -> Snapshot:
+        """As it is now. Raises FileNotFoundError if it is gone."""
+
+    def gaps(self, run: Snapshot) -> list[str]:
+        """What could not be judged, besides the damaged files of which readers warn."""
+
+
+class OwnFolder:
+    def __init__(self, run: Snapshot) -> None:
+        self.path, self._stored, self._first = run.path, run.run, run.manifests[0]
+
+    def look(self) -> Snapshot:
+        # Ended attempts are taken as final, so only a new `StoredRun` sees a folder made anew.
+        fresh = StoredRun(self._stored.folder, warns=False).snapshot()
+        if fresh.manifests[0].created != self._first.created:
+            self._stored, self._first = StoredRun(self._stored.folder), fresh.manifests[0]
+        return self._stored.snapshot()
+
+    def gaps(self, run: Snapshot) -> list[str]:
+        is_whole = not any(manifest.dropped for manifest in run.manifests)
+        return [] if is_whole else ["not all that it logged was stored; `steplog show` says what"]
+
+
+class OtherLog:
+    """Followed in a temporary folder, as the viewer does it. `stack` removes that."""
+
+    def __init__(self, path: str, source: Source, settings: Settings, stack: ExitStack) -> None:
+        from steplog.importers.following.live_copy import LiveCopy
+        from steplog.importers.source import ReadOptions
+
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="steplog-check-"))
+        options = ReadOptions(lambda done, total: None, None, None, settings)
+        self.path, self._source = os.path.abspath(os.path.expanduser(path)), source
+        self._copy = LiveCopy(Path(scratch, "copy"), options)
+        self._read: tuple[object, StoredRun] | None = None
+
+    def look(self) -> Snapshot:
+        os.stat(self.path)
+        if self._read is not None:  # A Trainer's log moves on to each new checkpoint.
+            self._source = find_log(self.path, in_folder=True) or self._source
+        stamp = self._source.stamp()
+        if self._read is None or self._read[0] != (stamp, self._copy.pulse.status()):
+            stored = StoredRun(open_folder(self._copy.update(self._source)))
+            self._read = (stamp, self._copy.pulse.status()), stored
+        return self._read[1].snapshot()
+
+    def gaps(self, run: Snapshot) -> list[str]:
+        return self._copy.damage
+
+
+def find_log(path: str, *, in_folder: bool) -> Source | None:
+    """The log that `path` is or, if `in_folder`, holds."""
+    local = os.path.expanduser(path)
+    if not (os.path.isfile(local) or (in_folder and os.path.isdir(local))):
+        return None
+    from steplog.importers import find_sources
+
+    if len(sources := find_sources(local)) > 1:
+        one = next((each.path for each in sources if each.part is None), None)
+        cure = f"Name one, such as {place(str(one))}, or convert" if one else "Convert"
+        raise ValueError(
+            f"{path} holds {len(sources):,} runs of other tools. {cure} them with `steplog import`."
+        )
+    return next(iter(sources), None)

@@ -1,0 +1,61 @@
+"""A run's findings as the page lists them, each with the series and steps that a click shows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from steplog.analysis.health.diagnosis import Trouble, troubles_in_steps
+from steplog.analysis.unusual import Anomaly
+from steplog.store.read.snapshot import Snapshot
+from steplog.values.layers import STATS, layer_series
+
+_MOST = 20
+_AROUND = 25  # Points on either side of a finding that the zoom holds.
+_RAISED = 1.5  # Times the highest of the points before.
+
+Json = dict[str, Any]
+
+
+def leads(run: Snapshot) -> list[Json]:
+    """The most telling first. A NaN that names no layer is left to the unusual series."""
+    found: dict[object, Trouble] = {}
+    for one in troubles_in_steps(run):
+        if one.kind in ("spike", "diverged") or (one.kind == "nonfinite" and one.layer):
+            found.setdefault((one.kind, one.step), one)
+    return [asdict(one) | _sight(run, one) for one in list(found.values())[:_MOST]]
+
+
+def is_told(anomaly: Anomaly, found: Sequence[Json]) -> bool:
+    """Whether a lead says it already: it is of that series, or names the layer where all began."""
+    return any(
+        lead["zoom"][0] <= anomaly.step <= lead["zoom"][1]
+        and (anomaly.name in (lead["name"], lead["series"]) or bool(lead["layer"]))
+        for lead in found
+    )
+
+
+def _sight(run: Snapshot, trouble: Trouble) -> Json:
+    step, name = trouble.step or 0, trouble.name or ""
+    series = _layers_series(run, trouble.layer, step) if trouble.layer else None
+    series = name if series is None or layer_series(name) else series
+    steps = run.points(series).steps
+    at = int(steps.searchsorted(step))
+    near = [step - 1, step + 1, *steps[max(at - _AROUND, 0) : at + _AROUND + 1].tolist()]
+    return {"series": series, "zoom": [min(near), max(near)]}
+
+
+def _layers_series(run: Snapshot, layer: str, step: int) -> str | None:
+    """The first that is wrong at that step, in the order of computation."""
+    parts = {name: of for name in run.names() if (of := layer_series(name)) and of.layer == layer}
+    names = sorted(parts, key=lambda name: STATS.index(parts[name].stat))
+    for name in names:
+        points = run.points(name)
+        at = int(points.steps.searchsorted(step))
+        before, then = points.high[max(at - _AROUND, 0) : at], points.high[at : at + 1]
+        if not (then <= _RAISED * before[np.isfinite(before)].max(initial=0)).all():
+            return name
+    return next(iter(names), None)
