@@ -133,6 +133,25 @@ def show(
     show_run(_one(run), names or [], ascii, json)
 
 
+def check(
+    run: Annotated[
+        str | None,
+        Argument(metavar="RUN", help="A run's folder or URL, or another tool's log."),
+    ] = None,
+    wait: Annotated[
+        bool, Option("--wait", help="Wait until it has begun, and then ends or goes bad.")
+    ] = False,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Wait, but for at most this long.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Say whether a run is healthy, and what went wrong first. If not, exit with 3."""
+    from steplog.cli.checking import check_run
+
+    check_run(_one(run), wait, timeout, json)
+
+
 def diff(
     first: Annotated[str, Argument(metavar="RUN", help="A run's folder or URL, called A.")],
     second: Annotated[str, Argument(metavar="RUN", help="The run to compare it with, called B.")],
@@ -230,6 +249,7 @@ _COMMANDS: list[Callable[..., object]] = [
     view,
     ls,
     show,
+    check,
     diff,
     tail,
     tag,
