@@ -1,12 +1,12 @@
-// What a chart flags beside its values: non-finite points, restarts, provisional rows, health,
-// and spikes that leave the frame.
+// What a chart flags beside its values: non-finite points, forks, restarts, provisional rows,
+// health, and spikes that leave the frame.
 
 import { catalog } from "../data/catalog.js";
 import { state } from "../data/state.js";
 import { h } from "../widgets/dom.js";
 import { count, exact, short, stepRange } from "../widgets/format.js";
 
-const SIGNS = { nonfinite: "×", restart: "↻", health: "!" };
+const SIGNS = { nonfinite: "×", fork: "↳", restart: "↻", health: "!" };
 const LABEL_PIXELS = 40;
 
 /** Says where a spike or a NaN was logged. In a row of several steps, that is not known exactly. */
@@ -15,10 +15,24 @@ export function whereLogged({ since, step, rank }, run) {
   return rank >= 0 && run.world_size > 1 ? `${steps} on rank ${rank}` : steps;
 }
 
+/** The marks of where a run left its parent, and of where it resumed. */
+export function beginnings({ run, color }) {
+  const { attempts = [], fork } = (catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
+  const mark = (kind, x, step, text) => ({ kind, x, step, run, color, text });
+  const restart = ({ x, start_step: step, number }) =>
+    mark("restart", x, step, `attempt ${number} resumed from step ${count(step)}`);
+  const forked = ({ x, step, label }) =>
+    mark("fork", x, step, `forked from ${label} at step ${count(step)}`);
+  return [
+    ...(fork ? [forked(fork)] : []),
+    ...attempts.filter((a) => a.restart && a.start_step != null).map(restart),
+  ].filter(({ x }) => x != null);
+}
+
 /** Gives {kind, x, step, run, attempt, color, text} for each mark of one run's line. */
 export function marksOf({ run, color, line, attempt }, name) {
   // An abandoned line has only the marks of its own points.
-  const { attempts = [], events = [] } =
+  const { events = [] } =
     (attempt === undefined && catalog.marksX === state.x && catalog.marks.get(run.id)) || {};
   const first = events.find((event) => event.kind === "nonfinite" && event.name === name);
   const mark = (kind, { x, step }, text) => ({ kind, x, step, run, attempt, color, text });
@@ -27,12 +41,10 @@ export function marksOf({ run, color, line, attempt }, name) {
     const why = `rank ${m.missing.join(", ")} had not reported`;
     return mark("provisional", m, `step ${count(m.step)} is provisional: ${why}`);
   };
-  const restart = ({ x, start_step: step, number }) =>
-    mark("restart", { x, step }, `attempt ${number} resumed from step ${count(step)}`);
   return [
     ...line.nonfinite.map(nonfinite),
     ...line.provisional.map(provisional),
-    ...attempts.filter((a) => a.restart && a.start_step != null).map(restart),
+    ...(attempt === undefined ? beginnings({ run, color }) : []),
     ...events
       .filter((e) => e.kind !== "nonfinite" || e === first)
       .map((e) => mark(e === first ? "nonfinite" : "health", e, e.message)),
