@@ -76,7 +76,7 @@ class EventFiles:
             if (one := self._files.get(path)) is None or not one.records.mark.offset:
                 series = parts.get(path.parent)
                 one = _EventFile(path, series, path.parent in parts and series is None)
-                one.opened = _opened(path)
+                one.opened = opened_at(path)
             files.append(one)
         files.sort(key=lambda one: (one.holds_results, one.opened))
         self._files = {one.records.path: one for one in files}
@@ -96,7 +96,7 @@ class EventFiles:
         one.count += len(events.points)
 
 
-def _opened(path: Path) -> float:
+def opened_at(path: Path) -> float:
     """The time of the first event. Names tell it only to the second, and then sort by host."""
     with reading(path), open(path, "rb") as file:
         start = file.read(21)

@@ -6,6 +6,7 @@ The folder is kept only for a log that is shown or still growing.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import tempfile
@@ -13,6 +14,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,6 +69,17 @@ def _measure(source: Source) -> tuple[float, int]:
     return measure(source)
 
 
+def _guess_start(source: Source, changed: float, fence: Fence) -> float:
+    """The table is in this order, which must not change while the logs are read."""
+    from steplog.importers.tensorboard.events import opened_at
+
+    with suppress(OSError, ValueError):
+        if source.kind == "tensorboard":
+            times = map(opened_at, filter(fence.holds, source.files()))
+            return min([changed, *filter(math.isfinite, times)])
+    return changed
+
+
 class Foreign(ListedRun):
     def __init__(
         self, source: Source, fence: Fence, scratch: Scratch, chores: Chores, settings: Settings
@@ -108,7 +121,8 @@ class Foreign(ListedRun):
         if self._is_due:
             changed, size = _measure(self._source)
             if not self._facts:
-                self._facts = {"name": self._source.name, "created": changed, "updated": changed}
+                created = _guess_start(self._source, changed, self._fence)
+                self._facts = {"name": self._source.name, "created": created, "updated": changed}
             self._chores.add(self._catch_up, 0 if self.live else size)
 
     def reader(self) -> Reader:
@@ -175,7 +189,6 @@ class Foreign(ListedRun):
             reader = Reader(LocalFolder(folder), self._settings)
         facts = reader.describe() | {"damage": self._copy.damage}
         self._reader, self._config = reader, reader.dotted_config
-        # A plain log keeps its place in the table, whenever it was read.
         return facts if self._copy.is_dated else facts | times
 
     def _stop_if_closed(self, done: int, total: int) -> None:
