@@ -122,3 +122,44 @@ def test_damage_costs_one_record_and_is_reported(tmp_path, load, fault, lost, ca
     run, result = load()
     assert run.series("loss").steps.tolist() == [s for s in range(30) if s != lost]
     assert [cause in text for text in result.skipped] == [True]
+
+
+def test_add_scalars_and_add_hparams_belong_to_the_run_above(tmp_path, load):
+    with SummaryWriter(tmp_path / "tb") as writer:
+        for step in range(3):
+            writer.add_scalar("acc", step / 4, step)
+            writer.add_scalars("all/loss", {"train": step, "val/ema": 2 * step}, step)
+        writer.add_hparams({"lr": 0.5}, {"acc": 0.75, "best": 8})
+        writer.add_hparams({"lr": 0.5, "seed": 1}, {}, run_name="more")
+    run, result = load()
+    assert {name: run.series(name).values.tolist() for name in run.names()} == {
+        "acc": [0, 0.25, 0.5],
+        "all/loss/train": [0, 1, 2],
+        "all/loss/val/ema": [0, 2, 4],
+        "hparam/acc": [0.75],
+        "best": [8],
+    }
+    assert (run.config, result.attempts) == ({"lr": 0.5, "seed": 1}, 1)
+
+
+def test_trials_and_other_writers_below_a_folder_stay_runs_of_their_own(tmp_path):
+    with SummaryWriter(tmp_path / "sweep") as writer:
+        for lr in 1, 2:
+            writer.add_hparams({"lr": lr}, {"acc": lr / 4}, run_name=f"lr{lr}")
+    with SummaryWriter(tmp_path / "keyed") as writer:
+        writer.add_scalars("loss", {"a": 1, "b": 2}, 0)
+    with SummaryWriter(tmp_path / "keyed" / "loss_ablation") as writer:
+        writer.add_scalar("loss", 1, 0)
+        writer.add_scalar("acc", 1, 0)
+    names = [source.name for source in find_sources(tmp_path)]
+    assert names == ["keyed", "keyed/loss_ablation", "sweep/lr1", "sweep/lr2"]
+
+
+def test_a_job_that_is_run_again_with_other_hparams_has_the_last_ones(tmp_path):
+    for lr in 1, 2:
+        with SummaryWriter(tmp_path / "tb") as writer:
+            writer.add_scalar("loss", lr, 0)
+            writer.add_hparams({"lr": lr}, {"acc": lr}, run_name=f"lr{lr}")
+    runs = [convert(each, tmp_path / str(i)).dest for i, each in enumerate(find_sources(tmp_path))]
+    found = [(run.config, "loss" in run.names()) for run in map(sl.open_run, runs)]
+    assert found == [({"lr": 2}, True), ({"lr": 1}, False)]

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import os
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from steplog.importers.remembering import remembered
-from steplog.importers.source import SearchScope, Sighting, is_events
+from steplog.importers.source import PassedOver, SearchScope, Sighting, is_events
 from steplog.importers.tensorboard.protobuf import Proto
 from steplog.importers.tensorboard.summaries import hparams_of
 
@@ -23,7 +24,7 @@ _SUMMARY = 5
 _HPARAMS = [f"_hparams_/{end}" for end in ("experiment", "session_start_info", "session_end_info")]
 
 
-class Opening(NamedTuple):
+class FirstEvents(NamedTuple):
     """What the first events of a file show."""
 
     is_empty: bool = True
@@ -34,27 +35,39 @@ class Opening(NamedTuple):
 def join_folders(seen: list[Sighting], scope: SearchScope) -> list[Sighting]:
     """The runs, each with its sub-folders as `members`."""
     folders = {one.path: one for one in seen}
-    keyed: dict[Path, list[Path]] = {}
-    trials: dict[Path, list[Path]] = {}
-    parents = set()
+    members: defaultdict[Path, list[Path]] = defaultdict(list)
+    calls: defaultdict[Path, list[Path]] = defaultdict(list)
+    nested = set()
     for folder in folders:
-        above = [parent for parent in folder.parents if parent in folders]
-        parents.update(above)
-        if owner := next((p for p in above if series_name(folder, p) is not None), None):
-            keyed.setdefault(owner, []).append(folder)
-        elif above and _hparams(folder):
-            trials.setdefault(above[0], []).append(folder)
-    # Calls that disagree are the trials of a sweep, each a run of its own.
-    joined = {top: below for top, below in trials.items() if _agree(below)}
-    for top, below in keyed.items():
-        joined[top] = below + joined.get(top, [])
-    taken = {folder for below in joined.values() for folder in below}
-    return [
-        one._replace(members=(path, *joined[path])) if path in joined else one
-        for path, one in folders.items()
-        if path in joined
-        or not (path in taken or (path in parents and all(o.is_empty for o in _openings(path))))
-    ]
+        if above := [parent for parent in folder.parents if parent in folders]:
+            nested.update([folder, *above])
+            if top := next((p for p in above if series_name(folder, p) is not None), None):
+                members[top].append(folder)
+            elif _hparams(folder):
+                calls[above[0]].append(folder)
+    for top, below in calls.items():
+        members[top] += _of_the_curves(top, below, bool(members[top]) or not _is_empty(top))
+    taken, runs = {folder for below in members.values() for folder in below}, []
+    for path, one in folders.items():
+        if members.get(path):
+            runs.append(one._replace(members=(path, *members[path])))
+        elif path in nested and _is_empty(path):  # It only holds runs, or may yet be part of one.
+            scope.passed_over.append(PassedOver(path, "Its own event files hold no values."))
+        elif path not in taken:
+            runs.append(one)
+    return runs
+
+
+def _of_the_curves(top: Path, calls: list[Path], has_curves: bool) -> list[Path]:
+    """Which folders of `add_hparams` describe the run in `top`. Any other is a run of its own."""
+    known: dict[str, str] = {}
+    pairs = (pair for folder in calls for call in _hparams(folder) for pair in call.items())
+    if all(known.setdefault(key, repr(value)) == repr(value) for key, value in pairs):
+        return calls
+    # One writer's calls that disagree are a sweep. If each job made one, the last job's shows.
+    if has_curves and len(calls) <= len(_files(top)):
+        return [max(calls, key=lambda folder: ([f.name for f in _files(folder)[-1:]], folder))]
+    return []
 
 
 def series_name(folder: Path, top: Path) -> str | None:
@@ -75,30 +88,32 @@ def _hparams(folder: Path) -> list[dict[str, Any]]:
     return [] if None in found else [each for each in found if each is not None]
 
 
-def _agree(folders: list[Path]) -> bool:
-    known: dict[str, str] = {}
-    pairs = (pair for folder in folders for call in _hparams(folder) for pair in call.items())
-    return all(known.setdefault(key, repr(value)) == repr(value) for key, value in pairs)
+def _is_empty(folder: Path) -> bool:
+    return all(opening.is_empty for opening in _openings(folder))
 
 
-def _openings(folder: Path) -> Iterator[Opening]:
+def _files(folder: Path) -> list[Path]:
     with suppress(OSError):
-        for name in filter(is_events, os.listdir(folder)):
-            if (folder / name).is_file():
-                yield _opening(folder / name)
+        names = sorted(filter(is_events, os.listdir(folder)))
+        return [folder / name for name in names if (folder / name).is_file()]
+    return []
+
+
+def _openings(folder: Path) -> Iterator[FirstEvents]:
+    return map(_opening, _files(folder))
 
 
 @remembered
-def _opening(path: Path) -> Opening:
+def _opening(path: Path) -> FirstEvents:
     try:
         with path.open("rb") as file:
             values = list(_values(file.read(_BYTES)))
         tags = [value.text(1) for value in values]
         if tags[:3] == _HPARAMS and len(set(tags)) == len(tags):
-            return Opening(False, None, hparams_of(values[1]))
+            return FirstEvents(False, None, hparams_of(values[1]))
     except (OSError, ValueError):  # Reading it will say what is wrong.
-        return Opening(False)
-    return Opening(not tags, tags[0] if len(set(tags)) == 1 else None)
+        return FirstEvents(False)
+    return FirstEvents(not tags, tags[0] if len(set(tags)) == 1 else None)
 
 
 def _values(data: bytes) -> Iterator[Proto]:
@@ -107,7 +122,7 @@ def _values(data: bytes) -> Iterator[Proto]:
     while place + 12 <= len(data) and count < _VALUES:
         end = place + 12 + struct.unpack_from("<Q", data, place)[0]
         if end > len(data):
-            if not count and len(data) == _BYTES:
+            if not count and end - place > 2**10:  # Too long for a record that is being written.
                 raise ValueError("no value is in sight")
             return
         values = Proto(data, place + 12, end).child(_SUMMARY).children(1)
