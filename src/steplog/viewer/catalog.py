@@ -23,6 +23,7 @@ from steplog.viewer.entries import ListedRun, OwnRun, explain
 from steplog.viewer.fence import Fence, FencedFolder
 from steplog.viewer.foreign.chores import Chores
 from steplog.viewer.foreign.run import Foreign, Scratch, sources_below
+from steplog.viewer.judging import judge_some
 
 _PROBLEMS = 20
 _REQUESTS = 16  # Runs behind URLs that are looked at side by side.
@@ -85,6 +86,8 @@ class RunIndex:
                 for entry in self._entries.values():
                     if entry.live:
                         entry.look()
+            judged = (entry.series_health for entry in self._entries.values())
+            judge_some(filter(None, judged), self._settings.judging)
             self._chores.start()
             self._chores.wait(_GLANCE)
             self._tick += 1

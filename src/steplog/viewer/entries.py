@@ -13,6 +13,7 @@ from steplog._base.settings import Settings
 from steplog.store.format.files import Folder, without_password
 from steplog.store.format.schema import MANIFEST, attempts_in, decode_manifest
 from steplog.viewer import lines
+from steplog.viewer.judging import SeriesHealth
 from steplog.viewer.reading import Reader
 
 _DAMAGE_SHOWN = 10
@@ -51,6 +52,10 @@ class ListedRun:
         return {} if (reader := self._reader) is None else reader.dotted_config
 
     @property
+    def series_health(self) -> SeriesHealth | None:
+        return None if (reader := self._reader) is None else reader.series_health
+
+    @property
     def live(self) -> bool:
         return self._facts.get("status") == "running"
 
@@ -78,13 +83,14 @@ class ListedRun:
             "name": os.path.basename(self.where),
             "path": without_password(self.where),
             "kind": self.kind,
-            **dict.fromkeys(("health", "step", "created", "updated", "error", "failure", "notes")),
+            **dict.fromkeys(("step", "created", "updated", "error", "failure", "notes")),
             "status": "finished",
             "attempts": [],
             "world_size": 1,
             "config": {},
             "tags": [],
             **facts,
+            "health": facts.get("health") or (reader and reader.series_health.health),
             "damage": list(map(without_password, damage)),
             "version": self._version,
         }

@@ -187,7 +187,7 @@ class Foreign(ListedRun):
         reader = self._reader
         if reader is None or str(reader.run.folder) != folder:
             reader = Reader(LocalFolder(folder), self._settings)
-        facts = reader.describe() | {"damage": self._copy.damage}
+        facts = reader.describe(judge=True) | {"damage": self._copy.damage}
         self._reader, self._config = reader, reader.dotted_config
         return facts if self._copy.is_dated else facts | times
 
