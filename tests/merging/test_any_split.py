@@ -342,3 +342,49 @@ def test_groups_among_jumps_and_restarts_do_not_depend_on_how_the_streams_are_cu
         ]
 
     assert group_rows(shuffled) == group_rows(direct)
+
+
+def rms_by_step(samples, kind):
+    """Each step's root mean square, and each rank's figure in it."""
+    found = {}
+    for step, part in groupby(samples, key=lambda sample: sample.step):
+        values, weights = weighted(part := list(part))
+        is_norm = kind is Kind.PEAK_NORM
+        square = np.average(values**2, weights=None if is_norm else weights)
+        found[step] = np.sqrt(square), {s.rank: s.weight if is_norm else s.value for s in part}
+    return found
+
+
+@seeded
+@given(st.integers(1, 7), st.booleans(), st.randoms(use_true_random=True))
+def test_a_layers_row_has_its_worst_step_and_the_rank_that_stood_out(log_every, dense, random):
+    samples = [
+        Sample(step, rank, random.uniform(0, 9), random.uniform(1, 9))
+        for step in range(1, STEPS + 1)
+        for rank in range(3)
+    ]
+    kinds, world = (Kind.PEAK_RMS, Kind.PEAK_NORM), World(3, log_every, dense=dense)
+    play(world, samples, lambda rank, s: [rank.log(k.name, s.value, s.weight, k) for k in kinds])
+    world.shuffle(random)
+    world.finish()
+    for kind in kinds:
+        steps, ends = rms_by_step(samples, kind), window_ends(log_every)
+        for start, end in zip([0, *ends], ends, strict=False):
+            value, own = max(steps[step] for step in range(start + 1, end + 1))
+            assert world.series(kind.name)[end] == close_to(value)
+            assert world.extremes(kind.name)[end][2] == max(own, key=own.get)
+
+
+def test_coalescing_keeps_a_layers_worst_step():
+    world = World(2, STEPS)
+    for step in range(1, STEPS + 1):
+        for rank in world.ranks:
+            rank.log("x", 100.0 if step == 5 else 1.0, 3, Kind.PEAK_RMS)
+            rank.log("nan", math.nan if step == 5 else 1.0, 3, Kind.PEAK_NORM)
+            rank.step()
+    for rank in world.ranks:
+        rank.fold()
+        rank.folder.coalesce(STEPS)
+    world.finish()
+    assert world.series("x") == {STEPS: 100}
+    assert math.isnan(world.series("nan")[STEPS])

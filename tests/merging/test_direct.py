@@ -60,6 +60,8 @@ def train(lone, seed, odd):
             weight = rng.choice(weights) if meter["kind"].sampled else 1.0
             if rng.random() < odd:
                 value, weight = rng.choice([(rng.choice(ODD), weight), (value, 0 * weight)])
+            if meter["kind"].kernel is Kernel.PEAK_OF_MEANS:  # It takes float32 magnitudes.
+                value = abs(value) % 1e38
             lone.rank.log(value=value, weight=weight, **meter)
         jump = rng.choice([1, 1, 1, 5])
         lone.rank.step(lone.rank.at + jump, 0 if rng.random() < odd else rng.randint(1, 9) / 8)

@@ -101,14 +101,14 @@ class _Fetched(Pending):
         return self._tensor
 
 
-def _is_dtensor(value: torch.Tensor) -> bool:
+def is_dtensor(value: torch.Tensor) -> bool:
     # torch 2.4 has only the second.
     homes = "torch.distributed.tensor", "torch.distributed._tensor"
     return any(is_instance(value, home, "DTensor") for home in homes)
 
 
 def holders(value: Any) -> tuple[int, ...] | None:
-    if type(value) in _PLAIN or not _is_dtensor(value):
+    if type(value) in _PLAIN or not is_dtensor(value):
         return None
     return _copies(value.device_mesh, tuple(value.placements))
 
@@ -153,7 +153,7 @@ def _local(value: Any, *, whole: bool) -> torch.Tensor:
     if type(value) not in _PLAIN:
         if isinstance(value, FakeTensor):
             raise TypeError(_TRACED)
-        if _is_dtensor(value):
+        if is_dtensor(value):
             placements = value.placements
             if any(p.is_partial() or (whole and not p.is_replicate()) for p in placements):
                 raise TypeError(

@@ -29,8 +29,8 @@ _COST_OF_A_BATCH = 16
 #: Of all the shapes that are remembered.
 _MAX_CODES = 2**18
 
-#: Of a single value with a weight of 1, these give that value.
-_KEEP_ONE_VALUE = (Kernel.MEAN, Kernel.LAST, Kernel.PEAK)
+#: Of a single value with a weight of 1, these give that value. The last takes only magnitudes.
+_KEEP_ONE_VALUE = (Kernel.MEAN, Kernel.LAST, Kernel.PEAK, Kernel.PEAK_OF_MEANS)
 
 _Pick = Callable[[list[Any]], Sequence[Any]]
 

@@ -123,6 +123,10 @@ class MaxMeter(BaseMeter):
         self.value = _larger(self.value, other_state["value"])
 
 
+class LayerMeter(MaxMeter):
+    """The largest of a watched layer's steps. Their kernel merges the ranks of each."""
+
+
 class MinMeter(MaxMeter):
     """The smallest value; inf when empty. `value` holds its negation."""
 
@@ -249,7 +253,8 @@ class Kernel(IntEnum):
     RATE = 4  # RateMeter
     PEAK = 5  # MaxMeter
     PEAK_OF_SUMS = 6  # ShardedNormMeter
-    OBJECT = 7  # Any state: the meter's own methods merge it, which is slower.
+    PEAK_OF_MEANS = 7  # MaxMeter, of each step's root mean square over the ranks
+    OBJECT = 8  # Any state: the meter's own methods merge it, which is slower.
 
 
 class Kind(IntEnum):
@@ -274,6 +279,9 @@ class Kind(IntEnum):
     GATHER = GatherMeter, "log_gathered", Kernel.OBJECT
     DISTRIBUTION = DistributionMeter, "log_distribution", Kernel.OBJECT
     CUSTOM = BaseMeter, "log_meter", Kernel.OBJECT
+    PEAK_RMS = LayerMeter, "watch", Kernel.PEAK_OF_MEANS
+    #: Its values weigh the same. In a weight's place is the figure by which a rank is named.
+    PEAK_NORM = LayerMeter, "watch", Kernel.PEAK_OF_MEANS
 
     def __new__(cls, *row: Any) -> Self:
         kind = int.__new__(cls, len(cls.__members__))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import methodcaller
 from typing import Any
 
 from steplog import devices
 from steplog.meters import Kind
 from steplog.recording import recorder
-from steplog.runtime.scope import Scope
+from steplog.runtime.scope import Replicas, Scope
+from steplog.runtime.session import Session
 
 
 class ValueBlock:
@@ -41,3 +42,23 @@ class ValueBlock:
         weight = math.nan if kind.summed else 1.0  # In a sum, that marks a float.
         for of_book in codes:
             scope.session.stream.push_all(names[0], of_book, numbers, weight)
+
+
+class WeightedBlock:
+    """Like `ValueBlock`, for values that the worker works out, each with a kind and a weight.
+
+    They go to the run itself, whatever group is open. A weight of 0 leaves a value out.
+    """
+
+    def __init__(self, session: Session, kinds: Mapping[str, Kind], priority: float) -> None:
+        """Declares the names, and raises if one of them means something else in this run."""
+        scope = Scope(session, (session.book,), Replicas())
+        self.session, self._first = session, next(iter(kinds))
+        self._codes = [
+            recorder.declare(scope, kind, name, None, True, priority)[0]
+            for name, kind in kinds.items()
+        ]
+
+    def log(self, values_and_weights: devices.Pending) -> None:
+        """Its result is two NumPy arrays, in the order of the names."""
+        self.session.stream.push_all(self._first, self._codes, values_and_weights, None)

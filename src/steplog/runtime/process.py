@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import threading
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 from steplog._base.process import at_fork
 
@@ -17,6 +20,18 @@ forked_from_run = False
 closers: dict[object, Callable[[BaseException | None], None]] = {}
 #: Held while opening a session that threads share.
 lock = threading.RLock()
+#: Told of each step that any run is about to end, and of each that it is about to go back to.
+#: They get the session, that step, and whether it is going back.
+step_listeners: list[weakref.WeakMethod[Callable[[Any, int, bool], None]]] = []
+
+
+def tell_listeners(session: object, step: int, *, goes_back: bool = False) -> None:
+    for reference in step_listeners[:]:
+        if (listener := reference()) is not None:
+            listener(session, step, goes_back)
+        else:
+            with contextlib.suppress(ValueError):  # Another thread was quicker.
+                step_listeners.remove(reference)
 
 
 @functools.cache

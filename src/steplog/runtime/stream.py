@@ -15,6 +15,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from steplog.devices import Pending
 from steplog.merging.kernels.cells import addend
 from steplog.merging.protocol.outputs import Warn
@@ -41,7 +43,10 @@ class Awaited:
         value: Number | Pending,
         weight: Number | Pending | None,
     ) -> None:
-        """`weight` is None for a sum. With a list of codes, `value` gives a list too."""
+        """`weight` is None for a sum. With a list of codes, `value` gives a list too.
+
+        Or, without a weight, it gives two arrays: the values, and a weight for each.
+        """
         self.name = name
         self.code = code
         self.value = value
@@ -55,8 +60,11 @@ class Awaited:
             if not value.ready():
                 return None
             value = value.result()
-        if weight is None:
+        if weight is None and isinstance(self.code, float):
             return self.code, *addend(value)
+        if weight is None:
+            entries: list[float] = np.array([self.code, *value]).T[value[1] != 0].ravel().tolist()
+            return entries
         if not isinstance(weight, int | float):
             if not weight.ready():
                 return None
@@ -121,7 +129,7 @@ class Stream:
             worker.nudge()
 
     def push_all(
-        self, name: str, codes: Sequence[float], values: Pending, weight: Number | Pending
+        self, name: str, codes: Sequence[float], values: Pending, weight: Number | Pending | None
     ) -> None:
         """Add a value for each code. `name` stands for all in a warning."""
         ticket = next(self._tickets)

@@ -10,9 +10,13 @@ column per cell and these rows:
 | SUM, RATE    | sum (low limbs)   | floats seen    | high limbs of integers|                    |
 | PEAK         |                   |                |                       | value              |
 | PEAK_OF_SUMS | sum               |                |                       | largest step's A   |
+| PEAK_OF_MEANS| sum of value^2 x w| sum of w       |                       | see below          |
 
 A, B and C add; LOW takes the minimum and HIGH the maximum, where NaN is highest. RANK is the rank
 that HIGH came from. Sums run in column order, so a result depends on that order alone.
+
+For PEAK_OF_MEANS, HIGH is the rank's own figure until a step's ranks are merged, so that RANK is
+the rank that stands out. From then on it is the step's root mean square, and steps compete by it.
 """
 
 from __future__ import annotations
@@ -45,6 +49,12 @@ def kernels(kinds: Floats) -> NDArray[np.int8]:
     return _KERNELS.take(kinds.astype(np.intp))
 
 
+def is_peak(kernel: NDArray[np.int8]) -> NDArray[np.bool_]:
+    """Mark the cells whose value is their HIGH, and whose RANK is the rank behind it."""
+    peak: NDArray[np.bool_] = (kernel == Kernel.PEAK) | (kernel == Kernel.PEAK_OF_MEANS)
+    return peak
+
+
 def addend(value: int | float) -> tuple[float, float]:
     """Return the two numbers that stand for `value` in an entry of a sum or a rate."""
     if isinstance(value, float):
@@ -59,31 +69,42 @@ def from_entries(
     """Make one cell of each logged value that has any weight."""
     cells = np.zeros((FIELDS, len(ids)))
     cells[ID], cells[KIND], cells[STEP], cells[B] = ids, kinds, steps, weights
+    own = values
     if kinds.any():  # Not all are plain averages.
         values, kernel = values.copy(), kernels(kinds)
         for kind, before in _BEFORE:
             before(values, out=values, where=kinds == kind)
         summed = (kernel == Kernel.SUM) | (kernel == Kernel.RATE)
         floats = np.isnan(weights)
+        own = values
+        if (squared := kernel == Kernel.PEAK_OF_MEANS).any():
+            norms = kinds == Kind.PEAK_NORM
+            own, weights = np.where(norms, weights, values), np.where(norms, 1, weights)
+            np.square(values, out=values, where=squared)
         cells[B] = np.where(summed, floats, weights)
         cells[C] = np.where(summed & ~floats, weights, 0)
         weights = np.where(summed, 1, weights)
     cells[A] = values * weights
-    cells[LOW] = cells[HIGH] = values
+    cells[LOW] = cells[HIGH] = own
     return cells if weights.all() else cells.compress(weights != 0, axis=1)
 
 
 def end_step(cells: Cells) -> Cells:
     """Finish cells that each hold one whole step of one rank, in place."""
-    means = kernels(cells[KIND]) <= Kernel.LAST
+    kernel = kernels(cells[KIND])
+    means = kernel <= Kernel.LAST
     np.divide(cells[A], cells[B], out=cells[HIGH], where=means)
     np.copyto(cells[LOW], cells[HIGH], where=means)
-    return square_up(cells)
+    np.copyto(cells[HIGH], cells[A], where=kernel == Kernel.PEAK_OF_SUMS)
+    return cells
 
 
 def square_up(cells: Cells) -> Cells:
-    """Record a step's sum as the figure that later steps compete with, in place."""
-    np.copyto(cells[HIGH], cells[A], where=kernels(cells[KIND]) == Kernel.PEAK_OF_SUMS)
+    """Once a step's ranks are merged, record the figure that later steps compete with, in place."""
+    kernel = kernels(cells[KIND])
+    np.copyto(cells[HIGH], cells[A], where=kernel == Kernel.PEAK_OF_SUMS)
+    if (means := kernel == Kernel.PEAK_OF_MEANS).any():
+        cells[HIGH, means] = np.sqrt(cells[A, means] / cells[B, means])
     return cells
 
 
@@ -143,8 +164,15 @@ def widen(cells: Cells, ends: Floats) -> Cells:
     steps, step_count = compact(cells[STEP])
     ids, id_count = compact(cells[ID])
     bins = (cells[RANK].astype(np.intp) * step_count + steps) * id_count + ids
+    # A span keeps its worst step's mean square, which LOW carries through, negated.
+    np.divide(
+        -cells[A], cells[B], out=cells[LOW], where=kernels(cells[KIND]) == Kernel.PEAK_OF_MEANS
+    )
     cells = combine(cells, bins, over_time=True)
-    np.copyto(cells[A], cells[HIGH], where=kernels(cells[KIND]) == Kernel.PEAK_OF_SUMS)
+    kernel = kernels(cells[KIND])
+    np.copyto(cells[A], cells[HIGH], where=kernel == Kernel.PEAK_OF_SUMS)
+    means = (kernel == Kernel.PEAK_OF_MEANS) & ~np.isnan(cells[A])
+    np.multiply(-cells[LOW], cells[B], out=cells[A], where=means)
     return cells
 
 
@@ -165,12 +193,13 @@ def evaluate(cells: Cells, seconds: Floats) -> tuple[Floats, Floats, Floats, NDA
         (Kernel.RATE, total / seconds),
         (Kernel.PEAK, cells[HIGH]),
         (Kernel.PEAK_OF_SUMS, cells[HIGH]),
+        (Kernel.PEAK_OF_MEANS, cells[HIGH]),
     ):
         np.copyto(values, value, where=kernel == which)
     others = kernel > Kernel.LAST
     np.copyto(low, values, where=others)
     np.copyto(high, values, where=others)
-    ranks[others & (kernel != Kernel.PEAK)] = -1
+    ranks[others & ~is_peak(kernel)] = -1
     for kind, after in _AFTER:
         if (mine := kinds == kind).any():
             for column in (values, low, high):
@@ -197,7 +226,7 @@ def as_state(kind: Kind, cell: list[float], seconds: float) -> dict[str, Any]:
             return {"sum": exact_sum(cell)}
         case Kernel.RATE:
             return {"sum": exact_sum(cell), "elapsed": round(seconds * 1e9)}
-        case Kernel.PEAK:
+        case Kernel.PEAK | Kernel.PEAK_OF_MEANS:
             return {"value": cell[HIGH]}
         case Kernel.PEAK_OF_SUMS:
             return {"squares": 0.0, "peak": cell[HIGH]}

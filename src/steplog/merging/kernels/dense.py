@@ -23,8 +23,7 @@ MIN_WORLD_SIZE = 32
 
 
 def _is_extreme(kinds: Floats) -> NDArray[np.bool_]:
-    extreme: NDArray[np.bool_] = cells.kernels(kinds) == Kernel.PEAK
-    return extreme
+    return cells.is_peak(cells.kernels(kinds))
 
 
 def pack(batch: Batch) -> tuple[bytes, bytes] | None:

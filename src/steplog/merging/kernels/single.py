@@ -5,6 +5,7 @@ The arithmetic and its order are the same, so that both give the same bits.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,7 +15,7 @@ from steplog.meters import Kernel, Kind
 
 # Read once, since reading a member of an enum is slow.
 _LAST, _SPREAD, _PEAK = Kernel.LAST, Kernel.SPREAD, Kernel.PEAK
-_SUM, _RATE = Kernel.SUM, Kernel.RATE
+_SUM, _RATE, _PEAK_OF_MEANS = Kernel.SUM, Kernel.RATE, Kernel.PEAK_OF_MEANS
 #: Results from here on are left to `cells`, so that no total can overflow by one of these.
 _LARGE = 1e150
 
@@ -27,7 +28,9 @@ def fold(
     Returns None for what only `cells` deals with: no weight, no time, a NaN, or a huge number.
     """
     kernel, cell = kind.kernel, [0.0] * FIELDS
-    if kind.before is not None:
+    if kernel is _PEAK_OF_MEANS:
+        entries = [(v * v, 1.0 if kind is Kind.PEAK_NORM else weight) for v, weight in entries]
+    elif kind.before is not None:
         entries = [(_apply(kind.before, value), weight) for value, weight in entries]
     a = b = c = 0.0  # Not by `sum`, which from Python 3.12 on rounds otherwise.
     if kind.summed:
@@ -55,6 +58,8 @@ def fold(
                 distance = value * weight / weight - result
                 c += weight * distance * distance
             result = c / b
+        elif kernel is _PEAK_OF_MEANS:
+            result = cell[HIGH] = math.sqrt(result)
         elif kernel >= _PEAK:
             result = cell[HIGH] = max(value for value, _ in entries) if kernel is _PEAK else a
     if kind.after is not None:

@@ -42,6 +42,12 @@ def as_block_in_graph(function: F) -> F:
     return _replace(function, "ReplicatedInGraph")
 
 
+def only_inlined(function: F) -> F:
+    """Let torch.compile trace it as a part of its caller, but never make it a graph of its own."""
+    functions[function.__qualname__] = function
+    return function
+
+
 def outside_graph(function: F) -> F:
     """Under torch.compile, break the graph and make the call as usual."""
     if "." not in function.__qualname__ or function.__name__ in ("__enter__", "__exit__"):

@@ -1,0 +1,83 @@
+"""Hooks on modules that stay out of copies and pickles, and that torch.compile never misses."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch._dynamo
+from torch.utils.hooks import RemovableHandle
+
+_open: weakref.WeakSet[ModuleHooks] = weakref.WeakSet()
+#: Whether it was steplog that told Dynamo to check for hooks.
+_changed_config = False
+
+
+class _WithoutOurs:
+    """Stands as the `__reduce_ex__` of a module's dict of hooks, which `copy` and `pickle` call.
+
+    The dict itself must stay, since the handles of other people's hooks refer to it.
+    """
+
+    def __init__(self, hooks: dict[int, Any]) -> None:
+        self._hooks = hooks
+        #: Ours by key, whether or not they are in. Through this, a model keeps its watch alive.
+        self.ours: dict[int, Callable[..., None]] = {}
+
+    def __call__(self, protocol: int) -> Any:
+        others = OrderedDict(item for item in self._hooks.items() if item[0] not in self.ours)
+        return others.__reduce_ex__(protocol)
+
+
+class ModuleHooks:
+    """A watch's hooks, which are only in place during the steps that it measures.
+
+    By default a graph that was compiled without hooks is used whatever hooks come later, also for
+    another block of the same class. So while any watch is open, Dynamo is told to check for them,
+    and what it has compiled without such checks is compiled again.
+    """
+
+    def __init__(self) -> None:
+        global _changed_config
+        #: The same for all modules, so that their hooks look alike to Dynamo. A dict may need two.
+        self._keys = [RemovableHandle(OrderedDict()).id for _ in range(2)]
+        self._listed: list[tuple[Any, int, Callable[..., None]]] = []
+        self._are_in = False
+        _open.add(self)
+        if torch._dynamo.config.skip_nnmodule_hook_guards:
+            torch._dynamo.config.skip_nnmodule_hook_guards, _changed_config = False, True
+            torch._dynamo.reset_code_caches()
+
+    def add(self, hooks: Any, hook: Callable[..., None]) -> None:
+        """`hooks` is a module's `_forward_hooks` or `_forward_pre_hooks`."""
+        ours = vars(hooks).setdefault("__reduce_ex__", _WithoutOurs(hooks)).ours
+        key = next(key for key in self._keys if key not in ours)
+        ours[key] = hook
+        self._listed.append((hooks, key, hook))
+        if self._are_in:
+            hooks[key] = hook
+
+    def put_in(self) -> None:
+        if not self._are_in:
+            self._are_in = True
+            for hooks, key, hook in self._listed:
+                hooks[key] = hook
+
+    def take_out(self) -> None:
+        self._are_in = False
+        for hooks, key, _ in self._listed:
+            hooks.pop(key, None)
+
+    def close(self) -> None:
+        global _changed_config
+        self.take_out()
+        while self._listed:
+            hooks, key, _ = self._listed.pop()
+            del hooks.__reduce_ex__.ours[key]
+            if not hooks.__reduce_ex__.ours:
+                del hooks.__reduce_ex__
+        _open.discard(self)
+        if _changed_config and not _open:
+            torch._dynamo.config.skip_nnmodule_hook_guards, _changed_config = True, False
