@@ -12,7 +12,7 @@ PUBLIC = """
     log logAccuracy log_accuracy log_averaged log_averaged_exponent log_dict log_distribution
     log_event_end log_event_occurence log_event_occurrence log_event_start log_gathered log_last
     log_max log_meter log_min log_rate log_sharded_norm log_std log_summed open_run replicated
-    safe_round timed configure_logging get_logger load_table
+    safe_round timed configure_logging get_logger load_table watch
 """
 
 

@@ -68,9 +68,14 @@ from steplog.values import Audio, Histogram, Image, Table, Video
 
 if _typing.TYPE_CHECKING:
     from steplog.reading import list_runs, load_table, open_run
+    from steplog.watching import watch
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "watch":
+            from steplog.watching import watch
+
+            return watch
         if name not in ("list_runs", "load_table", "open_run"):  # The reader loads on first use.
             raise AttributeError(f"module 'steplog' has no attribute {name!r}")
         from steplog import reading
@@ -152,4 +157,5 @@ __all__ = [
     "replicated",
     "safe_round",
     "timed",
+    "watch",
 ]
