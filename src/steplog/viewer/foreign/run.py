@@ -187,7 +187,9 @@ class Foreign(ListedRun):
         reader = self._reader
         if reader is None or str(reader.run.folder) != folder:
             reader = Reader(LocalFolder(folder), self._settings)
-        facts = reader.describe(judge=True) | {"damage": self._copy.damage}
+        is_kept = self._is_wanted or self._copy.pulse.status() == "running"
+        # The polls judge the health of a run whose reader is kept, at their own pace.
+        facts = reader.describe(judge=not is_kept) | {"damage": self._copy.damage}
         self._reader, self._config = reader, reader.dotted_config
         return facts if self._copy.is_dated else facts | times
 
