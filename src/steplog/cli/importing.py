@@ -97,8 +97,10 @@ def _convert(one: "Source", target: Path, step: str | None, decimal: str | None)
     from steplog.importers import convert
 
     console, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
+    if not console.is_terminal:
+        return convert(one, target, step=step, decimal=decimal)
     columns = label, BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = Progress(*columns, console=console, transient=True)
     task = bar.add_task(Printer().fit(one.name, 30), total=None)
     with bar:
         return convert(one, target, partial(_advance, bar, task), step=step, decimal=decimal)

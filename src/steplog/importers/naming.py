@@ -11,8 +11,8 @@ from steplog.importers.source import Sighting, Source, is_events
 
 #: A file's name that has only these words says nothing of its run.
 _STOCK_WORDS = frozenset(
-    {"metric", "result", "scalar", "progress", "log", "history", "monitor", "stat"}
-    | {"train", "training", "trainer", "state", "wandb"}
+    {"metrics", "result", "results", "scalars", "progress", "log", "logs", "history", "monitor"}
+    | {"stats", "train", "training", "trainer", "state", "wandb"}
 )
 _STOCK_FOLDERS = ("vis_data",)  # mmengine's, inside the run's own.
 
@@ -23,7 +23,7 @@ def home_of(path: Path) -> Path:
         return path
     if is_events(path.name):
         return path.parent
-    words = {word.removesuffix("s") for word in re.split(r"[-_ .]", path.stem.lower())}
+    words = set(re.split(r"[-_ .]", path.stem.lower()))
     # Alone, "train" tells the file from its neighbour "val".
     if not (words <= _STOCK_WORDS and words != {"train"} and path.parent.name):
         return path.with_suffix("")

@@ -53,9 +53,8 @@ run.log({"val": 0.5})
 run.finish(exit_code=3)
 
 run = start("killed")
-[path] = Path("wandb").glob("*-killed/*.wandb")
 step = 0
-while path.stat().st_size < 6 * 2**15:
+while sum(path.stat().st_size for path in Path("wandb").glob("*-killed/*.wandb")) < 6 * 2**15:
     run.log({"loss": step / 2, **({"long": "x" * 40_000} if step == 1 else {})})
     step += 1
     time.sleep(0.001)
