@@ -52,6 +52,7 @@ class Placer:
         self._events: dict[int, list[Event]] = {}  # By attempt, read when they are needed.
         self._horizons = {attempt.number: horizon for attempt, horizon in run.horizons()}
         counted = {id(each) for each in roles.trainers(run.manifests) if not each.attached}
+        counted.update(id(each) for each in run.manifests if each.inherited)
         pairs = zip(run.attempts, run.manifests, strict=True)
         self.trainers = [attempt for attempt, manifest in pairs if id(manifest) in counted]
         self._first = (self.trainers or run.attempts)[0]
@@ -92,10 +93,14 @@ class Placer:
 def beginning(attempt: Attempt) -> str:
     """Such as "attempt 2 resumed from step 1,000"."""
     start, who = attempt.manifest.start, f"attempt {attempt.number}"
+    if attempt.manifest.inherited:
+        return "the parent's history"
     if start is None:
         return who
     if start.step is None:
         return f"{who} started afresh" if roles.displaces(attempt.manifest) else who
+    if (parent := attempt.manifest.parent) and parent.step == start.step:
+        return f"{who} went on from step {start.step:,} of {parent.path}"
     return f"{who} resumed from step {start.step:,}"
 
 

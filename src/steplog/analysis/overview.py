@@ -114,9 +114,14 @@ def attached(run: Snapshot) -> list[Attached]:
 def describe_attempts(run: Snapshot) -> str:
     """Such as "2 attempts, 16 attaches". Empty for a single attempt."""
     attaches = sum(m.attached is not None for m in run.manifests)
-    others = len(run.manifests) - attaches
+    others = sum(not m.inherited for m in run.manifests) - attaches
     parts = f"{others:,} attempts" * (others > 1), f"{attaches:,} attach{'es' * (attaches > 1)}"
     return ", ".join(filter(None, parts if attaches else parts[:1]))
+
+
+def describe_parent(run: Snapshot) -> str:
+    """Such as "/runs/base at step 1,000". Empty unless it is a fork."""
+    return f"{parent.path} at step {parent.step:,}" if (parent := run.parent) else ""
 
 
 def own_steps(run: Snapshot) -> tuple[str, ...]:

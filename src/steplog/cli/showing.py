@@ -21,6 +21,7 @@ from steplog.analysis.overview import (
     Overview,
     attached,
     describe_attempts,
+    describe_parent,
     hidden_steps,
     overview,
 )
@@ -131,6 +132,8 @@ def _headline(screen: Printer, run: Snapshot, facts: Overview, failed: Failure |
         f"commit {facts.git_commit[:8]}" if facts.git_commit else "",
     ]
     screen.note(", ".join(filter(None, details)))
+    if parent := describe_parent(run):
+        screen.note(f"forked from {parent}", "")
     if facts.tags:
         screen.note(f"tags: {', '.join(facts.tags)}", "")
 
@@ -177,6 +180,7 @@ def _last_object(series: Series) -> str:
 def _plain(run: Snapshot, names: list[str]) -> dict[str, Any]:
     return {
         **asdict(overview(run)),
+        "parent": run.parent and run.parent._asdict(),
         "attempts": [attempt.number for attempt in run.attempts],
         "series": {s.name: _plain_series(s) for s in filter(len, map(run.series, names))},
         "config": run.config,

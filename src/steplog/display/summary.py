@@ -15,7 +15,7 @@ from steplog.analysis.configs import spell_setting
 from steplog.analysis.failure import failure
 from steplog.analysis.health.verdicts import verdict
 from steplog.analysis.labels import label
-from steplog.analysis.overview import describe_attempts, own_steps
+from steplog.analysis.overview import describe_attempts, describe_parent, own_steps
 from steplog.store.read.series import Series
 from steplog.store.read.snapshot import Snapshot
 from steplog.values import type_of
@@ -38,6 +38,7 @@ def summarize(run: Snapshot) -> str:
     facts = {
         "Run": label(run.given_name, run.path),
         "Where": run.path,
+        "Parent": describe_parent(run),
         "Status": run.status + (f" ({attempts})" if attempts else ""),
         "Error": failed.brief if (failed := failure(run)) else "",
         "Health": f"{found.health}: {found.reason}" if (found := verdict(run)) else "",

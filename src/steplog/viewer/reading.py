@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from steplog._base.settings import DEFAULT, Settings
 from steplog.analysis.failure import failure
 from steplog.analysis.health.verdicts import status_of, verdict, verdict_by_events
+from steplog.analysis.labels import label
 from steplog.analysis.overview import overview
 from steplog.store.format import roles
 from steplog.store.format.files import Folder
@@ -68,7 +69,7 @@ class Reader:
     def axis(self, run: Snapshot, x: str) -> Axis | None:
         """None if the run lacks that series."""
         if not x.startswith("series:"):
-            return Axis(run, {"step": None, "time": 0.0, "elapsed": run.created}[x])
+            return Axis(run, {"step": None, "time": 0.0, "elapsed": run.began}[x])
         track = self.track(run, x.removeprefix("series:"))
         return Axis(run, track=track) if track.buckets.table.finite.any() else None
 
@@ -112,34 +113,42 @@ class Reader:
             return [None] * len(steps) if axis is None else axis.places(steps, times)
 
         attempts, trained, speaker = [], False, run.speaker
+        parent = run.parent
         trainers = set(map(id, roles.trainers([attempt.manifest for attempt, _ in views])))
         for attempt, horizon in views:
             m, last = attempt.manifest, attempt.last_step()
             start = m.start.step if m.start else None
             trains = m.start is not None and id(m) in trainers
+            # The first to train in a fork has the fork's mark, unless it went further back.
+            is_restart = trained or (parent is not None and start != parent.step)
             attempts.append(
                 {
                     "number": attempt.number,
                     "status": status_of(run) if attempt is speaker else attempt.status,
                     **{k: getattr(m, k) for k in ("created", "host", "git_commit", "world_size")},
                     "trained": m.start is not None,
-                    "restart": trained and trains,
+                    "restart": is_restart and trains,
                     "start_step": start,
                     "x": places([start or 0], [m.created])[0] if m.start else None,
                     "last_step": last,
                     "hidden": last is not None and last > horizon.safe_step,
                     "error": m.error,
                     "attached": m.attached and {"name": m.attached.name},
+                    "inherited": m.inherited,
                     "dropped": m.dropped,
                 }
             )
-            trained |= m.attached is None and (m.start is not None or last is not None)
+            trained |= not (m.attached or m.inherited) and (m.start is not None or last is not None)
         events = [e for e in run.events() if not e.abandoned][-_EVENTS:]
         fields = "time", "step", "kind", "message", "ranks", "name", "stacks", "layer"
         xs = places([event.step for event in events], [event.time for event in events])
         pairs = zip(events, xs, strict=True)
         listed = [{"x": at} | {k: getattr(event, k) for k in fields} for event, at in pairs]
-        return {"attempts": attempts, "events": listed}
+        fork = None
+        if parent is not None:
+            at = places([parent.step], [run.created])[0]
+            fork = parent._asdict() | {"label": label(None, parent.path), "x": at}
+        return {"attempts": attempts, "events": listed, "fork": fork}
 
     def busy(self) -> bool:
         """Whether another thread is in the middle of a long read."""

@@ -10,7 +10,7 @@ api/labels ? run*, width=40
 api/series ? run*, name*, points=1000, x=step, x_min, x_max, log_x, smooth, attempt, abandoned,
              cursor*
     {series: [Line]}, one for each run and name, by run and then name.
-    `x` is `step`, `time`, `elapsed` (seconds since the run was created) or `series:NAME` (that
+    `x` is `step`, `time`, `elapsed` (seconds since the curves began) or `series:NAME` (that
     series, interpolated at each step). `x_min` and `x_max` zoom, in the unit of `x`; one point
     beyond each end is included. `attempt` gives that attempt's own points, hidden ones too,
     and with `abandoned=1` only the hidden ones. Points before the first or after the last step of
@@ -55,10 +55,11 @@ api/means ? name, run*, group* (one for each run), and points, x, x_min, x_max, 
     `spikes` are those of all members, each with its `run`, and an `index` into these columns.
 
 api/marks ? run*, x=step
-    {runs: {id: {attempts: [Attempt], events: [Event]} or {error}}}
+    {runs: {id: {attempts: [Attempt], events: [Event], fork?: {path, label, step, x?}} or {error}}}
     Attempt: {number, status, created, host?, git_commit?, world_size, trained, restart,
               start_step?, x?, last_step?, hidden, error?, attached?: {name?},
-              dropped: {what: count}}
+              inherited, dropped: {what: count}}
+    `fork` names the run's parent, whose history is the `inherited` attempt.
     `restart`: it took up training after an earlier attempt, at `start_step` (null: afresh).
     `hidden`: a later attempt may hide some of its points.
     Event: {time, step, x?, kind, message, ranks: [int], name?, layer?, stacks: {rank: text}};

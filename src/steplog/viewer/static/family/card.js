@@ -2,12 +2,11 @@
 
 import { PlotCard } from "../cards/plot-card.js";
 import { get } from "../data/api.js";
-import { catalog } from "../data/catalog.js";
 import { Pace } from "../data/pace.js";
 import { shown, stamp } from "../data/runs.js";
 import { declare, state, toggle, update } from "../data/state.js";
 import { extent, nearest } from "../drawing/curves.js";
-import { badges } from "../drawing/marks.js";
+import { badges, beginnings } from "../drawing/marks.js";
 import { choice } from "../widgets/controls.js";
 import { fill, h, letters, setOptions, who } from "../widgets/dom.js";
 import { count, plural } from "../widgets/format.js";
@@ -192,11 +191,7 @@ export class Family extends PlotCard {
 
   painted() {
     if (!this.view || !this.plot) return;
-    const restarts = this.traces.flatMap(({ run, color }) =>
-      ((catalog.marksX === state.x && catalog.marks.get(run.id)?.attempts) || [])
-        .filter((attempt) => attempt.restart && attempt.start_step != null && attempt.x != null)
-        .map(({ x }) => ({ kind: "restart", x, color })),
-    );
+    const restarts = this.traces.flatMap(beginnings);
     fill(this.marks, this.view.overlay(this.plot), badges(restarts, this.plot));
     super.painted();
   }
