@@ -84,7 +84,6 @@ def test_a_torn_last_character_costs_only_its_line(tmp_path, encoding, zeros):
         ("a.csv", 'step,loss\n1,"1\n2,3\n', "line 2: .*never closed"),
         ("a.csv", "step,loss,loss\n1,1,2\n", "line 1: 2 columns"),
         ("a.csv", "n,loss\n1,1\n", "line 1: .*--step"),
-        ("a.csv", "epoch,step,loss\n0,0,1\n0,1,1\n1,0,1\n1,1,1\n", "line 4: .*within an epoch"),
         ("a.jsonl", '{"step": 1, "a": 1\n' + LINES, "line 1: this is not JSON"),
         ("a.jsonl", '{"step": 1, "a": 1, "a": 2}\n', "line 1: .*'a' twice"),
         pytest.param("a.jsonl", '{"a":' * 40 + "1" + "}" * 40, "32 levels", id="deep"),

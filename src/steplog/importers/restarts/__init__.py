@@ -1,0 +1,13 @@
+"""Shares a source's points out among attempts, one for each time that training started again.
+
+A restart is declared by the source, or guessed from the steps. The rules, a file for each:
+
+- `guessing`: steps that go back are a restart only if the rest of the log agrees.
+- `counting`: a step that starts again in each epoch is counted through.
+- `splitting`: a guessed restart hides only what a series has itself gone back over.
+"""
+
+from steplog.importers.restarts.former import find_restarts, note_repeats
+from steplog.importers.restarts.splitting import split
+
+__all__ = ["find_restarts", "note_repeats", "split"]

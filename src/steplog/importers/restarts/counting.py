@@ -1,0 +1,93 @@
+"""Counts through a step that starts again in each epoch. Otherwise only one epoch would show."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from steplog.importers.points import SourcePoints
+from steplog.importers.restarts.history import Course, History, epoch_id
+
+_LARGEST = 2**31  # Of a step or an epoch that is counted, so that no product overflows.
+
+
+def count_by_epoch(history: History) -> np.ndarray | None:
+    """Steps for a table whose rows have an epoch, if its step counts within the epoch."""
+    points, steps = history.points, history.steps
+    if (id := epoch_id(points)) is None or len(points.lines) != len(points):
+        return None
+    _, places, own = history.course(id)
+    values = points.all()["value"][places]
+    rises = np.flatnonzero(values[1:] > values[:-1])
+    is_whole = (np.abs(values) < _LARGEST).all() and not (values % 1).any()
+    if not len(rises) or not is_whole or (own[0] < own[-1] and not history.backs[id]):
+        return None
+    if np.mean(own[rises + 1] <= own[rises]) <= 0.5:
+        return None
+    epochs = _epoch_of_each(points, steps, places, values)
+    known = epochs[history.order] >= 0
+    order = history.order[known]
+    ids, theirs = history.ids[order], history.ordered_steps[known]
+    rises = np.flatnonzero((ids[1:] == ids[:-1]) & (np.diff(epochs[order]) > 0))
+    votes = np.bincount(ids[rises], np.where(theirs[rises + 1] > theirs[rises], 1, -1))
+    # A step that counts through takes at least one series on from epoch to epoch.
+    if (votes > 0).any() or not 0 <= theirs.min() <= theirs.max() < _LARGEST:
+        return None
+    length = theirs.max() + (theirs.min() == 0)
+    counted: np.ndarray = steps + np.maximum(epochs, 0) * length
+    return counted
+
+
+def _epoch_of_each(
+    points: SourcePoints, steps: np.ndarray, places: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """Counted from 0, and -1 in a row that has none."""
+    lines = np.frombuffer(points.lines, np.int64)
+    rows = np.append(0, np.cumsum((lines[1:] != lines[:-1]) | (steps[1:] != steps[:-1])))
+    epochs = np.full(rows[-1] + 1, -1)
+    epochs[rows[places]] = values - values.min()
+    each: np.ndarray = epochs[rows]
+    return each
+
+
+def count_passes(
+    history: History, leader: Course | None, restarts: dict[int, int | None]
+) -> dict[int, np.ndarray]:
+    """New steps, by id, for each series that is logged at an index which starts over."""
+    found = {}
+    for id in np.flatnonzero(history.backs).tolist():
+        _, places, steps = course = history.course(id)
+        (first, second), backs = course.opening(), np.flatnonzero(steps[1:] < steps[:-1])
+        opens, together = history.file_openings(course)
+        overs = backs[steps[backs + 1] < second]
+        if together.any() or len(backs) > 2 * len(overs) or np.abs(steps).max() >= _LARGEST:
+            continue
+        fresh = [place for place, step in restarts.items() if step is None or step <= first]
+        if _is_index(course, overs[~course.crosses(fresh, overs)], opens, leader):
+            lengths = np.zeros(len(steps), np.int64)
+            lengths[overs + 1] = steps[overs] + second - first - np.minimum(steps[overs + 1], first)
+            shifts, at = lengths.cumsum(), np.searchsorted(places, fresh)
+            anew = np.zeros(len(steps) + 1, np.int64)  # A fresh start counts from the beginning.
+            anew[at] = at
+            found[id] = steps + shifts - shifts[np.maximum.accumulate(anew[:-1])]
+    return found
+
+
+def _is_index(course: Course, overs: np.ndarray, opens: np.ndarray, leader: Course | None) -> bool:
+    """Whether starting over, after each point of `overs`, tells an index from a training step.
+
+    An evaluation that is run again starts over too, and its steps are true.
+    """
+    _, places, steps = course
+    first, second = course.opening()
+    overs = overs[overs + 2 < len(steps)]
+    then = steps[overs + 2]
+    overs = overs[(steps[overs + 1] == first) & (then >= first) & (then <= steps[overs])]
+    inside = np.count_nonzero(~opens[overs])
+    if inside > 1:
+        return True
+    comes_in_bursts = (
+        leader is None
+        or leader.id == course.id
+        or not np.diff(np.searchsorted(leader.places, places[:2])).any()
+    )
+    return len(overs) > 0 and first <= 1 and comes_in_bursts and (inside or second - first) == 1
