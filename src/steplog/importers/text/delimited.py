@@ -6,47 +6,62 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import compress, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from steplog.importers.points import SourcePoints
-from steplog.importers.source import ReadOptions, Source, SourceError, shown
-from steplog.importers.text.numbers import read_cell, read_numbers
-from steplog.importers.text.table import Cells, Sheet, add_table, no_step, step_names
-from steplog.importers.text.textfiles import read_text
+from steplog.importers.source import SourceError, shown
+from steplog.importers.text import runs
+from steplog.importers.text.dialects import dialect_of, tell_namesakes
+from steplog.importers.text.numbers import read_cell
+from steplog.importers.text.sheet import Cells, Sheet, no_step, step_names
 
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
 _BATCH_CELLS = 100_000
 
 
-def is_log(start: str) -> bool:
-    return _find_header(start, None) is not None
+class _Header(NamedTuple):
+    above: int  # How many lines.
+    delimiter: str
+    cells: list[str]
+    step: int  # The column. Where the format works it out, the first.
 
 
-def read_csv(source: Source, points: SourcePoints, options: ReadOptions) -> None:
-    path, step = source.path, options.step
-    text = read_text(path, points)
+def is_log(start: str, step: str | None = None) -> bool:
+    """Prose may hold a line like a header, but has no number below its step."""
+    if (header := _find_header(start, step)) is None or (step and not step_names(header.cells, step)):
+        return False
+    lines = list(islice(filter(None, start.split("\n")[header.above + 1 :]), MAX_TITLE_LINES))
+    rows = (_cells(line, header.delimiter) for line in lines)
+    steps = (cell for row in rows for cell in row[header.step : header.step + 1])
+    return not lines or any(cell[:1].isdigit() or not _is_text(cell) for cell in steps)
+
+
+def _header_names(start: str, step: str | None) -> list[str]:
+    return header.cells if (header := _find_header(start, step)) else []
+
+
+def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], None]) -> Sheet:
     if not text.strip():
-        return
+        return Sheet(path)
     if (found := _find_header(text, step)) is None:
         first = text.lstrip().partition("\n")[0]
         line = text[: text.index(first)].count("\n") + 1
         raise no_step(path, line, re.split(f"[{_DELIMITERS}]", first, maxsplit=12), step)
-    above, delimiter = found
-    stream = io.StringIO(text)
+    above, delimiter, _, at = found
+    table, stream = Sheet(path, delimiter=delimiter), io.StringIO(text)
     titles = list(islice(stream, above))
     for number, title in enumerate(titles, 1):
         if title.strip(_DELIMITERS + ' "\n') and not title.lower().startswith("sep="):
-            points.skip("Text above the header", f"line {number}")
+            table.titles[number] = title
     rows = _rows(path, stream, delimiter, above)
     line, header = next(rows)
-    names = _names(path, line, header)
-    at = header.index(step_names(header, step)[0])
+    names = _names(path, line, tell_namesakes(header))
     last = None if text.endswith("\n") else text.count("\n") + 1
-    table, size = Sheet(path), path.stat().st_size
     columns = [Cells() for _ in header]
     batch: list[list[str]] = []
     for line, cells in rows:
@@ -59,42 +74,46 @@ def read_csv(source: Source, points: SourcePoints, options: ReadOptions) -> None
                     f"and put quotes around a cell that holds {delimiter!r}.",
                 )
             if len(cells) < len(header) and line == last and not _is_remark(cells):
-                points.skip("An unfinished last line", f"line {line}")
+                table.skips.add("An unfinished last line", f"line {line}")
                 continue
             cells = (cells + [""] * len(header))[: len(header)]
         if not cells[at].isdigit():
             if cells == header or not any(cells):
                 continue
             if _is_remark(cells):
-                points.skip("A remark between the rows", f"line {line}")
+                table.skips.add("A remark between the rows", f"line {line}")
                 continue
         table.lines.append(line)
         batch.append(cells)
         if len(batch) * len(header) >= _BATCH_CELLS:
             _transpose(batch, columns, len(table.lines))
-            options.progress(size * stream.tell() // len(text), size)
+            progress(stream.tell() / len(text))
     _transpose(batch, columns, len(table.lines))
     for number, (name, column) in enumerate(zip(names, columns, strict=True), 1):
         if name:
             table.columns[name] = column
         elif column.rows:
-            points.skip("A column with no name", f"column {number}")
-    read_numbers(table, delimiter, options.decimal)
-    add_table(table, points, step)
-    options.progress(size, size)
+            table.skips.add("A column with no name", f"column {number}")
+    return table
 
 
-def _find_header(text: str, step: str | None) -> tuple[int, str] | None:
-    """How many lines are above it, and the delimiter."""
+def _find_header(text: str, step: str | None) -> _Header | None:
     for above, line in enumerate(text[: 2**22].split("\n")[: MAX_TITLE_LINES + 1]):
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            with suppress(csv.Error):
-                reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-                cells = [cell for cell in map(str.strip, next(reader, [])) if cell]
-                # A title such as "Steps,1000" is no header.
-                if step_names(cells, step) and any(map(_is_text, set(cells) - {cells[0]})):
-                    return above, delimiter
+        for delimiter in sorted(filter(line.__contains__, _DELIMITERS), key=line.count, reverse=True):
+            cells = _cells(line, delimiter)
+            names = list(filter(None, cells))
+            steps = step_names(names, step)
+            # A title such as "Steps,1000" is no header.
+            if (steps or dialect_of(names).has_step) and any(map(_is_text, set(names) - {names[0]})):
+                return _Header(above, delimiter, cells, cells.index((steps or names)[0]))
     return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        return list(map(str.strip, next(reader, [])))
+    return []
 
 
 def _rows(
@@ -144,3 +163,8 @@ def _transpose(batch: list[list[str]], columns: list[Cells], total: int) -> None
         column.rows += compress(rows, cells)
         column.values += filter(None, cells)
     batch.clear()
+
+
+_SYNTAX = runs.Syntax(_parse, _header_names)
+read_csv = partial(runs.read_run, _SYNTAX)
+find_runs = partial(runs.find_runs, _SYNTAX)

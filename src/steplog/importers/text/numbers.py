@@ -11,12 +11,12 @@ from contextlib import suppress
 from decimal import Decimal
 
 from steplog.importers.source import SourceError, shown
-from steplog.importers.text.table import Cells, Sheet
+from steplog.importers.text.sheet import CONFIG, Cells, Sheet
 
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "\u2013", "\u2014"}
 )
-_WORDS = {"true": 1.0, "false": 0.0, "\u221e": float("inf"), "-\u221e": float("-inf")}
+_WORDS = {"true": True, "false": False, "\u221e": float("inf"), "-\u221e": float("-inf")}
 _SIGNS = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
 _SIGNS |= {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # Full-width forms.
 _FORMS = {
@@ -47,15 +47,39 @@ def read_cell(cell: str, mark: str) -> float | int | str:
     return _WORDS.get(text.lower(), cell)
 
 
-def read_numbers(table: Sheet, delimiter: str, mark: str | None) -> None:
-    """Replace the cells that are numbers."""
-    mark = mark or _decimal_mark(table, delimiter)
-    for column in table.columns.values():
+def read_numbers(table: Sheet, mark: str | None, keys: list[str]) -> None:
+    """Replace the cells that are numbers. The columns `keys` name runs, so `None` is a name there."""
+    if table.delimiter is None:
+        for name, column in table.columns.items():
+            if name not in keys and not name.startswith(CONFIG):
+                _read_quoted(column)
+        return
+    mark = mark or _decimal_mark(table, table.delimiter)
+    for name, column in table.columns.items():
+        missing = () if name in keys else MISSING
         if not (mark == "." and _read_plain(column)):
             cells = zip(column.rows, column.values, strict=True)
-            kept = [(row, cell) for row, cell in cells if cell.lower() not in MISSING]
+            kept = [(row, cell) for row, cell in cells if cell.lower() not in missing]
             column.rows = [row for row, _ in kept]
             column.values = [read_cell(cell, mark) for _, cell in kept]
+
+
+def _read_quoted(column: Cells) -> None:
+    """Read JSON's numbers in quotes, such as "NaN", in a column that holds no other text."""
+    kinds = set(map(type, column.values))
+    if str in kinds:
+        cells = [
+            (row, _unquoted(value) if isinstance(value, str) else value)
+            for row, value in zip(column.rows, column.values, strict=True)
+            if not (isinstance(value, str) and value.strip().lower() in MISSING)
+        ]
+        if len(kinds) > 1 or not any(isinstance(value, str) for _, value in cells):
+            column.rows, column.values = [c[0] for c in cells], [c[1] for c in cells]
+
+
+def _unquoted(text: str) -> float | int | str:
+    number = text if "," in text else read_cell(text.strip(), ".")
+    return text if isinstance(number, str) else number
 
 
 def _read_plain(column: Cells) -> bool:

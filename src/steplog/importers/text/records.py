@@ -7,36 +7,63 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from steplog.importers.points import SourcePoints
 from steplog.importers.source import ReadOptions, Source, SourceError, shown
-from steplog.importers.text.numbers import MISSING, read_cell
-from steplog.importers.text.table import Cells, Sheet, add_table, step_names
+from steplog.importers.text import runs
+from steplog.importers.text.numbers import read_numbers
+from steplog.importers.text.sheet import CONFIG, Cells, Sheet, step_names
+from steplog.importers.text.sweeps import take_config
+from steplog.importers.text.table import add_table
 from steplog.importers.text.textfiles import read_text
 
 MAX_DEPTH = 32
 _GAP = re.compile(r"[\s,\x1e]*")
 
 
-def is_log(start: str) -> bool:
-    """By keys with numbers for values, as the first line may be longer than `start`."""
+def is_log(start: str, step: str | None = None) -> bool:
+    """By keys with numbers for values, as the first row may be longer than `start`.
+
+    One object alone is a log's first row only if it is a whole line, unlike a file of settings.
+    """
+    start = start.lstrip()
+    if not re.match(r"(\[\s*)?\{", start):
+        return False
     keys = re.findall(r'"([^"\n]{1,40})"\s*:\s*"?-?[0-9]', start)
-    return start.lstrip().startswith("{") and bool(step_names(set(keys)))
+    steps = set(step_names(set(keys), step))
+    if start[0] == "[":  # So is many a data set, which has no fractions.
+        is_repeated = sum(key in steps for key in keys) > 1
+        return is_repeated and re.search(r'"\s*:\s*-?[0-9]+\.[0-9]', start) is not None
+    if not steps:
+        return False
+    try:
+        end = json.JSONDecoder().raw_decode(start)[1]
+    except (ValueError, RecursionError):  # It is longer than `start`, or damaged.
+        return not start.startswith("{\n")
+    return "{" in start[end:] or ("\n" in start[end:] and "\n" not in start[:end])
 
 
-def read_json_lines(source: Source, points: SourcePoints, options: ReadOptions) -> None:
-    path = source.path
-    text, table, size = read_text(path, points), Sheet(path), path.stat().st_size
-    for count, (line, place, record) in enumerate(_values(path, text, points), 1):
+def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], None]) -> Sheet:
+    table = Sheet(path)
+    for count, (line, place, record) in enumerate(_values(table, text), 1):
         for item in record if isinstance(record, list) else [record]:
-            _add_row(table, line, item, points)
+            _add_row(table, line, item)
         if count % 10_000 == 0:
-            options.progress(size * place // len(text), size)
-    _finish(table, points, options.step)
-    options.progress(size, size)
+            progress(place / len(text))
+    return table
+
+
+def _names(start: str, step: str | None) -> list[str]:
+    return list(set(re.findall(r'"([^"\n]{1,40})"\s*:', start)))
+
+
+_SYNTAX = runs.Syntax(_parse, _names)
+read_json_lines = partial(runs.read_run, _SYNTAX)
+find_runs = partial(runs.find_runs, _SYNTAX)
 
 
 def read_trainer_state(source: Source, points: SourcePoints, options: ReadOptions) -> None:
@@ -53,8 +80,10 @@ def read_trainer_state(source: Source, points: SourcePoints, options: ReadOption
         raise SourceError.at(path, 1, problem)
     lines = _entry_lines(text)
     for entry in state["log_history"]:
-        _add_row(table, next(lines, 1), entry, points)
-    _finish(table, points, options.step)
+        _add_row(table, next(lines, 1), entry)
+    read_numbers(table, None, [])
+    take_config(table)
+    add_table(table, points, options.step)
     settings = ("max_steps", "num_train_epochs", "train_batch_size")
     for name in (*settings, "logging_steps", "eval_steps", "save_steps", "trial_name"):
         if isinstance(state.get(name), int | float | str):
@@ -87,16 +116,16 @@ def _decode(path: Path, text: str, place: int) -> tuple[Any, int]:
         raise SourceError.at(path, text.count("\n", 0, place) + 1, problem) from None
 
 
-def _values(path: Path, text: str, points: SourcePoints) -> Iterator[tuple[int, int, Any]]:
+def _values(table: Sheet, text: str) -> Iterator[tuple[int, int, Any]]:
     """Each value, after its line and place. A value may span lines, as when pretty-printed."""
-    line, counted, place = 1, 0, 0
+    path, line, counted, place = table.path, 1, 0, 0
     while (gap := _GAP.match(text, place)) and (place := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, place), place
         try:
             value, place = _decode(path, text, place)
         except json.JSONDecodeError as error:
             if text[place] == "{" and text.find("\n", place) < 0:
-                points.skip("An unfinished last line", f"line {line}")
+                table.skips.add("An unfinished last line", f"line {line}")
                 return
             # A line that is cut short shows its fault only on the next one.
             whole = text[place : place + 2] in ("{\n", "[\n", "[{")
@@ -113,55 +142,37 @@ def _entry_lines(text: str) -> Iterator[int]:
             place = _decoder.raw_decode(text, place)[1]
 
 
-def _add_row(table: Sheet, line: int, record: Any, points: SourcePoints) -> None:
+def _add_row(table: Sheet, line: int, record: Any) -> None:
     if not isinstance(record, dict):
         problem = f'{shown(record)} is no object. Write each row as {{"step": 1, "loss": 2.5}}.'
         raise SourceError.at(table.path, line, problem)
     table.lines.append(line)
-    _add_cells(table, record, "", 1, points)
+    _add_cells(table, record, "", 1)
 
 
 def _add_cells(
-    table: Sheet, record: dict[str, Any], prefix: str, depth: int, points: SourcePoints
+    table: Sheet, record: dict[str, Any], prefix: str, depth: int
 ) -> None:
     row, line = len(table.lines) - 1, table.lines[-1]
     if depth > MAX_DEPTH:
         raise _too_deep(table.path, line)
+    is_setting = prefix.startswith(CONFIG)  # Which may be a list, null or empty.
     for key, value in record.items():
         name = prefix + key.strip()
-        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], int | float):
+        if isinstance(value, list) and not is_setting:
+            if len(value) != 1 or not isinstance(value[0], int | float):
+                table.skips.add(f"A list in {shown(name)}", f"line {line}")
+                continue
             value = value[0]
-        if isinstance(value, dict):
-            _add_cells(table, value, name + "/", depth + 1, points)
-        elif isinstance(value, list):
-            points.skip(f"A list in {shown(name)}", f"line {line}")
-        elif value is not None:
+        if isinstance(value, dict) and (value or not is_setting):
+            _add_cells(table, value, name + "/", depth + 1)
+        elif value is not None or is_setting:
             column = table.columns.get(name) or table.columns.setdefault(name, Cells())
             if column.rows and column.rows[-1] == row:
                 problem = f"two keys give the name {shown(name)}. Rename one."
                 raise SourceError.at(table.path, line, problem)
             column.rows.append(row)
             column.values.append(value)
-
-
-def _finish(table: Sheet, points: SourcePoints, step: str | None) -> None:
-    """Read numbers in quotes, such as "NaN", in columns that hold no other text."""
-    for column in table.columns.values():
-        kinds = set(map(type, column.values))
-        if str in kinds:
-            cells = [
-                (row, _unquoted(value) if isinstance(value, str) else value)
-                for row, value in zip(column.rows, column.values, strict=True)
-                if not (isinstance(value, str) and value.strip().lower() in MISSING)
-            ]
-            if len(kinds) > 1 or not any(isinstance(value, str) for _, value in cells):
-                column.rows, column.values = [c[0] for c in cells], [c[1] for c in cells]
-    add_table(table, points, step)
-
-
-def _unquoted(text: str) -> float | int | str:
-    number = text if "," in text else read_cell(text.strip(), ".")
-    return text if isinstance(number, str) else number
 
 
 def _too_deep(path: Path, line: int) -> SourceError:

@@ -2,70 +2,40 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from steplog._base.escaping import encodable
-from steplog._base.python310 import from_iso_format
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import SourceError, shown
+from steplog.importers.text.sheet import (
+    LABEL_NAMES,
+    SPLIT_NAMES,
+    Cells,
+    Sheet,
+    no_step,
+    plain,
+    step_names,
+)
+from steplog.importers.text.times import take_times
 from steplog.store.format.schema import StoredObject
 from steplog.values.text import TextRecord
 
-# In order of preference, as `plain` spells them.
-STEP_NAMES = (
-    *("globalstep", "trainerglobalstep", "trainglobalstep", "step", "steps", "currentsteps"),
-    *("trainstep", "trainingstep", "numupdates", "iteration", "iter", "epoch"),
-)
-_TIME_NAMES = ("walltime", "timestamp", "time", "datetime")
-_LABEL_NAMES = ("name", "tag", "metric", "key")
-_SPLIT_NAMES = ("split", "phase", "mode", "stage")
-
-
-@dataclass(slots=True)
-class Cells:
-    """The cells that are not empty: numbers or text, and the row of each."""
-
-    rows: list[int] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
-
-
-@dataclass
-class Sheet:
-    path: Path
-    lines: list[int] = field(default_factory=list)  # Of each row.
-    columns: dict[str, Cells] = field(default_factory=dict)
-
-
-def plain(name: str) -> str:
-    """A name without case, spaces or punctuation, so that `Global Step` is `global_step`."""
-    return re.sub(r"[\W_]+", "", name).casefold()
-
-
-def step_names(names: Iterable[str], wanted: str | None = None) -> list[str]:
-    """Those of `names` that may be the step, the likeliest first."""
-    choices = STEP_NAMES if wanted is None else (plain(wanted),)
-    found = [name for name in names if plain(name) in choices]
-    return sorted(found, key=lambda n: (n != wanted, choices.index(plain(n)), n.startswith("_")))
-
-
-def no_step(path: Path, line: int, names: Iterable[str], wanted: str | None) -> SourceError:
-    listed = ", ".join(map(shown, list(names)[:12])) or "nothing"
-    sought = "step, global_step, iteration or epoch" if wanted is None else shown(wanted)
-    problem = f"nothing is called {sought}; found {listed}. Name the step with --step."
-    return SourceError.at(path, line, problem)
-
 
 def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
+    for line in table.titles:
+        points.skip("Text above the header", f"line {line}")
+    for cause, count in table.skips.counts.items():
+        points.skip(cause, table.skips.firsts[cause], count)
+    points.notes += table.notes
+    points.config |= table.config
     if not table.lines:
         return
-    steps, stepped = _take_steps(table, points, wanted)
-    times = _take_times(table, points)
+    steps, stepped = _take_steps(table, points, wanted or table.step)
+    times = take_times(table, points.notes)
+    bounds: list[np.ndarray] = []
     parts, size = [], 0
     objects: dict[int, TextRecord] = {}
     owners: list[np.ndarray] = []
@@ -82,13 +52,11 @@ def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
             objects.update((size + i, TextRecord(encodable(v))) for i, v in enumerate(values))
             part["value"] = np.nan
         elif str in kinds:
-            i = next(i for i, value in enumerate(values) if isinstance(value, str))
-            problem = f"{shown(name)} holds numbers, but here {shown(values[i])}."
-            raise SourceError.at(
-                table.path, table.lines[rows[i]], f"{problem} Make it a number, or leave it empty."
-            )
+            _refuse_text(table, name, rows, values)
         else:
             part["value"] = values
+        if table.bounds:
+            bounds.append(_bounds(table, name, rows, part["value"]))
         parts.append(part)
         owners.append(rows)
         size += len(rows)
@@ -98,7 +66,8 @@ def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
         places = np.empty_like(order)
         places[order] = np.arange(size)
         moved: dict[int, StoredObject] = {int(places[i]): text for i, text in objects.items()}
-        points.extend(np.concatenate(parts)[order], moved)
+        extremes = np.concatenate(bounds)[order] if bounds else None
+        points.extend(np.concatenate(parts)[order], moved, extremes)
         points.lines.frombytes(np.array(table.lines, np.int64)[rows[order]].tobytes())
 
 
@@ -133,37 +102,23 @@ def _take_steps(
     return steps, stepped
 
 
-def _take_times(table: Sheet, points: SourcePoints) -> np.ndarray:
-    """Each row's time. A row without one takes that of the row before."""
-    for name in [n for choice in _TIME_NAMES for n in table.columns if plain(n) == choice]:
-        column = table.columns[name]
-        if (found := _unix_seconds(name, column.values, points)) is not None:
-            del table.columns[name]
-            before = np.searchsorted(column.rows, np.arange(len(table.lines)), side="right") - 1
-            return found.take(before, mode="clip")
-        if column.values and isinstance(column.values[0], str):
-            points.notes.append(f"{shown(name)} is not all ISO 8601 times, so it is kept as text.")
-    return np.full(len(table.lines), table.path.stat().st_mtime)
+def _bounds(table: Sheet, name: str, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The low and the high of each point, or NaNs where they say no more than its value."""
+    bounds = np.column_stack([values, values])
+    for side, column in enumerate(table.bounds.get(name, ())):
+        _refuse_text(table, name, column.rows, column.values)
+        _, ours, theirs = np.intersect1d(rows, column.rows, return_indices=True)
+        bounds[ours, side] = np.array(column.values, np.float64)[theirs]
+    bounds[(bounds == values[:, None]).all(axis=1)] = np.nan
+    return bounds
 
 
-def _unix_seconds(name: str, values: list[Any], points: SourcePoints) -> np.ndarray | None:
-    """None if these are no dates: a column called `time` often holds durations."""
-    if not values:
-        return None
-    try:
-        if isinstance(values[0], str):
-            dates = list(map(from_iso_format, values))
-            seconds = np.array([date.timestamp() for date in dates])
-            if any(date.tzinfo is None for date in dates):
-                points.notes.append(f"{shown(name)} has no time zone: read as local time.")
-            return seconds
-        numbers = np.array(values, np.float64)
-    except (ValueError, TypeError, OverflowError, OSError):
-        return None
-    for unit in (1, 1e3, 1e6, 1e9):
-        if ((numbers >= 1e9 * unit) & (numbers < 5e9 * unit)).all():
-            return numbers / unit
-    return None
+def _refuse_text(table: Sheet, name: str, rows: Iterable[int], values: list[Any]) -> None:
+    for row, value in zip(rows, values, strict=True):
+        if isinstance(value, str):
+            problem = f"{shown(name)} holds numbers, but here {shown(value)}."
+            cure = "Make it a number, or leave it empty."
+            raise SourceError.at(table.path, table.lines[row], f"{problem} {cure}")
 
 
 def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
@@ -172,14 +127,14 @@ def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
     texts = {
         plain(name): name
         for name, column in columns.items()
-        if plain(name) in _LABEL_NAMES + _SPLIT_NAMES and set(map(type, column.values)) == {str}
+        if plain(name) in LABEL_NAMES + SPLIT_NAMES and set(map(type, column.values)) == {str}
     }
-    label = next((texts[name] for name in _LABEL_NAMES if name in texts), None)
+    label = next((texts[name] for name in LABEL_NAMES if name in texts), None)
     value = next((name for name in columns if plain(name) == "value"), None)
     if label and value:
         labels, cells = columns.pop(label), columns.pop(value)
         _regroup(cells, dict(zip(labels.rows, labels.values, strict=True)), value, columns)
-    split = next((texts[name] for name in _SPLIT_NAMES if name in texts), None)
+    split = next((texts[name] for name in SPLIT_NAMES if name in texts), None)
     if split in columns and len(set(columns[split].values)) > 1:
         points.notes.append(f"Names start with the row's {shown(split)}, as in train/loss.")
         splits, whole, columns = columns.pop(split), columns, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 from pathlib import Path
 
@@ -25,6 +26,17 @@ def read_start(path: Path) -> str:
     """Enough of a file to tell what it is."""
     with reading(path), path.open("rb") as file:
         return _decode(file.read(_START_BYTES))[0]
+
+
+def read_ends(path: Path) -> str | None:
+    """The first and the last lines of a long file. None if it is short, or cannot be cut so."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(_START_BYTES)
+        if b"\0" in start or (size := file.seek(0, os.SEEK_END)) < 4 * _START_BYTES:
+            return None
+        file.seek(size - _START_BYTES)
+        end = file.read(_START_BYTES)
+    return _decode(start[: start.rfind(b"\n") + 1] + end.partition(b"\n")[2])[0]
 
 
 def read_text(path: Path, points: SourcePoints, limit: int = MAX_BYTES) -> str:

@@ -1,0 +1,170 @@
+"""Text files to runs. A file may hold several, and TensorBoard's page gives a file a series."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from steplog.importers.points import SourcePoints
+from steplog.importers.remembering import remembered
+from steplog.importers.source import (
+    ReadOptions,
+    SearchScope,
+    Sighting,
+    Source,
+    SourceError,
+    as_folder_name,
+    reading,
+    shown,
+)
+from steplog.importers.text import dialects, sweeps
+from steplog.importers.text.numbers import read_numbers
+from steplog.importers.text.sheet import Sheet
+from steplog.importers.text.table import add_table
+from steplog.importers.text.textfiles import read_ends, read_start, read_text
+
+
+class Syntax(NamedTuple):
+    """How one kind of text file spells a table."""
+
+    #: From a file's path and text, and --step. The last argument is told the share that is done.
+    parse: Callable[[Path, str, str | None, Callable[[float], None]], Sheet]
+    names: Callable[[str, str | None], list[str]]  # Of the columns, by the file's start.
+
+
+def find_runs(syntax: Syntax, seen: list[Sighting], scope: SearchScope) -> list[Sighting]:
+    found: list[Sighting] = []
+    charts: dict[Path, list[Path]] = {}
+    for one in seen:
+        try:
+            is_chart, parts = _survey(one.path, syntax, scope.step)
+        except SourceError:  # Reading it will say so.
+            is_chart, parts = False, ()
+        if is_chart and (run := dialects.tensorboard_names(one.path)[0]) is not None:
+            home = one.path.parent / ("" if run in ("", ".") else as_folder_name(run))
+            charts.setdefault(home, []).append(one.path)
+        else:
+            homes = (one.home / as_folder_name(part) for part in parts)
+            found += [Sighting(one.path, *run) for run in zip(homes, parts, strict=True)] or [one]
+    for home, paths in charts.items():
+        found.append(Sighting(paths[0], home, members=tuple(paths) if paths[1:] else ()))
+    return found
+
+
+@remembered
+def _survey(path: Path, syntax: Syntax, step: str | None) -> tuple[bool, tuple[str, ...]]:
+    """Whether it is from TensorBoard's page, and its runs if it has several."""
+    names = syntax.names(read_start(path), step)
+    if dialects.dialect_of(names).owner is None:
+        if not any(map(sweeps.may_name_run, names)):
+            return dialects.is_tensorboard_chart(names), ()
+        # A long log that only repeats its seed is not read whole each time that it grows.
+        with suppress(SourceError):
+            if (ends := read_ends(path)) and not sweeps.run_columns(_parse(path, ends, syntax, step)):
+                return False, ()
+    sheet = _parse(path, read_text(path, SourcePoints(path, path.parent)), syntax, step)
+    if owner := dialects.dialect_of(sheet.columns).owner:
+        return False, tuple(dialects.side_by_side(sheet, owner))
+    return False, tuple(dict.fromkeys(sweeps.run_of_each_row(sheet, step)[1]))
+
+
+def _parse(
+    path: Path,
+    text: str,
+    syntax: Syntax,
+    step: str | None,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Sheet:
+    sheet = syntax.parse(path, text, step, progress)
+    dialects.drop_ignored(sheet, dialects.dialect_of(sheet.columns))
+    return sheet
+
+
+def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    if source.members:
+        _join(syntax, source, points, options)
+        return
+    with reading(source.path):
+        status = source.path.stat()
+    read = partial(_read_runs, syntax, source, points, options, status.st_size)
+    if source.part is None or points.excerpt is not None:
+        sheet = read().get(source.part)
+    else:
+        version = source.path, status.st_size, status.st_mtime_ns, options.step, options.decimal
+        sheet = _WAITING.take(version, source.part, read)
+    if sheet is None:
+        problem = f"it holds no run called {shown(source.part)} any more. Import it again."
+        raise SourceError.at(source.path, None, problem)
+    dialects.dialect_of(sheet.columns).adapt(sheet)
+    sweeps.take_config(sheet)
+    add_table(sheet, points, options.step)
+    options.progress(status.st_size, status.st_size)
+
+
+def _read_runs(
+    syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions, size: int
+) -> dict[str | None, Sheet]:
+    """By `Source.part`."""
+    path, own = source.path, SourcePoints(points.source, points.scratch)
+    own.excerpt = points.excerpt
+    text = read_text(path, own)
+    sheet = _parse(path, text, syntax, options.step, lambda s: options.progress(int(s * size), size))
+    sheet.notes += own.notes
+    # Runs are told apart by the cells as written, in which 1.1 is not 1.10.
+    owner = dialects.dialect_of(sheet.columns).owner
+    keys, runs = ([], []) if owner else sweeps.run_of_each_row(sheet, options.step)
+    read_numbers(sheet, options.decimal, keys)
+    if source.part is None:
+        return {None: sheet}
+    if owner:
+        return {**dialects.side_by_side(sheet, owner)}
+    return {**sweeps.share_rows(sheet, keys, runs, options.step)} if keys else {}
+
+
+class _Waiting:
+    """The runs of the last file that are yet to be converted, so that it is read only once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._version: Hashable = None
+        self._sheets: dict[str | None, Sheet] = {}
+
+    def take(
+        self, version: Hashable, part: str, read: Callable[[], dict[str | None, Sheet]]
+    ) -> Sheet | None:
+        with self._lock:
+            if version != self._version or part not in self._sheets:
+                self._sheets = {}
+                self._version, self._sheets = version, read()
+            return self._sheets.pop(part, None)
+
+
+_WAITING = _Waiting()
+
+
+def _join(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions) -> None:
+    """Files of one series of numbers each. Their points are put in the order of their times."""
+    parts, clocks, lines = [], [], []
+    for path in source.members:
+        own = SourcePoints(path, points.scratch)
+        read_run(syntax, replace(source, path=path, members=()), own, options)
+        if own.objects or len(own.ids) > 1:
+            raise SourceError.at(path, None, "it must hold one series of numbers. Rename the file.")
+        points.notes += [note for note in own.notes if note not in points.notes]
+        for cause in own.skipped():
+            points.skip(cause.removesuffix("."), path.name)
+        part = own.all().copy()
+        part["id"] = [points.id(name) for name in own.ids]
+        parts.append(part)
+        clocks.append(np.maximum.accumulate(part["time"]))
+        lines.append(np.array(own.lines, np.int64))
+    order = np.argsort(np.concatenate(clocks), kind="stable")
+    points.extend(np.concatenate(parts)[order], {})
+    points.lines.frombytes(np.concatenate(lines)[order].tobytes())

@@ -1,0 +1,151 @@
+"""A table with a column that names the run gives several runs, and their settings."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from steplog.importers.source import SourceError
+from steplog.importers.text.sheet import (
+    CONFIG,
+    LABEL_NAMES,
+    SPLIT_NAMES,
+    TIME_NAMES,
+    Cells,
+    Sheet,
+    listed,
+    plain,
+    step_names,
+)
+
+MAX_RUNS = 10_000
+# As `plain` spells them. The first kind names a run outright, the second only if steps repeat.
+_RUN_NAMES = tuple(
+    word + end for word in ("run", "trial", "experiment", "exp") for end in ("", "id", "name")
+)
+_SETTING_NAMES = (
+    *("name", "model", "modelname", "arch", "architecture", "method", "algorithm", "algo"),
+    *("optimizer", "variant", "config", "version", "seed", "fold"),
+)
+
+
+def may_name_run(name: str) -> bool:
+    return plain(name) in _RUN_NAMES + _SETTING_NAMES
+
+
+def run_columns(sheet: Sheet) -> list[str]:
+    """Those that may name the run and that vary, the likeliest first."""
+    names = list(filter(may_name_run, sheet.columns))
+    if any(plain(name) == "value" for name in sheet.columns):
+        names = [name for name in names if plain(name) not in LABEL_NAMES]
+    names.sort(key=lambda name: (_RUN_NAMES + _SETTING_NAMES).index(plain(name)))
+    return [name for name in names if len(set(sheet.columns[name].values)) > 1]
+
+
+def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[str]]:
+    """The columns that tell the runs apart, and each row's run. Empty if it is all one run."""
+    candidates, steps = run_columns(sheet), step_names(sheet.columns, wanted)
+    if not candidates or not steps:
+        return [], []
+    size = len(sheet.lines)
+    # What a row is about. Two rows about the same cannot both show in one run.
+    about = [*steps, *(n for n in sheet.columns if plain(n) in LABEL_NAMES + SPLIT_NAMES)]
+    columns = (_filled(sheet.columns[n], size) for n in about if n not in candidates)
+    subjects = _numbered(list(zip(*columns, strict=True)) or [()] * size)
+    keys, runs, distinct = list[str](), [""] * size, len(set(subjects))
+    for name in candidates:
+        cells = _filled(sheet.columns[name], size)
+        labels = {cell: _label(name, cell) for cell in set(cells)}
+        finer = [f"{run},{labels[c]}" if run else labels[c] for run, c in zip(runs, cells, strict=True)]
+        count = len(set(zip(finer, subjects, strict=True)))
+        are_long = count >= 2 * len(set(finer))  # Unlike those of a seed for each episode.
+        is_outright = plain(name) in _RUN_NAMES and not keys
+        if (count > distinct and (are_long or is_outright)) or (are_long and is_outright):
+            keys, runs, distinct = [*keys, name], finer, count
+    if len(set(runs)) > MAX_RUNS:
+        problem = f"{listed(keys)} names more than the limit of {MAX_RUNS:,} runs."
+        raise SourceError.at(sheet.path, None, f"{problem} Split the file, or rename the column.")
+    return (keys, runs) if keys else ([], [])
+
+
+def share_rows(sheet: Sheet, keys: list[str], runs: list[str], wanted: str | None) -> dict[str, Sheet]:
+    """A sheet for each run. A column that is constant within every run becomes their config."""
+    parts = {run: sheet.share([], {}) for run in dict.fromkeys(runs)}
+    owners, new_rows = [parts[run] for run in runs], []
+    for part, line in zip(owners, sheet.lines, strict=True):
+        new_rows.append(len(part.lines))
+        part.lines.append(line)
+    for name, column in sheet.columns.items():
+        for row, value in zip(column.rows, column.values, strict=True):
+            columns = owners[row].columns
+            own = columns.get(name) or columns.setdefault(name, Cells())
+            own.rows.append(new_rows[row])
+            own.values.append(value)
+    settings = dict.fromkeys([*keys, *_constant_columns(sheet, list(parts.values()), keys, wanted)])
+    note = f"The file holds {len(parts):,} runs, told apart by {listed(keys)}."
+    note += f" Their config has {listed(list(settings))}."
+    for part in parts.values():
+        for name in [name for name in part.columns if name in settings]:
+            part.config[name] = part.columns.pop(name).values[0]
+        part.notes.append(note)
+    return parts
+
+
+def take_config(sheet: Sheet) -> None:
+    """The last value of each column below `config`. A number that changes is a series as well."""
+    for name in [name for name in sheet.columns if name.startswith(CONFIG)]:
+        values = sheet.columns[name].values
+        if not all(isinstance(value, int | float) for value in values) or _is_constant(values):
+            del sheet.columns[name]
+        *above, key = name.split("/")[1:]
+        within = sheet.config
+        for each in above:
+            if not isinstance(within.get(each), dict):
+                within[each] = {}
+            within = within[each]
+        if values and (values[-1] is not None or key not in within):
+            within[key] = values[-1]
+
+
+def _constant_columns(
+    sheet: Sheet, parts: list[Sheet], keys: list[str], wanted: str | None
+) -> list[str]:
+    if all(len(part.lines) == 1 for part in parts):
+        return []
+    roles = (*LABEL_NAMES, *SPLIT_NAMES, *TIME_NAMES, "value")
+    is_long = any(plain(name) == "value" for name in sheet.columns)
+    taken = {*keys, *step_names(sheet.columns), *step_names(sheet.columns, wanted)}
+    free = [n for n in sheet.columns if n not in taken and not n.startswith(CONFIG)]
+    free = [name for name in free if plain(name) not in roles]
+    # A result that each run gives once, in its last row, is no setting.
+    varying = {
+        name
+        for part in parts
+        for name, column in part.columns.items()
+        if len(column.rows) < len(part.lines) or not _is_constant(column.values)
+    }
+    constant = [name for name in free if name not in varying]
+    return constant if is_long or len(constant) < len(free) else []
+
+
+def _is_constant(values: list[Any]) -> bool:
+    return all(value == values[0] for value in values)
+
+
+def _filled(column: Cells, size: int) -> list[Any]:
+    """An empty cell stands for the one above it, as where a spreadsheet merged them."""
+    if len(column.rows) == size or not column.rows:
+        return column.values or [None] * size
+    firsts, stops = [0, *column.rows[1:]], [*column.rows[1:], size]
+    spans = zip(column.values, firsts, stops, strict=True)
+    return [value for value, first, stop in spans for _ in range(first, stop)]
+
+
+def _numbered(items: list[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(item, len(numbers)) for item in items]
+
+
+def _label(column: str, cell: object) -> str:
+    text = str(cell)
+    return text if any(map(str.isalpha, text)) else f"{column}={text}"
