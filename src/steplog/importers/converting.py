@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import Counter
-from itertools import pairwise
 from pathlib import Path
-
-import numpy as np
 
 from steplog._base.secrets import describe_masking, mask_config
 from steplog._base.settings import DEFAULT, Settings
 from steplog.importers.formats import FORMATS
-from steplog.importers.points import AttemptPlan, SourcePoints
-from steplog.importers.restarts import find_restarts, note_repeats
+from steplog.importers.points import SourcePoints
+from steplog.importers.restarts import split
 from steplog.importers.source import (
     EmptySourceError,
     Imported,
@@ -63,7 +60,7 @@ def convert(
             is_damaged = points.damage(with_torn_ends=True)
             raise (SourceError if is_damaged else EmptySourceError).at(source.path, None, problem)
         finish_config(source, points)
-        attempts = share_out(points)
+        attempts = split(points)
         copy = RunCopy(Path(scratch, "run"), grows=False)
         copy.write(source.name, points, attempts, points.status or "finished")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -91,18 +88,6 @@ def finish_config(source: Source, points: SourcePoints) -> None:
     points.config, masked = mask_config(points.config)
     if masked:
         points.notes.append(describe_masking(masked))
-
-
-def share_out(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
-    """If `quiet`, no time is spent on notes."""
-    if not len(points):
-        return AttemptPlan(np.zeros(0, np.int16), [None])
-    restarts = find_restarts(points)
-    edges = [0, *restarts, len(points)]
-    if not quiet:
-        note_repeats(points, list(pairwise(edges)))
-    owners = np.repeat(np.arange(len(edges) - 1, dtype=np.int16), np.diff(edges))
-    return AttemptPlan(owners, [None, *restarts.values()])
 
 
 def check_dest(dest: str | os.PathLike[str]) -> None:

@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from steplog.importers.converting import finish_config, share_out
+from steplog.importers.converting import finish_config
 from steplog.importers.following.lines import GrowingText
 from steplog.importers.following.pulse import Pulse
 from steplog.importers.formats import FORMATS
 from steplog.importers.points import AttemptPlan, SourcePoints
+from steplog.importers.restarts import split
 from steplog.importers.source import ReadOptions, Source
 from steplog.importers.tensorboard.events import EventFiles
 from steplog.importers.writing import RunCopy
@@ -63,7 +64,7 @@ class LiveCopy:
         source.check()
         kept = self._read(source)
         points = kept.points
-        attempts = share_out(points, quiet=True)
+        attempts = split(points, quiet=True)
         new = _only_added(points, kept.written, attempts)
         is_cut = isinstance(kept.tail, GrowingText) and kept.tail.holds_back
         self.pulse.note(source, points, attempts, is_cut)

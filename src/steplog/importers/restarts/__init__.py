@@ -2,12 +2,11 @@
 
 A restart is declared by the source, or guessed from the steps. The rules, a file for each:
 
-- `guessing`: steps that go back are a restart only if the rest of the log agrees.
+- `guessing`: steps that go back are a restart only if the rest of the log (`witnesses`) agrees.
 - `counting`: a step that starts again in each epoch is counted through.
 - `splitting`: a guessed restart hides only what a series has itself gone back over.
 """
 
-from steplog.importers.restarts.former import find_restarts, note_repeats
 from steplog.importers.restarts.splitting import split
 
-__all__ = ["find_restarts", "note_repeats", "split"]
+__all__ = ["split"]

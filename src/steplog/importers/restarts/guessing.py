@@ -69,7 +69,7 @@ def _judge(history: History, leader: Course) -> Guess:
         return guess
     witnesses, (first, second) = Witnesses(history, leader), leader.opening()
     is_text = bool(history.points.lines)  # Jobs append to a text file, and not to an event file.
-    job, ends = 0, {}
+    job, ends = 0, dict[int, int]()
     within_files: dict[int, int | None] = {}
     for since, i, last, is_inside in passes:
         step, start = int(steps[i + 1]), witnesses.start_of_job(i, is_inside)

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from steplog.importers.points import Attempts, SourcePoints
+from steplog.importers.points import AttemptPlan, SourcePoints
 from steplog.importers.restarts.counting import count_by_epoch, count_passes
 from steplog.importers.restarts.guessing import MAX_RESTARTS, guess_restarts
 from steplog.importers.restarts.history import History
@@ -19,7 +19,7 @@ from steplog.importers.source import SourceError, shown
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 
-def split(points: SourcePoints, quiet: bool = False) -> Attempts:
+def split(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
     """Changes nothing but `points.notes`, and not even those if `quiet`."""
     declared = {at: step for at, step in points.declared.items() if 0 < at < len(points)}
     if len(declared) > MAX_RESTARTS:
@@ -27,11 +27,11 @@ def split(points: SourcePoints, quiet: bool = False) -> Attempts:
         cure = "Give each run a file or folder of its own."
         raise SourceError.at(points.source, None, f"{problem} {cure}")
     if not len(points):
-        return Attempts(np.zeros(0, np.int16), [None])
+        return AttemptPlan(np.zeros(0, np.int16), [None])
     as_read, notes = np.ascontiguousarray(points.all()["step"]), []
     only_rises = as_read[0] < as_read[-1] and (as_read[1:] >= as_read[:-1]).all()
     if quiet and only_rises and not declared and not points.file_starts[1:]:  # The usual case.
-        return Attempts(np.zeros(len(points), np.int16), [None])
+        return AttemptPlan(np.zeros(len(points), np.int16), [None])
 
     history = History(points, as_read)
     if (steps := count_by_epoch(history)) is not None:
@@ -57,7 +57,7 @@ def split(points: SourcePoints, quiet: bool = False) -> Attempts:
     if not quiet:
         notes += _note_restarts(history, restarts, spared) + _note_repeats(history, owners)
         points.notes += notes
-    return Attempts(owners, [None, *restarts.values()], steps)
+    return AttemptPlan(owners, [None, *restarts.values()], steps)
 
 
 def _spared(
@@ -101,10 +101,13 @@ def _note_restarts(
 ) -> list[str]:
     if not restarts:
         return []
-    where = ["the beginning" if step is None else f"step {step}" for step in restarts.values()]
+    where = [
+        "the beginning" if s is None else f"step {s}" for s in dict.fromkeys(restarts.values())
+    ]
+    times = "once" if len(restarts) == 1 else f"{len(restarts):,} times"
     notes = [
-        f"Training starts again at {', '.join(where[:5])}{', ...' * (len(where) > 5)}. Each "
-        "restart is a new attempt, which hides the steps that were abandoned; "
+        f"Training starts again {times}, at {', '.join(where[:5])}{', ...' * (len(where) > 5)}. "
+        "Each restart is a new attempt, which hides the steps that were abandoned; "
         "series(name, attempt=...) still reads them."
     ]
     if len(spared):

@@ -33,7 +33,9 @@ class _Header(NamedTuple):
 
 def is_log(start: str, step: str | None = None) -> bool:
     """Prose may hold a line like a header, but has no number below its step."""
-    if (header := _find_header(start, step)) is None or (step and not step_names(header.cells, step)):
+    if (header := _find_header(start, step)) is None or (
+        step and not step_names(header.cells, step)
+    ):
         return False
     lines = list(islice(filter(None, start.split("\n")[header.above + 1 :]), MAX_TITLE_LINES))
     rows = (_cells(line, header.delimiter) for line in lines)
@@ -99,12 +101,16 @@ def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], 
 
 def _find_header(text: str, step: str | None) -> _Header | None:
     for above, line in enumerate(text[: 2**22].split("\n")[: MAX_TITLE_LINES + 1]):
-        for delimiter in sorted(filter(line.__contains__, _DELIMITERS), key=line.count, reverse=True):
+        for delimiter in sorted(
+            filter(line.__contains__, _DELIMITERS), key=line.count, reverse=True
+        ):
             cells = _cells(line, delimiter)
             names = list(filter(None, cells))
             steps = step_names(names, step)
             # A title such as "Steps,1000" is no header.
-            if (steps or dialect_of(names).has_step) and any(map(_is_text, set(names) - {names[0]})):
+            if (steps or dialect_of(names).has_step) and any(
+                map(_is_text, set(names) - {names[0]})
+            ):
                 return _Header(above, delimiter, cells, cells.index((steps or names)[0]))
     return None
 

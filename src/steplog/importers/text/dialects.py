@@ -106,10 +106,9 @@ def _adapt_wandb_chart(sheet: Sheet) -> None:
         low, high = (names.get(f"{name.lower()}__{end}", "") for end in ("min", "max"))
         if low in columns and high in columns:
             sheet.bounds[name] = columns.pop(low), columns.pop(high)
-    axis = next((name for name in columns if name not in sheet.bounds), None)
-    if axis is None or (plain(axis) != "step" and "_step" in columns and not _counts(columns[axis])):
-        return
-    sheet.step = axis
+    others = [name for name in columns if name not in sheet.bounds]
+    for axis in (step_names(others) or others)[:1]:
+        sheet.step = axis if "_step" not in columns or _counts(columns[axis]) else "_step"
 
 
 def _counts(column: Cells) -> bool:

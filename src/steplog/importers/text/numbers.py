@@ -48,7 +48,7 @@ def read_cell(cell: str, mark: str) -> float | int | str:
 
 
 def read_numbers(table: Sheet, mark: str | None, keys: list[str]) -> None:
-    """Replace the cells that are numbers. The columns `keys` name runs, so `None` is a name there."""
+    """Replace the cells that are numbers. In the columns `keys`, which name runs, "None" stays."""
     if table.delimiter is None:
         for name, column in table.columns.items():
             if name not in keys and not name.startswith(CONFIG):

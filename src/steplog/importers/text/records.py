@@ -150,9 +150,7 @@ def _add_row(table: Sheet, line: int, record: Any) -> None:
     _add_cells(table, record, "", 1)
 
 
-def _add_cells(
-    table: Sheet, record: dict[str, Any], prefix: str, depth: int
-) -> None:
+def _add_cells(table: Sheet, record: dict[str, Any], prefix: str, depth: int) -> None:
     row, line = len(table.lines) - 1, table.lines[-1]
     if depth > MAX_DEPTH:
         raise _too_deep(table.path, line)

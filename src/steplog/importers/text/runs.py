@@ -67,7 +67,9 @@ def _survey(path: Path, syntax: Syntax, step: str | None) -> tuple[bool, tuple[s
             return dialects.is_tensorboard_chart(names), ()
         # A long log that only repeats its seed is not read whole each time that it grows.
         with suppress(SourceError):
-            if (ends := read_ends(path)) and not sweeps.run_columns(_parse(path, ends, syntax, step)):
+            if (ends := read_ends(path)) and not sweeps.run_columns(
+                _parse(path, ends, syntax, step)
+            ):
                 return False, ()
     sheet = _parse(path, read_text(path, SourcePoints(path, path.parent)), syntax, step)
     if owner := dialects.dialect_of(sheet.columns).owner:
@@ -95,7 +97,7 @@ def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: Read
         status = source.path.stat()
     read = partial(_read_runs, syntax, source, points, options, status.st_size)
     if source.part is None or points.excerpt is not None:
-        sheet = read().get(source.part)
+        sheet = read().get(source.part or "")
     else:
         version = source.path, status.st_size, status.st_mtime_ns, options.step, options.decimal
         sheet = _WAITING.take(version, source.part, read)
@@ -110,22 +112,24 @@ def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: Read
 
 def _read_runs(
     syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions, size: int
-) -> dict[str | None, Sheet]:
-    """By `Source.part`."""
+) -> dict[str, Sheet]:
+    """By `Source.part`, which for the whole file is empty here."""
     path, own = source.path, SourcePoints(points.source, points.scratch)
     own.excerpt = points.excerpt
     text = read_text(path, own)
-    sheet = _parse(path, text, syntax, options.step, lambda s: options.progress(int(s * size), size))
+    sheet = _parse(
+        path, text, syntax, options.step, lambda s: options.progress(int(s * size), size)
+    )
     sheet.notes += own.notes
     # Runs are told apart by the cells as written, in which 1.1 is not 1.10.
     owner = dialects.dialect_of(sheet.columns).owner
     keys, runs = ([], []) if owner else sweeps.run_of_each_row(sheet, options.step)
     read_numbers(sheet, options.decimal, keys)
     if source.part is None:
-        return {None: sheet}
+        return {"": sheet}
     if owner:
-        return {**dialects.side_by_side(sheet, owner)}
-    return {**sweeps.share_rows(sheet, keys, runs, options.step)} if keys else {}
+        return dialects.side_by_side(sheet, owner)
+    return sweeps.share_rows(sheet, keys, runs, options.step) if keys else {}
 
 
 class _Waiting:
@@ -134,10 +138,10 @@ class _Waiting:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._version: Hashable = None
-        self._sheets: dict[str | None, Sheet] = {}
+        self._sheets: dict[str, Sheet] = {}
 
     def take(
-        self, version: Hashable, part: str, read: Callable[[], dict[str | None, Sheet]]
+        self, version: Hashable, part: str, read: Callable[[], dict[str, Sheet]]
     ) -> Sheet | None:
         with self._lock:
             if version != self._version or part not in self._sheets:

@@ -56,7 +56,9 @@ def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[s
     for name in candidates:
         cells = _filled(sheet.columns[name], size)
         labels = {cell: _label(name, cell) for cell in set(cells)}
-        finer = [f"{run},{labels[c]}" if run else labels[c] for run, c in zip(runs, cells, strict=True)]
+        finer = [
+            f"{run},{labels[c]}" if run else labels[c] for run, c in zip(runs, cells, strict=True)
+        ]
         count = len(set(zip(finer, subjects, strict=True)))
         are_long = count >= 2 * len(set(finer))  # Unlike those of a seed for each episode.
         is_outright = plain(name) in _RUN_NAMES and not keys
@@ -68,7 +70,9 @@ def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[s
     return (keys, runs) if keys else ([], [])
 
 
-def share_rows(sheet: Sheet, keys: list[str], runs: list[str], wanted: str | None) -> dict[str, Sheet]:
+def share_rows(
+    sheet: Sheet, keys: list[str], runs: list[str], wanted: str | None
+) -> dict[str, Sheet]:
     """A sheet for each run. A column that is constant within every run becomes their config."""
     parts = {run: sheet.share([], {}) for run in dict.fromkeys(runs)}
     owners, new_rows = [parts[run] for run in runs], []
