@@ -198,13 +198,16 @@ class Session:
         if step // self.plan.log_every > self.step // self.plan.log_every:
             for call in skipped.values():
                 call()
+        process.tell_listeners(self, step)
         self.stepped = True
-        self.attention = engine.link is None and engine.world_size > 1
+        is_unlinked = engine.link is None and engine.world_size > 1
+        self.attention = is_unlinked or bool(process.step_listeners)
 
     def restart(self, step: int, meters: str | None) -> None:
         if self.fork is not None:
             self.fork.load(step)
             self.to_outlet(self.fork.tell)
+        process.tell_listeners(self, step, goes_back=True)
         self.ship()
         with self.lock:
             book = self.book
