@@ -93,9 +93,12 @@ _SETTING = re.compile(
 )
 #: `login(key="value")`, `getenv("NAME", "value")`, and `wandb login value`.
 _ARGUMENT = re.compile(
-    r"""\b(key)\s*=\s*["']([^"']+)|["'](\w+)["'],\s*["']([^"']+)|(login) (\w+)"""
+    r"""\b(key)\s*=\s*["']([^"']+)|["']([A-Z_\d]+)["'],\s*["']([^"']+)|(login) (\w+)"""
 )
-_CODE = re.compile(r"[a-z_]+(?:\.[A-Za-z_]+)+,?|[\w.]+[(\[].*|[a-z_]+,|str|[(\[{|>]-?")
+#: What stands for a credential in code: a call, an item, an attribute or an argument.
+_CODE = re.compile(
+    rf"[a-z_.]+[(\[].*|[a-z_.]+\.\w*(?i:{_LAST_WORD}),?|[a-z_]+,|(?:str|None),?|[(\[{{|>]-?"
+)
 _KEY_LINE = re.compile(r"\s*(?=\S)(?=.*[a-z])(?=.*[A-Z])([A-Za-z0-9+/]{60,}={,2})\s*")
 
 
@@ -117,7 +120,7 @@ def mask_source(lines: Iterable[str]) -> Iterator[str]:
         is_key_line = in_key and line.strip() and " " not in line.strip()
         begins = "PRIVATE KEY-----" in line and "-----END " not in line
         in_key = begins or bool(in_key and (is_key_line or ":" in line or not line.strip()))
-        yield MASK if is_key_line else masker.text(line, _source_values(line))
+        yield MASK if is_key_line else masker.text(line, is_source=True)
 
 
 def describe_masking(keys: Sequence[str]) -> str:
@@ -161,13 +164,13 @@ class _Masker:
             self.keys[".".join(path)] = None
         return masked
 
-    def text(self, text: str, more: Iterable[tuple[int, int]] = ()) -> str:
-        """`more` are further spans to mask."""
+    def text(self, text: str, is_source: bool = False) -> str:
         if len(text) < 8:
             return text
-        spans = [*more, *(found.span() for found in _SHAPES.finditer(text))]
+        spans = [found.span() for found in _SHAPES.finditer(text)]
         spans += _url_passwords(text)
-        spans += _named_values(text)
+        spans += _named_values(text, is_source)
+        spans += _source_values(text) if is_source else ()
         for secret in self._from_environment:
             if secret in text:
                 spans += [found.span() for found in re.finditer(re.escape(secret), text)]
@@ -236,7 +239,7 @@ def _url_passwords(text: str) -> Iterator[tuple[int, int]]:
             yield url.start(2), url.start(2) + end
 
 
-def _named_values(text: str) -> Iterator[tuple[int, int]]:
+def _named_values(text: str, is_source: bool) -> Iterator[tuple[int, int]]:
     """Find the values that a command line, a repr, JSON or a URL's query gives to credentials."""
     position = 0
     while naming := _NAMING.search(text, position):
@@ -253,7 +256,8 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
         if is_given and (found := _VALUE.match(text, position)):
             group = found.lastindex or 0
             position = found.end()
-            if _is_secret(name, found[group]):
+            is_code = is_source and not is_quoted and _CODE.fullmatch(found[group])
+            if not is_code and _is_secret(name, found[group]):
                 yield found.span(group)
 
 

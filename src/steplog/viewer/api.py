@@ -23,13 +23,14 @@ from starlette.datastructures import QueryParams
 
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.params import Params
+from steplog.viewer.routes.diff import DiffRoutes
 from steplog.viewer.routes.families import FamilyRoutes
 from steplog.viewer.routes.logs import LogRoutes
 from steplog.viewer.routes.media import MediaRoutes
 from steplog.viewer.routes.runs import RunRoutes
 from steplog.viewer.routes.series import SeriesRoutes
 
-SUBJECTS = RunRoutes, SeriesRoutes, FamilyRoutes, LogRoutes, MediaRoutes
+SUBJECTS = RunRoutes, SeriesRoutes, FamilyRoutes, LogRoutes, MediaRoutes, DiffRoutes
 _FIRST_CHARTS = 3
 
 Methods = dict[str, Callable[[Params], Any]]

@@ -24,6 +24,8 @@ _CLOCK_WORDS = (
     "latency second seconds sec secs ms millis minutes hours per_s it_s speed throughput fps "
     "sps tps mfu tflops perf"
 )
+_MODEL_WORDS = "loss error norm rms ratio ssim reward"  # As in "grad_norm/time_embedding".
+_AT_ONCE = 2**22  # Points of one run.
 _ROUNDING = 1e-6  # Relative. Sums over other windows round otherwise, and may be of float32.
 
 
@@ -50,15 +52,33 @@ def compare_series(a: Snapshot, b: Snapshot, names: list[str]) -> list[Parting]:
     same_windows = periods[0] == periods[1] and None not in periods[0]
     # An import has no process. TensorBoard keeps only 32 bits of a number.
     imported = any(m.pid is None for run in (a, b) for m in roles.owners(run.manifests))
-    found = [  # One series at a time, so that the memory does not grow with their number.
-        _parting(name, _whole(a.points(name)), _whole(b.points(name)), same_windows, imported)
-        for name in names
-    ]
-    return sorted(found, key=_order)
+    timings = _timings(a) | _timings(b)
+    pairs = zip(names, _points_of(a, names), _points_of(b, names), strict=True)
+    found = (_parting(*each, same_windows, imported) for each in pairs)
+    marked = (one._replace(timing=one.timing or _is_timing(one.name, timings)) for one in found)
+    return sorted(marked, key=_order)
 
 
-def is_timing(name: str) -> bool:
-    return "system" in name.split("/")[:-1] or not words_of(name).isdisjoint(_CLOCK_WORDS.split())
+def _points_of(run: Snapshot, names: list[str]) -> Iterator[StoredPoints]:
+    """In one pass if they are few, and else one series at a time, which bounds the memory."""
+    rows = (run.step or 0) // min(m.log_every or 1 for m in roles.owners(run.manifests))
+    if 0 < rows * len(names) <= _AT_ONCE:
+        return (_whole(points) for _, points in run.read(lambda _: list(run.everything(names))))
+    return (_whole(run.points(name)) for name in names)
+
+
+def _timings(run: Snapshot) -> set[str]:
+    below = ((m.attached and m.attached.name, m.timings) for m in run.manifests)
+    return {f"{prefix}/{name}" if prefix else name for prefix, names in below for name in names}
+
+
+def _is_timing(name: str, timings: set[str]) -> bool:
+    return name in timings or "system" in name.split("/")[:-1]
+
+
+def _sounds_like_timing(name: str) -> bool:
+    words = words_of(name)
+    return not words.isdisjoint(_CLOCK_WORDS.split()) and words.isdisjoint(_MODEL_WORDS.split())
 
 
 def _order(one: Parting) -> tuple[bool, bool, int]:
@@ -75,7 +95,7 @@ def _whole(points: StoredPoints) -> StoredPoints:
 def _parting(
     name: str, a: StoredPoints, b: StoredPoints, same_windows: bool, imported: bool
 ) -> Parting:
-    found = Parting(name, timing=is_timing(name))
+    found = Parting(name)
     if not (len(a.steps) and len(b.steps)):
         return found
     places = np.searchsorted(b.steps, a.steps).clip(max=len(b.steps) - 1)
@@ -101,7 +121,8 @@ def _parting(
     if first == len(steps):
         return found
     one, other = (_shown(each[first]) for each in values)
-    return found._replace(first_difference=int(steps[first]), a=one, b=other)
+    timing = first < 2 and _sounds_like_timing(name)  # Two clocks may both begin at 0.
+    return found._replace(first_difference=int(steps[first]), a=one, b=other, timing=timing)
 
 
 def _first(same: np.ndarray) -> int:

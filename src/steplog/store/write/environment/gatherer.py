@@ -62,7 +62,7 @@ class Gatherer:
 
     def finish(self, most: float) -> None:
         """For the thread that closes. Only a run that has just opened has anything to wait for."""
-        self._allowed = min(self._settings.git_patience, most)
+        self._allowed = min(self._allowed, self._settings.git_patience, most)
         if not self._done.wait(self._allowed + _STOPPING):
             self._allowed = 0
 

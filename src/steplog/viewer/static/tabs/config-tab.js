@@ -1,4 +1,5 @@
-// The Config tab: the shown runs' settings side by side, and what happened to each run.
+// The Config tab: the shown runs' settings side by side, what else differs between two runs, and
+// what happened to each run.
 
 import { get, serial } from "../data/api.js";
 import { catalog } from "../data/catalog.js";
@@ -8,6 +9,7 @@ import { check, noRuns, search, tab } from "../widgets/controls.js";
 import { fill, h, who } from "../widgets/dom.js";
 import { count, date, plural } from "../widgets/format.js";
 import { flags, status, tags } from "../widgets/sidebar.js";
+import { runDiff } from "./run-diff.js";
 
 const MOST_EVENTS = 20;
 
@@ -99,6 +101,7 @@ function looks({ run, color }) {
 export function configTab() {
   const [table, past] = [h(".settings"), h(".past")];
   const controls = [search("key", "Filter settings"), check("differing", "Only differences")];
+  const diff = runDiff();
   let asked;
 
   // A live run must not undo a selection of text or close an open stack.
@@ -125,10 +128,11 @@ export function configTab() {
 
   past.hidden = true; // Until the table above it has come.
   return {
-    element: tab(controls, h(".scroll.page", table, past)),
+    element: tab([...controls, diff.link], h(".scroll.page", table, diff.element, past)),
     render() {
       const entries = shown();
       compare();
+      diff.render();
       redraw(past, entries.map(looks), () => [
         h("h2", "Attempts and health"),
         entries.map(history),
