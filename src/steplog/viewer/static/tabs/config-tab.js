@@ -52,7 +52,7 @@ function settings(entries, { total, count: found, empty, rows, error }) {
 
 function history(entry) {
   const { run } = entry;
-  const { attempts = [], events = [] } = catalog.marks.get(run.id) ?? {};
+  const { attempts = [], events = [], fork } = catalog.marks.get(run.id) ?? {};
   const attempt = (a) =>
     [
       a.created && date(a.created),
@@ -79,7 +79,8 @@ function history(entry) {
     h(
       "dl",
       item("Path", run.path),
-      attempts.map((a) => !a.attached && item(`Attempt ${a.number}`, attempt(a))),
+      fork && item("Forked from", `${fork.path}, at step ${count(fork.step)}`),
+      attempts.map((a) => !a.attached && !a.inherited && item(`Attempt ${a.number}`, attempt(a))),
       attached.length > 0 &&
         item("Attached", h("details", h("summary", plural(attached.length, "attempt")), listed)),
       events.length > MOST_EVENTS &&
@@ -93,8 +94,8 @@ function history(entry) {
 
 /** All that the history of a run shows. */
 function looks({ run, color }) {
-  const { attempts, events } = catalog.marks.get(run.id) ?? {};
-  const facts = [run.id, run.short.brief, run.status, run.health, run.damage];
+  const { attempts, events, fork } = catalog.marks.get(run.id) ?? {};
+  const facts = [run.id, run.short.brief, run.status, run.health, run.damage, fork?.step];
   return [facts, color, attempts?.map((attempt) => attempt.status), events?.at(-1)?.time];
 }
 
