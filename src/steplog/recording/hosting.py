@@ -28,6 +28,12 @@ def known_folder(run: Run) -> Path:
     return Path(run._session.waiters.folder or run._dir)
 
 
+def awaited_parent(run: Run) -> str | None:
+    """The folder or URL of its parent, if it is a fork that has loaded nothing yet."""
+    fork = run._session.fork
+    return fork.where if fork is not None and not fork.is_loaded else None
+
+
 def make_current(run: Run) -> None:
     if scope.frames()[0].session is not run._session:
         run._make_current()

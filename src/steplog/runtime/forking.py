@@ -36,7 +36,7 @@ class Fork:
         #: The parent's folder or URL, with any password.
         self.where = str(open_folder(given))
         self.origin = Origin(without_password(self.where))
-        self._is_loaded = False
+        self.is_loaded = False
         placement = None if plan.local else find_placement()
         self._checks = placement is None or local_rank(placement) == placement.rank
         for own in filter(None, (self._dir, plan.target.mirror)):
@@ -52,7 +52,7 @@ class Fork:
         """Fix the fork's step, unless an earlier load has. If this raises, nothing has changed."""
         if self._checks and self.origin.step is None:
             self.origin = parents.origin_at(self._parent_at(step), step)
-        self._is_loaded = True
+        self.is_loaded = True
 
     def tell(self, outlet: Outlet) -> None:
         """Have the fork recorded and its history copied, once its step is known."""
@@ -61,7 +61,7 @@ class Fork:
             outlet.copy_history(self.origin, self.where)
 
     def before_step(self) -> None:
-        if not self._is_loaded:
+        if not self.is_loaded:
             raise RuntimeError(
                 f"run.step(): this run is a fork of {self.origin.path}, and has not been told at "
                 "which step to go on. First call run.load_state_dict(state) with a checkpoint's "

@@ -92,6 +92,7 @@ class Draft:
             world_size=max(m.world_size for m in trained),
             log_every=max(m.log_every or 0 for m in trained) or None,
             judged=all(m.judged for m in trained),
+            timings=[*dict.fromkeys(name for m in every for name in m.timings)],
             append=True,
             role=schema.SIDE,
             start=schema.Start() if any(map(roles.stepped, every)) else None,
