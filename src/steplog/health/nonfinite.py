@@ -20,7 +20,7 @@ from steplog.health.finding import Finding
 from steplog.health.notes import First
 from steplog.merging.kernels import cells
 from steplog.merging.reducer import Finished
-from steplog.meters import Kernel, Kind
+from steplog.meters import Kind
 from steplog.store.format.rows import Rows
 
 #: Seconds that a finding waits for the other ranks' word on its step, if that is not committed.
@@ -38,8 +38,9 @@ class NonFiniteScan:
         done = finished.cells
         if np.isfinite(done[cells.A]).all():
             return {}
-        # The maximum of -inf and 3 is finite, though their sum is not.
-        extreme = cells.kernels(done[cells.KIND]) == Kernel.PEAK
+        # The maximum of -inf and 3 is finite, though their sum is not. Of a watched gradient,
+        # HIGH is this rank's own, from before the ranks' were averaged.
+        extreme = cells.is_peak(cells.kernels(done[cells.KIND]))
         values = np.where(extreme, done[cells.HIGH], done[cells.A])
         values[done[cells.KIND] == Kind.MIN] *= -1
         bad = np.flatnonzero(~np.isfinite(values))

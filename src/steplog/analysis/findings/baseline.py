@@ -17,16 +17,18 @@ from steplog.analysis.findings.names import Role
 #: Points behind the noise and behind the level, and the fewest by which another is judged.
 WINDOW, LEVEL, FEWEST = 64, 9, 6
 #: Points between two fits. A point that is over the limit gets a fit of its own.
-_REFIT = 16
+_REFIT = 32
 #: A spike is this many noises above the level. For a positive series it must be so on a logarithmic
 #: scale too, and for any other twice as far.
 _NOISES, _LOG_NOISES = 4.0, 2.5
 #: It is also this many times as far above the level as any ordinary point in so many fits.
-_OVER_RECORD, _RECORDS = 2.0, 32
+_OVER_RECORD, _RECORDS = 3.0, 16
 #: And it exceeds the level by this share of the level.
-_SHARE = {"loss": 0.2, "gradient": 4.0}
+_SHARE = {"loss": 0.2, "gradient": 7.0}
 #: Near zero, where that says little, also by this share of the highest level, up to 1.
 _SHARE_OF_HIGHEST = {"loss": 0.25, "gradient": 4.0}
+#: Where the targets move, as in reinforcement learning, also by this many times the highest level.
+_MOVING = 25.0
 #: A gradient norm has diverged at this many times its level.
 _GRADIENT_DIVERGES = 30.0
 
@@ -55,6 +57,7 @@ class Baseline:
 
     def __init__(self, role: Role) -> None:
         self._role = role
+        self.has_moving_target = False
         self.points: deque[float] = deque(maxlen=WINDOW)
         self.limits = Limits(0.0, 0.0, math.inf, math.inf)
         self.count = 0
@@ -88,6 +91,7 @@ class Baseline:
             _OVER_RECORD * max(self._records, default=0.0),
             _SHARE[role] * abs(level),
             _SHARE_OF_HIGHEST[role] * min(abs(self.highest), 1.0),
+            _MOVING * self.has_moving_target * abs(self.highest),
         ]
         if min(points) > 0:
             log_rise = _LOG_NOISES * doubt * _noise(list(map(math.log, points)))

@@ -59,10 +59,17 @@ class Course:
     def __init__(self, name: str, role: Role) -> None:
         self._role = role
         self._can_climb = role == "loss" and not may_rise(name)
+        self._has_moving_target = False
         self._begin()
+
+    def expect_moving_target(self) -> None:
+        """From now on only a far larger spike counts, and no climb."""
+        self._has_moving_target = self._baseline.has_moving_target = True
+        self._can_climb = False
 
     def _begin(self) -> None:
         self._baseline = Baseline(self._role)
+        self._baseline.has_moving_target = self._has_moving_target
         self._episode: _Episode | None = None
         self._step = -1
         self._first = math.nan

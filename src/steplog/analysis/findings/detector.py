@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from steplog._base.formatting import format_number, name_ranks
 from steplog.analysis.findings.course import LASTING, Course, Shift
 from steplog.analysis.findings.layers import Culprit
-from steplog.analysis.findings.names import Role, role_of
+from steplog.analysis.findings.names import Role, role_of, tells_of_moving_targets
 from steplog.store.format.schema import Event
 
 #: The most series that are judged. Each one more costs time, and is a chance of a false alarm.
@@ -33,26 +33,39 @@ class Detector:
         self._roles: dict[str, Role] = {}
         self._unstored: set[str] = set()
         self._shifts: list[tuple[Shift, str]] = []
+        self._targets_move = False
         self._last_spike = -math.inf
         self._last_culprit: tuple[int, Culprit | None] = -1, None
         #: The series that are diverged now, each with its finding, or that of which it is part.
         self.diverged: dict[str, Event] = {}
 
-    def choose(self, names: Iterable[str]) -> list[str]:
-        """Return those of `names` that are judged. Where there are too many, the shortest are."""
+    def choose(self, names: Collection[str]) -> list[str]:
+        """Return those of `names` that are judged. Where there are too many, the shortest are.
+
+        It must be shown all of a run's names, sooner or later.
+        """
+        if not self._targets_move and any(map(tells_of_moving_targets, names)):
+            self._targets_move = True
+            for course in self._courses.values():
+                course.expect_moving_target()
         roles = {name: role for name in names if (role := role_of(name)) is not None}
         room = {role: most - [*self._roles.values()].count(role) for role, most in MOST.items()}
         for name in sorted(roles, key=len):
             if name not in self._roles and room[roles[name]] > 0:
                 room[roles[name]] -= 1
-                self._roles[name], self._courses[name] = roles[name], Course(name, roles[name])
+                self._follow(name, roles[name])
         return [name for name in roles if name in self._roles]
 
     def choose_total(self, name: str) -> None:
         """Judge also the norm of a watched model's whole gradient, which is no stored series."""
         if name not in self._roles:
             self._unstored.add(name)
-            self._roles[name], self._courses[name] = "gradient", Course(name, "gradient")
+            self._follow(name, "gradient")
+
+    def _follow(self, name: str, role: Role) -> None:
+        self._roles[name], self._courses[name] = role, Course(name, role)
+        if self._targets_move:
+            self._courses[name].expect_moving_target()
 
     def add(self, name: str, readings: Iterable[tuple[int, float, float, int]]) -> None:
         """Take a chosen series' next `Reading`s."""

@@ -22,9 +22,11 @@ _SOMETHING_ELSE = _any_word(
     "scale scaler scaling coef coeff lambda lr time timer timing ms sec seconds count num n std "
     "var variance frac fraction ratio diff delta loss.weights? max.grad.norm"
 )
-_MAY_RISE = _any_word(
-    "val valid validation eval dev test value vf v critic q qf td policy pg pi actor surrogate "
-    "alpha (?<!cross.)entropy kl kld aux z reg generator gen g discriminator disc d adv"
+_MAY_RISE = _any_word("val valid validation eval dev test (?<!cross.)entropy kl kld aux z reg")
+_MOVING_TARGET = re.compile(
+    r"(?i)(?<![a-z])(episod(es?|ic)|ep_rew|rollout|(reward|return)s?$|"
+    r"(value|vf|critic|q|qf[0-9]?|td|policy|policy_gradient|pg|actor|discriminator|d)_loss|"
+    r"loss[/_](value|critic|policy|actor|discriminator|d))(?![a-z])"
 )
 _LOSS_SCALE = _any_word("(loss|grad|amp).?scaler? scaler")
 _OF_A_LAYER = re.compile(r"[a-z_]\.|\.[a-z_]|(layer|block)s?.?[0-9]|/[0-9]")
@@ -55,8 +57,13 @@ def is_loss_scale(name: str) -> bool:
 
 
 def may_rise(name: str) -> bool:
-    """Whether a loss can climb in a healthy run, as a held-out one or a critic's does."""
+    """Whether a loss can climb in a healthy run, as a held-out one or a penalty does."""
     return bool(_MAY_RISE.search(_spaced(name)))
+
+
+def tells_of_moving_targets(name: str) -> bool:
+    """Whether a run with this series learns by reinforcement, or against an adversary."""
+    return bool(_MOVING_TARGET.search(name))
 
 
 def _spaced(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from steplog.analysis.findings import layers
 from steplog.analysis.findings.course import LASTING
 from steplog.analysis.findings.detector import MOST_SKIPS, Detector
 from steplog.analysis.findings.layers import Culprit, LayerHistory, LayerPoints
-from steplog.analysis.findings.names import is_gradient, role_of
+from steplog.analysis.findings.names import is_gradient, role_of, tells_of_moving_targets
 from steplog.store.format import roles
 from steplog.store.format.schema import PROVISIONAL, Event
 from steplog.store.read.series import StoredPoints
@@ -84,6 +85,7 @@ class _Replay:
         attached = (manifest.attached for manifest in run.manifests if manifest.attached)
         actors = tuple({f"{each.name}/" for each in attached if each.name})
         own = [name for name in self._names if not name.startswith(actors)]
+        self._telling = [*islice(filter(tells_of_moving_targets, self._names), 1)]
         self._series: dict[str, StoredPoints] = {}
         for name in Detector(1, self._blame).choose(own):
             points = run.points(name)
@@ -92,7 +94,8 @@ class _Replay:
     def judge(self, part: Callable[[int], slice]) -> tuple[list[Event], list[Event]]:
         """Return all findings and those that go on, in the `part` of a series of each length."""
         detector = Detector(self._world_size, self._blame)
-        for name in detector.choose(self._series):
+        detector.choose([*self._series, *self._telling])
+        for name in self._series:
             points = self._series[name].take(part(len(self._series[name].steps)))
             for start in range(0, len(points.steps), _BATCH):
                 columns = points.steps, points.high, points.low, points.high_rank
