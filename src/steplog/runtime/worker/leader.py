@@ -263,6 +263,7 @@ class Leader(Engine):
     def _note_step(self) -> None:
         if self.outlet is not None:
             self.outlet.note_step(self.ledger.timeline.committed)
+            self.outlet.writer.note_timings(self.ledger.timings)
 
     def _gates(self, reply: AddressedAnswer, now: float) -> list[tuple[threading.Event, float]]:
         if self.outlet is None or reply.answer.awaited:

@@ -171,6 +171,11 @@ class Writer:
         if not self._forked():
             self._manifest.change(tags=tags, notes=notes)
 
+    def note_timings(self, names: set[str]) -> None:
+        """`names` are those of the run's timers and rates, to which more may be added."""
+        if len(names) != len(self._manifest.now.timings) and not self._forked():
+            self._manifest.change(timings=sorted(names))
+
     def rename(self, name: str) -> None:
         if not self._forked():
             self._manifest.change(name=encodable(name))
