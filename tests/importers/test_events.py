@@ -163,3 +163,18 @@ def test_a_job_that_is_run_again_with_other_hparams_has_the_last_ones(tmp_path):
     runs = [convert(each, tmp_path / str(i)).dest for i, each in enumerate(find_sources(tmp_path))]
     found = [(run.config, "loss" in run.names()) for run in map(sl.open_run, runs)]
     assert found == [({"lr": 2}, True), ({"lr": 1}, False)]
+
+
+@pytest.mark.parametrize("options", [{}, {"purge_step": 12}])
+def test_a_restart_takes_in_all_files_of_a_job_with_add_scalars(tmp_path, load, options):
+    for steps, value, given in (range(20), 1, {}), (range(12, 15), 2, options):
+        with SummaryWriter(tmp_path / "tb", **given) as writer:
+            for step in steps:
+                writer.add_scalars("loss", {"a": value, "b": value}, step)
+                if step % 2:
+                    writer.add_scalar("lr", value, step)
+    run, result = load()
+    for name in "loss/a", "loss/b":
+        assert run.series(name).values.tolist() == [1] * 12 + [2] * 3
+    assert run.series("lr").values.tolist() == [1] * 6 + [2]
+    assert (run.series("lr", attempt=2).steps.tolist(), result.attempts) == ([13], 2)

@@ -84,6 +84,9 @@ def test_event_files_that_grow_in_any_way_read_as_a_fresh_import(tmp_path, seed)
             unwritten[path] += scalar("loss", rng.choice([rng.random(), np.nan]), step, next(clock))
             if step % 5 == 0:
                 unwritten[path] += scalar("acc", rng.random(), step, next(clock))
+            if seed % 2 and turn > 1:  # As `add_scalars` writes.
+                (watched.logs / "lr_a").mkdir(exist_ok=True)
+                append(watched.logs / "lr_a" / path.name, scalar("lr", turn, step, next(clock)))
         note = Event(wall_time=next(clock), step=step, summary=text_pb("note", f"turn {turn}"))
         data = bytearray(unwritten[path] + record(note))
         if turn and rng.random() < 0.2:

@@ -11,7 +11,6 @@ from steplog._base.secrets import describe_masking, mask_config
 from steplog._base.settings import DEFAULT, Settings
 from steplog.importers.formats import FORMATS
 from steplog.importers.points import SourcePoints
-from steplog.importers.restarts import split
 from steplog.importers.source import (
     EmptySourceError,
     Imported,
@@ -20,6 +19,7 @@ from steplog.importers.source import (
     Source,
     SourceError,
 )
+from steplog.importers.tensorboard.jobs import split_jobs
 from steplog.importers.text.hparams import read_hparams
 from steplog.importers.writing import RunCopy
 from steplog.store.format.paths import check_run_dir
@@ -60,7 +60,7 @@ def convert(
             is_damaged = points.damage(with_torn_ends=True)
             raise (SourceError if is_damaged else EmptySourceError).at(source.path, None, problem)
         finish_config(source, points)
-        attempts = split(points)
+        attempts = split_jobs(points)
         copy = RunCopy(Path(scratch, "run"), grows=False)
         copy.write(source.name, points, attempts, points.status or "finished")
         target.parent.mkdir(parents=True, exist_ok=True)

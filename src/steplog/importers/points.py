@@ -6,6 +6,7 @@ in a scratch folder.
 
 from __future__ import annotations
 
+import copy
 from array import array
 from collections import Counter
 from collections.abc import Iterable
@@ -40,6 +41,7 @@ class SourcePoints:
         self.ids: dict[str, int] = {}  # In order of first use.
         self.objects: dict[int, StoredObject] = {}  # By place, for points that are no numbers.
         self.file_starts: list[int] = []  # Places.
+        self.jobs: list[int] = []  # For each file, the first of those that its job wrote with it.
         self.declared: dict[int, int] = {}  # By place: the first step after a declared restart.
         self.lines = array("q")  # For each point of a text file.
         self.config: dict[str, Any] = {}
@@ -105,6 +107,13 @@ class SourcePoints:
 
     def bounds(self) -> np.ndarray | None:
         return np.frombuffer(self._bounds).reshape(-1, 2) if self._bounds else None
+
+    def rearranged(self, order: np.ndarray) -> SourcePoints:
+        """A view for finding restarts: of all that goes by place, only the points are moved."""
+        view = copy.copy(self)
+        view._data = bytearray(len(self._data))
+        np.take(self.all(), order, out=view.all(), mode="clip")
+        return view
 
     def keep_image(self, png: bytes, width: int, height: int) -> ImageRecord:
         self._images += 1

@@ -20,9 +20,9 @@ from steplog.importers.following.lines import GrowingText
 from steplog.importers.following.pulse import Pulse
 from steplog.importers.formats import FORMATS
 from steplog.importers.points import AttemptPlan, SourcePoints
-from steplog.importers.restarts import split
 from steplog.importers.source import ReadOptions, Source
 from steplog.importers.tensorboard.events import EventFiles
+from steplog.importers.tensorboard.jobs import split_jobs
 from steplog.importers.writing import RunCopy
 
 
@@ -64,7 +64,7 @@ class LiveCopy:
         source.check()
         kept = self._read(source)
         points = kept.points
-        attempts = split(points, quiet=True)
+        attempts = split_jobs(points, quiet=True)
         new = _only_added(points, kept.written, attempts)
         is_cut = isinstance(kept.tail, GrowingText) and kept.tail.holds_back
         self.pulse.note(source, points, attempts, is_cut)

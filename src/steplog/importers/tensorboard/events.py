@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from steplog.importers.tensorboard.frames import Records, at_byte
 from steplog.importers.tensorboard.summaries import Summaries
 
 _TIME_KEY = 0x09
+_WRITER = re.compile(r"tfevents\.[0-9]+\.(.+\.[0-9]+)\.[0-9]+")  # A host and a process id.
 
 
 def read_events(source: Source, points: SourcePoints, options: ReadOptions) -> None:
@@ -63,6 +65,7 @@ class EventFiles:
             for place, step in one.declared.items():
                 points.declared[first + place] = min(step, points.declared.get(first + place, step))
             first, done = first + one.count, done + sizes[path]
+        points.jobs = _jobs(list(self._files.values()))
         options.progress(total, total)
         return self._results.isdisjoint(self._curves)
 
@@ -94,6 +97,19 @@ class EventFiles:
             one.declared[one.count + place] = min(step, one.declared.get(one.count + place, step))
         points.extend(events.points, events.objects, at=first + one.count)
         one.count += len(events.points)
+
+
+def _jobs(files: list[_EventFile]) -> list[int]:
+    """A file of `add_scalars` goes with the last one that its process opened above it."""
+    jobs: list[int] = []
+    latest: dict[str | None, int] = {}
+    for i, one in enumerate(files):
+        found = _WRITER.search(one.records.path.name)
+        writer = found[1] if found else None
+        if one.series is None:
+            latest[writer] = latest[None] = i
+        jobs.append(latest.get(writer, latest.get(None, i)))
+    return jobs
 
 
 def opened_at(path: Path) -> float:
