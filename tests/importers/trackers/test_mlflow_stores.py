@@ -101,12 +101,16 @@ def test_faults_of_a_database_are_named(database, imported, monkeypatch):
     assert "cannot be read as MLflow's database" in imported(database, code=1).said
 
 
-def test_old_torn_and_damaged_lines(imported, tmp_path):
+def test_old_unordered_torn_and_damaged_lines(imported, tmp_path):
     (tmp_path / "metrics").mkdir()
-    (tmp_path / "meta.yaml").write_text("run_uuid: a\nname: old\nstatus: 3\n")
+    (tmp_path / "meta.yaml").write_text("start_time: 1\nname: old\nstatus: 3\n")
     (tmp_path / "metrics/before steps").write_bytes(b"1000 5\r\n\r\n2000 4\r\n")
     (tmp_path / "metrics/loss").write_text("1000 1 10 iris ab12\n1500 ? 15\n2000 2 20\n3000 3 3")
+    (tmp_path / "metrics/threads").write_text(
+        "".join(f"1 {s} {s}\n" for s in (1, 2, 3, 7, 4, 5, 6))
+    )
     done = imported(tmp_path)
+    assert points(done.runs["old"], "threads") == {step: step for step in range(1, 8)}
     assert points(done.runs["old"], "before steps") == {0: 5, 1: 4}
     assert points(done.runs["old"], "loss") == {10: 1, 20: 2}
     assert done.results["old"]["skipped"] == [

@@ -73,6 +73,15 @@ def test_the_sessions_of_a_resumed_run_are_its_attempts(written, imported):
     assert (tied.status, tied.error) == ("failed", "W&B recorded the exit code 3.")
 
 
+def test_a_resume_that_died_before_it_wrote_leaves_the_run_lost(written, imported, tmp_path):
+    [first] = written.glob("*-plain")
+    shutil.copytree(first, tmp_path / first.name, symlinks=True)
+    (tmp_path / "run-99990101_000000-plain").mkdir()
+    (tmp_path / "run-99990101_000000-plain/run-plain.wandb").touch()
+    [run] = imported(tmp_path).runs.values()
+    assert (run.name, run.status, len(points(run, "loss"))) == ("red/fox", "lost", 3)
+
+
 def test_the_step_can_be_wandbs_own(written, imported):
     run = imported(written, "--step", "_step").runs["twin-tied"]
     assert points(run, "loss") == dict(enumerate([1, 2, 3, 4, -30, -40, -50]))

@@ -22,13 +22,14 @@ from steplog.importers.trackers.mlflow_runs import NAME_TAG, MlflowRun, deleted,
 _META = "meta.yaml"
 _PARTS = ("metrics", "params", "tags")
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
+_RUN_KEYS = {"start_time", "status"}  # For a folder that was renamed. A model has no start.
 _MAX_TEXT = 2**20  # MLflow itself takes 8,000 characters.
 
 
 def find_run(folder: Path, folders: list[str], names: list[str]) -> list[Path]:
     if _META not in names or not any(part in folders for part in _PARTS):
         return []
-    is_run = _RUN_ID.fullmatch(folder.name) or {"run_id", "run_uuid"} & _meta(folder / _META).keys()
+    is_run = _RUN_ID.fullmatch(folder.name) or _meta(folder / _META).keys() >= _RUN_KEYS
     return [folder] if is_run else []
 
 
@@ -114,8 +115,10 @@ def _meta(path: Path) -> dict[str, str]:
 
 @remembered
 def _name(path: Path) -> str | None:
+    """The viewer shows this before it has checked where links lead."""
     with suppress(OSError):
-        return _text(path) if path.is_file() else None
+        if path.is_file() and not (path.is_symlink() or path.parent.is_symlink()):
+            return _text(path)
     return None
 
 

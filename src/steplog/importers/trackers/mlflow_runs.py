@@ -65,6 +65,8 @@ def hand_over(run: MlflowRun, points: SourcePoints) -> None:
         if len(part) > 1 and not part["step"].any():  # What log_metric gives without a step.
             part["step"] = np.arange(len(part))
             numbered.append(name)
+        elif (np.diff(part["step"]) < 0).any() and len(np.unique(part["step"])) == len(part):
+            part[:] = part[np.argsort(part["step"])]  # As threads log them. None was done again.
     if numbered:
         more = f" and {len(numbered) - 1:,} more" * (len(numbered) > 1)
         points.notes.append(

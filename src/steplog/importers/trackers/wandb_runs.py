@@ -23,7 +23,9 @@ def read_wandb(source: Source, points: SourcePoints, options: ReadOptions) -> No
     run, done, total = _WandbRun(points), 0, sum(sizes.values())
     for path, size in sizes.items():
         fault = partial(_skip, points, path)
-        run.history.begin_session()
+        run.begin_session()
+        if not size:
+            points.skip("An empty file, as W&B leaves if it is killed early", path.parent.name)
         for count, (place, record) in enumerate(records(path, fault)):
             kind = record.WhichOneof("record_type")
             try:
@@ -59,6 +61,11 @@ class _WandbRun:
         self.notes = ""
         self.began = 0.0  # When this session did.
 
+    def begin_session(self) -> None:
+        self.history.begin_session()
+        if self._points.status:  # How an earlier one ended no longer counts.
+            self._points.status, self._points.error = "lost", None
+
     def take(self, kind: str | None, record: Any) -> None:
         points = self._points
         if kind == "history":
@@ -90,7 +97,7 @@ class _WandbRun:
 
     def _describe(self, run: Any) -> None:
         points = self._points
-        points.status, points.error = "lost", None  # Until its exit is recorded.
+        points.status = points.status or "lost"  # Until its exit is recorded.
         points.name = run.display_name or points.name
         self.tags, self.notes = list(run.tags) or self.tags, run.notes or self.notes
         self.began = run.start_time.seconds + run.start_time.nanos / 1e9
