@@ -61,13 +61,15 @@ FORMATS = {
         "CSV with a step",
         delimited.read_csv,
         (".csv", ".tsv"),
-        lambda start, step: delimited.is_log(start),
+        delimited.is_log,
+        delimited.find_runs,
     ),
     "jsonl": LogFormat(
         "JSON Lines with a step",
         records.read_json_lines,
         (".jsonl", ".ndjson"),
-        lambda start, step: records.is_log(start),
+        records.is_log,
+        records.find_runs,
     ),
     "wandb": LogFormat(
         "W&B run",

@@ -98,6 +98,8 @@ def kind_of_named(path: Path, step: str | None) -> str:
 
 
 def _known(suffix: str, start: str, step: str | None) -> str | None:
+    if suffix in _TABLES:  # Its name says that it holds rows, so one without a line end counts.
+        start += "\n"
     kinds = sorted(FORMATS, key=lambda kind: suffix not in FORMATS[kind].suffixes)
     return next((kind for kind in kinds if FORMATS[kind].knows(start, step)), None)
 
