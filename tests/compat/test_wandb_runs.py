@@ -193,7 +193,6 @@ def test_what_has_no_counterpart_warns_once_and_the_script_goes_on(caplog):
     assert wandb.login(key="none")
     with wandb.init(save_code=True) as run:
         for step in range(2):
-            wandb.watch(torch.nn.Linear(1, 1), log="all")
             artifact = wandb.Artifact("model", type="model")
             artifact.add_file("model.pt")
             artifact.metadata["step"] = step
@@ -205,7 +204,7 @@ def test_what_has_no_counterpart_warns_once_and_the_script_goes_on(caplog):
             wandb.log({"chart": chart, "matrix": matrix, "masked": masked, "odd": object()})
             wandb.log({"html": wandb.Html("<b>"), "flat": wandb.Image(np.ones(3)), "loss": step})
     assert set(points(run.dir)) == {"chart", "masked", "loss"}
-    names = ["watch", "Artifact", "log_artifact", "save", "plot.line", "plot.confusion_matrix"]
+    names = ["Artifact", "log_artifact", "save", "plot.line", "plot.confusion_matrix"]
     for words in [*(f"wandb.{n} has" for n in names), "save_code", "masks", '"odd"', '"flat"']:
         assert caplog.text.count(words) == 1, words
 

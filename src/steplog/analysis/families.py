@@ -11,6 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from steplog.values.layers import forward_sorted, layer_series
+
 FEWEST = 5  # Fewer series read better as charts of their own.
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -21,13 +23,12 @@ _STATISTIC = re.compile(r"(?i)[/._](mean|std|var|min|max|absmax|median|rms)\Z")
 _MEASURE = re.compile(r"(?i)[/._]((grad|weight|param|act|update)_[a-z_]+|grad)\Z")
 _MODULE_PATH = re.compile(r"[^0-9]\.|\.[^0-9]")  # A dot that is not a decimal point.
 _PARAMETER = re.compile(r"(?i)weight|bias|kernel|scale|embedding|gamma|beta")
-_WATCHED = re.compile(r"(?s).+?/(grad_norm|weight_norm|activation_(rms|max)|update_ratio)/(?=.)")
 _WHOLE_MODEL = re.compile(r"(?i)(total|global|all|overall|mean|max)(_.*)?|.*_(total|global)")
 
 
 def families(names: Iterable[str]) -> dict[str, list[str]]:
-    """Each family's pattern and its members, both in the order of `names`."""
-    names = list(names)
+    """Each family's pattern and its members, in the order of `names` or of a watched model."""
+    names = forward_sorted(names)
     patterns = dict(_numbered(names))
     sizes = Counter(patterns.values())
     # By their beginning, the endings of the families that take layers without a number.
@@ -39,8 +40,8 @@ def families(names: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     watched = set()
     for name in names:
-        if match := _WATCHED.match(name):
-            watched.add(key := f"{match[0]}*")
+        if series := layer_series(name):
+            watched.add(key := f"{series.prefix}/{series.stat}/*")
         else:
             key = patterns.get(name) or _adopted(name, ends)
         if key:

@@ -25,7 +25,7 @@ from steplog.runtime.worker.extensions import Extension
 from steplog.store.format.rows import Rows
 from steplog.values import type_of
 
-#: Names with their values: numbers, text, or what is `Pending`.
+#: Names with their values: numbers, text, or what is `Pending`, which may come to None.
 Values = Sequence[tuple[str, Any]]
 #: Bytes that may wait for the worker before the caller does, and what a point counts as.
 _MAX_WAITING, _POINT_BYTES = 2**28, 2**12
@@ -155,7 +155,8 @@ class PointQueue(Extension):
             self._load -= size
             for name, value in values:
                 try:
-                    self._add(name, _result(value), int(_result(step)), when, averaged)
+                    if (result := _result(value)) is not None:
+                        self._add(name, result, int(_result(step)), when, averaged)
                 except Exception as error:
                     self._warn(f"value {name}", f"A value of {quoted(name)} is left out: {error}")
         if not waiting:

@@ -24,6 +24,7 @@ from steplog._base.files import write_whole
 from steplog.integrations.adapter import Adapter
 from steplog.integrations.patching import clean_copies, wrap
 from steplog.recording.run import Run
+from steplog.watching import offers
 
 #: A file of its own: with `register_for_checkpointing`, checkpoints from before the tracker was
 #: added would no longer load, nor later ones without it.
@@ -113,6 +114,7 @@ class _Tracker(GeneralTracker):  # type: ignore[misc]
         return call
 
     def _follow_optimizer(self) -> None:
+        offers.use_scaler(self.tracker, self._accelerator.scaler)
         # Accelerate's wrapper, since the optimizer inside does not step under DeepSpeed or when the
         # gradient scaler has seen an overflow.
         optimizer = next(iter(self._accelerator._optimizers), None)

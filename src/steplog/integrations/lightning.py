@@ -28,6 +28,7 @@ from steplog.integrations.patching import wrap
 from steplog.recording.groups import discarding
 from steplog.recording.run import Run
 from steplog.store.format.paths import new_run_dir
+from steplog.watching import offers
 
 
 def _uses_older_name() -> bool:
@@ -151,8 +152,11 @@ class LightningCallback(Callback):
     ) -> Callable[[], Any]:
         def run_loop() -> Any:
             if trainer.sanity_checking or self not in trainer.callbacks:
-                with discarding("trial"):
-                    return run()
+                try:
+                    with discarding("trial"):
+                        return run()
+                finally:
+                    offers.trial_ended()
             if name is None:
                 return run()
             with self._adapter.evaluation(name):
@@ -163,6 +167,7 @@ class LightningCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # As when another Trainer starts afresh, or this one goes on after an exception.
         adapter, step = self._adapter, trainer.global_step
+        offers.use_scaler(adapter.live, getattr(trainer.precision_plugin, "scaler", None))
         if adapter.is_copy or not adapter.train_from(step):
             return
         if step:

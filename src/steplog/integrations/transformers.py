@@ -20,6 +20,7 @@ from steplog.integrations.adapter import Adapter
 from steplog.integrations.patching import clean_copies, wrap
 from steplog.recording.run import Run
 from steplog.runtime.scope import shared_with_new_threads
+from steplog.watching import offers
 
 #: The callback's class name, which is its key in `trainer_state.json`.
 _KEY = "SteplogCallback"
@@ -166,6 +167,7 @@ class _TrainerHooks(TrainerCallback, ExportableState):
         if step or tracking.training or tracking.open().global_step:
             tracking.adapter.restore(saved if step else None, step)
         tracking.training, tracking.best_step = True, None
+        offers.use_scaler(tracking.adapter.live, tracking.trainer.accelerator.scaler)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any

@@ -10,6 +10,7 @@ from steplog._base.formatting import clock
 from steplog.loggers.base import Logger
 from steplog.loggers.console.display import Display
 from steplog.loggers.rates import SampleRate
+from steplog.values import layers
 
 #: The names that a row of the health checks can begin with. Those rows are not shown.
 _SYSTEM_ROW = frozenset({"system/cpu_percent", "system/recompiles"})
@@ -43,9 +44,12 @@ class ProgressLogger(Logger, protocol=2):
         self._show([metrics], [step], may_block=True)
 
     def _show(self, rows: list[dict[str, Any]], steps: list[int], may_block: bool = False) -> None:
+        of_layers = tuple(layers.watched)
         for row, step in zip(rows, steps, strict=True):
             if next(iter(row), None) in _SYSTEM_ROW:
                 continue
+            if of_layers:
+                row = {name: row[name] for name in row if not name.startswith(of_layers)}
             if (display := self._display) is None or display.ended:
                 self._display = Display(self._total, row, step, may_block)
             else:

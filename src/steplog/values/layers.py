@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 STATS = ("activation_max", "activation_rms", "grad_norm", "weight_norm", "update_ratio")
@@ -23,3 +24,23 @@ class LayerSeries(NamedTuple):
 def layer_series(name: str) -> LayerSeries | None:
     """Take a name apart if it has the form of a layer's. Users may log such names too."""
     return LayerSeries(*match.groups()) if (match := _NAME.fullmatch(name)) else None
+
+
+def forward_sorted(names: Iterable[str]) -> list[str]:
+    """Given names as first logged, move the layers that were late into their places.
+
+    A layer that thaws, or an expert that is called, after the first step begins its series late.
+    But its weights' series began with the others, in forward order.
+    """
+    names = list(names)
+    positions: dict[tuple[str, str], dict[str, int]] = {}
+    for position, name in enumerate(names):
+        if series := layer_series(name):
+            positions.setdefault(series[:2], {})[series.layer] = position
+    for (prefix, _), own in positions.items():
+        weights = positions.get((prefix, "weight_norm"), {})
+        if own.keys() <= weights.keys():
+            in_order = [names[own[layer]] for layer in weights if layer in own]
+            for position, name in zip(own.values(), in_order, strict=True):
+                names[position] = name
+    return names

@@ -19,7 +19,7 @@ from steplog.watching.gradients import BackwardHooks
 from steplog.watching.hooks import ModuleHooks
 from steplog.watching.layers import find_layers, in_forward_order, unwrapped
 from steplog.watching.norms import Pieces
-from steplog.watching.tally import LayerTally, Measure
+from steplog.watching.tally import LayerTally, Measure, Tallied
 from steplog.watching.updates import Updates
 
 #: What each of `watch`'s stats gives. The order is that of the series in a row.
@@ -47,16 +47,16 @@ class Gauge:
     ) -> None:
         """`scaler` returns the `GradScaler` that is in use, or None."""
         self.layers = find_layers(model, include)
-        self.series = [name for stat, names in SERIES.items() if stat in stats for name in names]
+        self._series = [name for stat, names in SERIES.items() if stat in stats for name in names]
         #: The layers' numbers in forward order, once a step has been taken.
-        self.order: list[int] = []
+        self._order: list[int] = []
         self.is_on = self.is_closed = False
-        #: How many backward passes it has seen.
+        #: The backward passes since `take`.
         self.passes = 0
         self._optimizer, self._scaler, self._warn = optimizer, scaler, warn
         self._tally = LayerTally(len(self.layers))
         self._measures: list[Measure] = []
-        self._has_stepped = False
+        self._has_trained = self._has_stepped = False
         self._step_hooks: list[Any] = []
         self._hooks = hooks = ModuleHooks()
         wanted = "activation" in stats
@@ -101,29 +101,32 @@ class Gauge:
         self._updates.forget()
 
     def take(self) -> Pending | None:
-        """End a step. If the model was trained in it, the result gives `LayerTally.results`."""
+        """End a step. If the model was trained in it, return what will give two arrays.
+
+        They have the value and the weight for each of `names`, with a weight of 0 for no value.
+        """
         self._guarded(self._end_step)
         found, self._tally = self._tally, LayerTally(len(self.layers))
         measures, self._measures = self._measures, []
+        self.passes = 0
         if not measures or self.is_closed:
             return None
+        return Tallied(found, measures, self._series, self._order)
 
-        def results(*_: object) -> Any:
-            while measures:
-                found.add(measures.pop(0))
-            return found.results()
-
-        return devices.Derived(results, list(tally.awaited(measures)))
+    def names(self, prefix: str) -> dict[str, str]:
+        """Return the name of each series, with its statistic. `take` has settled their order."""
+        layers = [self.layers[number].name for number in self._order]
+        return {f"{prefix}/{stat}/{layer}": stat for stat in self._series for layer in layers}
 
     def _end_step(self) -> None:
         if self._has_stepped:  # A later pass was for another model, as through a GAN's critic.
             self._updates.forget()
         self._updates.end_without_step()
         self._has_stepped = False
-        if not self.order and ((called := self._outputs.order()) or self._measures):
-            self.order = in_forward_order(self.layers, called)
+        if not self._order and ((called := self._outputs.order()) or self._measures):
+            self._order = in_forward_order(self.layers, called)
         self._outputs.send()
-        if not self.order:
+        if not self._order:
             self._measures.clear()
 
     def _keep(self, measure: Measure) -> None:
@@ -141,6 +144,7 @@ class Gauge:
 
     def _after_backward(self, own: Pieces) -> None:
         self.passes += 1
+        self._has_trained = True
         if self._optimizer is None and self._updates.was_applied:
             self._updates.end_without_step()
         self._updates.after_backward(own, self._scaler(), self._backward.is_sharded)
@@ -148,7 +152,7 @@ class Gauge:
     @only_inlined
     def _enter_model(self, module: nn.Module, args: Any) -> None:
         if not is_dynamo_compiling() and module.training:
-            if not self.passes:  # It may have been moved, loaded or sharded since `watch`.
+            if not self._has_trained:  # It may have been moved, loaded or sharded since `watch`.
                 self._guarded(self._follow_parameters)
             self._outputs.enter_model()
 
@@ -156,7 +160,7 @@ class Gauge:
     def _leave_model(self, module: nn.Module, args: Any, output: Any) -> None:
         if not is_dynamo_compiling():
             self._outputs.in_training = None
-            if not self.passes:  # A lazy module has only now made its parameters.
+            if not self._has_trained:  # A lazy module has only now made its parameters.
                 self._guarded(self._follow_parameters)
 
     @outside_graph

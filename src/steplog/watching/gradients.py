@@ -41,6 +41,8 @@ class BackwardHooks:
         self._hooked: dict[int, tuple[torch.Tensor, set[int], Any]] = {}
         #: By each module that FSDP2 shards, the layers inside it.
         self._sharded: dict[nn.Module, list[int]] = {}
+        # The garbage collector does not look into a parameter's hooks, so would never free a cycle.
+        self._on_gradient = partial(_accumulated, weakref.ref(self))
         self._has_peers = False
         self._own: dict[int, torch.Tensor] = {}
         #: The callback that is queued. It dies with its backward pass, also if that raises.
@@ -81,7 +83,7 @@ class BackwardHooks:
     def _register(self, parameter: Any) -> Any:
         # A frozen parameter takes no hook, but keeps one for when it thaws.
         is_trained, parameter.requires_grad = parameter.requires_grad, True
-        handle = parameter.register_post_accumulate_grad_hook(self._accumulated)
+        handle = parameter.register_post_accumulate_grad_hook(self._on_gradient)
         parameter.requires_grad = is_trained
         return handle
 
@@ -102,8 +104,7 @@ class BackwardHooks:
         except Exception as error:
             self._fail(error)
 
-    @outside_graph
-    def _accumulated(self, parameter: torch.Tensor) -> None:
+    def accumulated(self, parameter: torch.Tensor) -> None:
         try:
             gradient = parameter.grad if self._has_peers else None
             if type(gradient) is torch.Tensor and (piece := norms.local_piece(gradient.detach())):
@@ -129,3 +130,9 @@ class BackwardHooks:
             self._ended(found)
         except Exception as error:
             self._fail(error)
+
+
+@outside_graph
+def _accumulated(owner: weakref.ref[BackwardHooks], parameter: torch.Tensor) -> None:
+    if (hooks := owner()) is not None:
+        hooks.accumulated(parameter)

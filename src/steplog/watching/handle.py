@@ -6,10 +6,8 @@ import operator
 import threading
 import weakref
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from typing_extensions import Self
 
@@ -71,8 +69,9 @@ class WatchHandle:
             each.remove()
         self._block: WeightedBlock | None = None
         self._steps = 0
-        layer_names.watched.update(f"{name}/{stat}/" for stat in gauge.series)
+        layer_names.watched.update(f"{name}/{stat}/" for stat in _KINDS)
         _live.add(self)
+        offers.gauges.add(gauge)
         process.step_listeners.append(weakref.WeakMethod(self._on_step))
         if self._session is not None:
             self._session.attention = True
@@ -146,30 +145,16 @@ class WatchHandle:
         self._prepare(session, step)
 
     def _log(self, session: Session, results: devices.Pending) -> None:
-        series, layers, order = self._gauge.series, self._gauge.layers, self._gauge.order
         if self._block is None or self._block.session is not session:
-            names = [layers[at].name for at in order]
-            kinds = {f"{self._name}/{stat}/{n}": _KINDS[stat] for stat in series for n in names}
+            kinds = {name: _KINDS[stat] for name, stat in self._gauge.names(self._name).items()}
             self._block = WeightedBlock(session, kinds, _PRIORITY)
         is_alone = session.bind().world_size == 1
-        in_order = partial(_in_order, series, order, is_alone)
-        self._block.log(devices.Derived(in_order, [results]))
+        self._block.log(devices.Derived(_unweighted, [results]) if is_alone else results)
 
 
-def measure_gradients() -> None:
-    """Tell the watches that the gradients have been reduced or rescaled since the backward pass."""
-    for each in list(_live):
-        each._gauge.measure_gradients()
-
-
-def _in_order(
-    series: list[str], order: list[int], is_alone: bool, results: dict[str, tuple[Floats, Floats]]
-) -> tuple[Floats, Floats]:
-    nothing = np.zeros((2, len(order)))
-    table = np.array([results.get(stat, nothing) for stat in series])[:, :, order]
-    values, weights = table[:, 0].ravel(), table[:, 1].ravel()
-    # Weights only matter among ranks, and a lone rank's rows are made faster if all are 1.
-    return values, (weights != 0) * 1.0 if is_alone else weights
+def _unweighted(results: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
+    """Weights only matter among ranks, and a lone rank's rows are made faster if all are 1."""
+    return results[0], (results[1] != 0) * 1.0
 
 
 def _checked_every(every: Any) -> int:

@@ -1,18 +1,42 @@
-"""What the framework adapters tell `watch`, whose caller may not have it at hand."""
+"""What steplog's trainer and framework adapters tell the watches about the loop that they run."""
 
 from __future__ import annotations
 
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
+from steplog.recording.run import Run
 from steplog.runtime.session import Session
 
+
+class Measuring(Protocol):
+    """A `Gauge`, whose module is slow to import."""
+
+    def measure_gradients(self) -> None: ...
+
+    def take(self) -> object: ...
+
+
+gauges: WeakSet[Measuring] = WeakSet()
 _scalers: WeakKeyDictionary[Session, Any] = WeakKeyDictionary()
 
 
-def offer_scaler(session: Session, scaler: Any) -> None:
+def gradients_changed() -> None:
+    """They have been averaged or rescaled since the backward pass, and not yet clipped."""
+    for gauge in list(gauges):
+        gauge.measure_gradients()
+
+
+def trial_ended() -> None:
+    """The passes since the last step were no part of the training."""
+    for gauge in list(gauges):
+        gauge.take()
+
+
+def use_scaler(run: Run | None, scaler: Any) -> None:
     """Name the `GradScaler` of the loop that steps this run, or None."""
-    _scalers[session] = scaler if hasattr(scaler, "_get_scale_async") else None
+    if run is not None:
+        _scalers[run._session] = scaler if hasattr(scaler, "_get_scale_async") else None
 
 
 def scaler_of(session: Session | None) -> Any:

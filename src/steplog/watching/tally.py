@@ -152,3 +152,25 @@ class LayerTally:
             stays = (its_weights != 0) & ((earlier >= values) | np.isnan(earlier) | (weights == 0))
             values, weights = np.where(stays, (earlier, its_weights), (values, weights))
         self._found[stat] = values, weights
+
+
+class Tallied(Pending):
+    """A step's values and weights, as two arrays: by statistic, and then by layer in `order`."""
+
+    def __init__(
+        self, tally: LayerTally, measures: list[Measure], series: list[str], order: list[int]
+    ) -> None:
+        self._tally, self._measures, self._series, self._order = tally, measures, series, order
+        self._arrays: tuple[Floats, Floats] | None = None
+
+    def ready(self) -> bool:
+        return all(each.ready() for each in awaited(self._measures))
+
+    def result(self) -> tuple[Floats, Floats]:
+        if self._arrays is None:
+            while self._measures:
+                self._tally.add(self._measures.pop(0))
+            found, nothing = self._tally.results(), np.zeros((2, len(self._order)))
+            table = np.array([found.get(stat, nothing) for stat in self._series])[:, :, self._order]
+            self._arrays = table[:, 0].ravel(), table[:, 1].ravel()
+        return self._arrays

@@ -48,7 +48,9 @@ __all__ = [
     "plot",
     "run",
     "summary",
+    "unwatch",
     "util",
+    "watch",
 ]
 #: That of the W&B whose behaviour this follows, since scripts compare it with a floor.
 __version__ = "0.32.0"
@@ -190,6 +192,15 @@ def alert(title: str, text: str, level: Any = None, wait_duration: Any = None) -
     _current("alert").alert(title, text, level, wait_duration)
 
 
+def watch(models: Any, *arguments: Any, **options: Any) -> None:
+    _current("watch").watch(models, *arguments, **options)
+
+
+def unwatch(models: Any = None) -> None:
+    if run is not None:
+        run.unwatch(models)
+
+
 def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
     if run is not None:
         run.finish(exit_code)
@@ -218,7 +229,7 @@ def _patch_tensorboard(*arguments: Any, **options: Any) -> None:
 
 
 Settings, Config = SimpleNamespace, WandbConfig
-join, require, unwatch, termwarn, termerror = finish, setup, setup, termlog, termlog
+join, require, termwarn, termerror = finish, setup, termlog, termlog
 plot = Plots(_warn)
 tensorboard = SimpleNamespace(patch=_patch_tensorboard, unpatch=setup)
 util = SimpleNamespace(generate_id=starting.generate_id)

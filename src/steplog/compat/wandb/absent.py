@@ -20,7 +20,6 @@ ABSENT = {
     **dict.fromkeys(["Classes", "plot_table", "sklearn", "visualize"], _MEDIA),
     "Api": "Read runs with steplog.open_run or steplog.load_table.",
     "gym": "Log the recorded files with wandb.Video.",
-    "watch": "Log what you need with wandb.Histogram.",
     "mark_preempting": "A run that gets SIGTERM reads as interrupted.",
 }
 

@@ -25,6 +25,7 @@ from steplog.compat.wandb.errors import UsageError
 from steplog.compat.wandb.metrics import MetricDefinition, MetricDefinitions
 from steplog.compat.wandb.starting import Wishes
 from steplog.compat.wandb.summaries import PREFIX, Stored, WandbSummary
+from steplog.compat.wandb.watched import WatchedModels
 from steplog.recording.compile.tracing import outside_graph
 from steplog.runtime.names import quoted
 
@@ -70,6 +71,7 @@ class WandbRun:
         self._logged: dict[str, Any] = {}
         self._own: dict[str, float] = {}
         self._metrics = MetricDefinitions()
+        self._watched = WatchedModels(self.warn)
         self.config = WandbConfig(config, self._store_config)
         self.summary = WandbSummary(self._last, self._own, self._store_summary, self._statistics)
 
@@ -193,7 +195,7 @@ class WandbRun:
         when = float(when) if isinstance(when, int | float) else time.time()
         self._own.update(_step=at, _timestamp=when, _runtime=when - self.start_time)
         if run := self._storing("wandb.log()"):
-            run.put(self._with_axes(values), at, when, averaged=False)
+            run.put(self._with_axes(values) + self._watched.due(), at, when, averaged=False)
             run.reach(at)
 
     def _step_for(self, step: Any, commit: bool | None) -> int | None:
@@ -295,8 +297,23 @@ class WandbRun:
         if run := self._storing("wandb.alert()"):
             run.add_line(_LEVELS[word], "wandb.alert", f"{title}: {text}")
 
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        """Store the layers' statistics with the first `log` after each `log_freq` batches."""
+        if log_graph:
+            self.warn("graph", "wandb.watch: steplog has no counterpart of log_graph.")
+        if self._storing("wandb.watch()"):
+            self._watched.add(models, log, log_freq, idx)
+
     def unwatch(self, models: Any = None) -> None:
-        pass
+        self._watched.remove(models)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """The run has failed if `exit_code` is not 0, or else if an exception is on its way."""
@@ -309,6 +326,7 @@ class WandbRun:
 
     def _end(self, error: BaseException | None) -> None:
         self.is_finished = True
+        self._watched.remove()
         if self._on_finish is not None:
             self._on_finish(self)
         if self.stored is not None:

@@ -16,6 +16,7 @@ from steplog.runners.executors import GraphExecutor, NextExecute
 from steplog.runners.models import device_of
 from steplog.runners.parts import Context, GenericModelPart, value
 from steplog.runners.training import gradients
+from steplog.watching import offers
 
 
 class Objective(GenericModelPart):
@@ -119,6 +120,7 @@ class Updater(GraphExecutor):
         # Averaging has divided the weighted sum by the number of ranks.
         scale = torch.where(sums[1] > 0, self._world_size / sums[1], 0)
         torch._foreach_mul_([each.grad for each in trained], scale)
+        offers.gradients_changed()
         if self._max_grad_norm is not None:
             norm: Any = torch.nn.utils.clip_grad_norm_(trained, self._max_grad_norm)
             log_max("train/grad_norm", norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
