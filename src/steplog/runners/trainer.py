@@ -267,13 +267,28 @@ class Trainer(Updater):
         if self._has_resumed:
             return
         path = Path() if self._rank else self.model_dir / self._folder / "last.pt"
+        parent = hosting.awaited_parent(self.run)
+        is_new = bool(parent) and not self._rank and not path.exists()
+        fault = checkpoints.inherit(Path(parent or "", self._folder), path) if is_new else ""
         state = checkpoints.read(path, self._rank, self._world_size)
+        if state is None and parent:
+            raise ValueError(
+                f"Trainer.fit: cannot fork, since no checkpoint could be copied from {parent}"
+                f"{fault}. Put the one to begin from at {self._folder}/last.pt in the new folder."
+            )
         self._has_resumed = True
         if state is None or state["step"] < self.global_step:
             return
         if state["evaluation"] is not None:
             self.evaluation = Evaluation(**state["evaluation"])
+        given = _first_rates(self.optimizer)
         checkpoints.set_weights(self.model, self.optimizer, state, self._world_size)
+        if is_new and given != (loaded := _first_rates(self.optimizer)):
+            self._warn(
+                "rates",
+                f"The parent's checkpoint has replaced the learning rates {given} with {loaded}. "
+                "To fork with others, set them in a callback's on_fit_start.",
+            )
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         if self._rank < len(state["random"]):
@@ -283,6 +298,11 @@ class Trainer(Updater):
             self.run.rewind(self.global_step)
         else:
             self.run.load_state_dict(state["run"])
+
+
+def _first_rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    """The learning rates before any schedule."""
+    return [float(g.get("initial_lr", g.get("lr")) or 0) for g in optimizer.param_groups]
 
 
 def _goal(

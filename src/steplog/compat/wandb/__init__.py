@@ -128,7 +128,18 @@ def init(
     options = as_items(settings)
     reinit = options.get("reinit") if reinit is None else reinit
     wishes = starting.Wishes(
-        entity, project, id, name, notes, tags, group, job_type, mode, resume, resume_from
+        entity,
+        project,
+        id,
+        name,
+        notes,
+        tags,
+        group,
+        job_type,
+        mode,
+        resume,
+        resume_from,
+        fork_from,
     )
     wishes.complete(options)
     items = as_items(_DEFAULTS if os.path.isfile(_DEFAULTS) else None)
@@ -150,7 +161,7 @@ def init(
         new.open(folder, resumed)
         is_synced = tensorboard or sync_tensorboard or options.get("sync_tensorboard")
         syncing.offer(new.stored, is_asked=bool(is_synced))
-        lacking = {"fork_from": fork_from, "save_code": save_code, "monitor_gym": monitor_gym}
+        lacking = {"save_code": save_code, "monitor_gym": monitor_gym}
         if given := [key for key, value in lacking.items() if value]:
             new.warn("init", f"wandb.init: steplog has no counterpart of {' or '.join(given)}.")
         _active.append(new)

@@ -78,12 +78,19 @@ class WandbRun:
     def open(self, folder: Path, resumed: bool) -> None:
         wishes, last = self._wishes, self._take_up(folder) if resumed else None
         name = None if wishes.name is None else str(wishes.name)
-        run = self.stored = QuietRun(folder, name=name, capture_output=wishes.console != "off")
+        captures = wishes.console != "off"
+        run = self.stored = QuietRun(
+            folder, name=name, capture_output=captures, parent=wishes.parent
+        )
         self.dir, self.resumed = str(run.model_dir), resumed
         run.add_config(dict(self.config))
         run.describe(wishes.tags, wishes.notes)
-        if last is not None:
-            run.take_up(last)
+        if (last := wishes.rewind_to if wishes.parent else last) is not None:
+            try:
+                run.take_up(last)
+            except ValueError as error:  # The parent never reached that step.
+                run.end(error)
+                raise
             self._may_go_back = True
             self.step = self.starting_step = last + 1
             self._reached = self._own["_step"] = last

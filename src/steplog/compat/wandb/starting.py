@@ -44,10 +44,13 @@ class Wishes:
     mode: str | None = None
     resume: Any = None
     resume_from: str | None = None
+    fork_from: str | None = None
     console: str | None = None
     silent: Any = None
-    #: From `resume_from`.
+    #: From `resume_from` or `fork_from`.
     rewind_to: int | None = field(default=None, init=False)
+    parent_id: str | None = field(default=None, init=False)
+    parent: Path | None = field(default=None, init=False)
 
     def complete(self, settings: dict[str, Any]) -> None:
         for name in (each.name for each in fields(self) if each.init):
@@ -62,11 +65,18 @@ class Wishes:
         _check("mode", self.mode, _MODES)
         _check("resume", self.resume, ("allow", "must", "never", "auto"))
         if self.resume_from is not None:
-            if not (match := re.fullmatch(r"(.+)\?_step=(\d+)", self.resume_from)):
-                raise UsageError(
-                    f'wandb.init: resume_from must be like "ID?_step=9", got {self.resume_from!r}.'
-                )
-            self.id, self.rewind_to, self.resume = match[1], int(match[2]), "must"
+            self.id, self.rewind_to = _moment("resume_from", self.resume_from)
+            self.resume = "must"
+        if self.fork_from is not None:
+            if self.resume:
+                raise UsageError("wandb.init: pass only one of fork_from, resume and resume_from.")
+            self.parent_id, self.rewind_to = _moment("fork_from", self.fork_from)
+
+
+def _moment(argument: str, text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(.+)\?_step=(\d+)", text)):
+        raise UsageError(f'wandb.init: {argument} must be like "ID?_step=9", got {text!r}.')
+    return match[1], int(match[2])
 
 
 def _is_true(value: object) -> bool:
@@ -100,6 +110,13 @@ def choose_folder(wishes: Wishes, dir: str | os.PathLike[str] | None) -> tuple[P
     project = Path(os.path.expanduser(root), _part(wishes.project or "uncategorized")).absolute()
     if wishes.resume == "auto":
         wishes.id = _auto_id(project, wishes.id)
+    if wishes.parent_id is not None:
+        wishes.parent = _find(project, wishes.parent_id)
+        if wishes.parent is None:
+            raise UsageError(
+                f"wandb.init: cannot fork, since {project} has no run with the id "
+                f"{wishes.parent_id!r}. Pass the project and id of one."
+            )
     known = _find(project, wishes.id) if wishes.id else None
     if known is None and wishes.resume == "must":
         raise UsageError(

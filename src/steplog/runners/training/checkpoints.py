@@ -11,6 +11,7 @@ import dataclasses
 import os
 import pickle
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,21 @@ def write(path: Path, state: dict[str, Any]) -> list[str]:
         file.flush()
         os.fsync(file.fileno())
     return _foreign_classes(path)
+
+
+def inherit(parent: Path, last: Path) -> str:
+    """Copy a parent's checkpoints beside `last`. Return the fault, since all ranks must raise.
+
+    The fork then resumes from the same step, however far its parent has gone meanwhile.
+    """
+    try:
+        last.parent.mkdir(parents=True, exist_ok=True)
+        for name in ["best.pt"] * (parent / "best.pt").exists() + [last.name]:
+            with replacing(last.with_name(name), ".partial") as draft:
+                shutil.copyfile(parent / name, draft)
+    except OSError as error:
+        return f" ({error})"
+    return ""
 
 
 def read(path: Path, rank: int, world_size: int) -> dict[str, Any] | None:
