@@ -9,6 +9,7 @@ from importlib import metadata
 import psutil
 import pytest
 from launch import ranks
+from single import python
 
 import steplog as sl
 from steplog.store.write.environment import edits
@@ -228,6 +229,22 @@ def test_it_does_not_wait_for_whoever_else_holds_gits_output(project, tmp_path):
         assert project.run("a")["git"]["diff"] == ""
     finally:
         (tmp_path / "end").touch()
+
+
+def test_a_script_that_forks_and_waits_gets_its_own_child(project):
+    project.commit({"train.py": ""})
+    script = """
+    import os, time, psutil, steplog as sl
+    with sl.Run("r", loggers=[]):
+        if not (child := os.fork()):
+            while not os.path.exists("r/attempt-0001/environment-000002.json"):
+                time.sleep(0.01)
+            time.sleep(0.1)
+            os._exit(0)
+        assert os.wait()[0] == child
+    assert psutil.Process().children() == []
+    """
+    python(script, project.root)
 
 
 def test_without_a_diff_it_says_why(project, monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ from steplog.store.format import roles
 from steplog.store.format.environment import Checkout, Environment
 from steplog.store.format.schema import leaves
 from steplog.store.read import environment
-from steplog.store.read.snapshot import Snapshot
+from steplog.store.read.snapshot import Parent, Snapshot
 
 _MOST_ATTEMPTS = 20  # That are looked through for a change of code.
 
@@ -23,6 +23,8 @@ Differences = dict[str, dict[str, Any]]
 class Side(NamedTuple):
     """What is known of one of the two runs."""
 
+    path: str
+    parent: Parent | None
     config: dict[str, Any]
     names: list[str]
     environment: Environment | None
@@ -101,7 +103,8 @@ def _side(run: Snapshot) -> Side:
                 break
     ranks = None if manifest.pid is None else manifest.world_size  # An import does not know.
     config = dict(leaves(run.config))
-    return Side(config, run.names(), own, git or None, ranks, newest.number, other_code)
+    facts = own, git or None, ranks, newest.number, other_code
+    return Side(run.path, run.parent, config, run.names(), *facts)
 
 
 def _code(git: Checkout | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from steplog.analysis.diff.code import FileChange
 from steplog.analysis.diff.comparison import Comparison, Differences
 from steplog.analysis.diff.series import Parting
 from steplog.analysis.families import families
+from steplog.store.format.files import without_password
 
 _MOST_ROWS, _MOST_SERIES, _MOST_NAMED = 60, 20, 4
 _MOST_FILES, _MOST_LINES, _MOST_OF_FILE = 30, 300, 100
@@ -72,7 +73,14 @@ def remarks(found: Comparison) -> list[str]:
     if lacking:
         who = "Neither run has a" if lacking[1:] else f"{lacking[0]} has no"
         said.append(f"{who} stored environment, so arguments and packages are not compared.")
+    called = {without_password(side.path): run for run, side in sides.items()}
     for run, side in sides.items():
+        if parent := side.parent:
+            path = without_password(parent.path)
+            said.append(
+                f"{run} was forked from {called.get(path, printable(path))} at step "
+                f"{parent.step:,}, and has that history up to there."
+            )
         said += [f"{run}: {text}" for text in side.environment.cut] if side.environment else []
     return said
 

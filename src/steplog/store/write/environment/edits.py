@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from steplog._base.escaping import printable
 from steplog._base.secrets import mask_source, mask_text
 from steplog.store.format.environment import LEFT_OUT, Checkout
-from steplog.store.write.environment.programs import Printout, ask_program
+from steplog.store.write.environment.programs import Printout, Shell
 
 MOST_STORED = 2**19
 _MOST_READ = 2**25
@@ -41,9 +41,15 @@ _SECRET_FILE = re.compile(
 )
 
 
-def with_edits(git: Checkout, is_late: Callable[[], bool]) -> Checkout:
+def variables_for_git() -> dict[str, str]:
+    # A hook or an editor that started the script may have pointed git at another repository.
+    env = {k: v for k, v in os.environ.copy().items() if not re.match("GIT_(?!CONFIG_)", k)}
+    return env | {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
+
+
+def with_edits(git: Checkout, shell: Shell) -> Checkout:
     """With the diff against its commit, or a note on why there is none. Raises TimeoutError."""
-    ask = partial(_ask_git, str(git.root), is_late)
+    ask = partial(_ask_git, shell, str(git.root))
     try:
         if git.commit is None:
             if not (head := ask([], "rev-parse", "--verify", "--quiet", "HEAD").output):
@@ -64,16 +70,13 @@ def with_edits(git: Checkout, is_late: Callable[[], bool]) -> Checkout:
     return replace(git, diff=diff, note=note, checksum=f"{zlib.crc32(whole):08x}" if whole else "")
 
 
-def _ask_git(root: str, is_late: Callable[[], bool], settings: list[str], *words: str) -> Printout:
-    # A hook or an editor that started the script may have pointed git at another repository.
-    env = {k: v for k, v in os.environ.copy().items() if not re.match("GIT_(?!CONFIG_)", k)}
-    env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
+def _ask_git(shell: Shell, root: str, settings: list[str], *words: str) -> Printout:
     options = [word for setting in (*_SETTINGS, *settings) for word in ("-c", setting)]
-    return ask_program(["git", "-C", root, *options, *words], env, _MOST_READ, is_late)
+    return shell.ask(["git", "-C", root, *options, *words], _MOST_READ)
 
 
 def _checked(printed: Printout) -> Printout:
-    if printed.failed:
+    if printed.code:
         raise OSError(os.fsdecode(printed.errors).strip().partition("\n")[0] or "it failed")
     return printed
 

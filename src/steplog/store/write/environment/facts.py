@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from steplog._base.secrets import mask_config
-from steplog.store.write.environment.programs import ask_program
+from steplog.store.write.environment.programs import Shell
 
 MOST_ARGUMENTS = 2**16  # In characters.
 MOST_PACKAGES = 5000
@@ -72,15 +72,15 @@ def hardware() -> dict[str, Any]:
     }
 
 
-def nvidia_gpus(is_late: Callable[[], bool]) -> dict[str, Any]:
+def nvidia_gpus(shell: Shell) -> dict[str, Any]:
     """Asked of another process, since a driver can hang. Empty if there are none."""
     command = "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"
     try:
-        printed = ask_program(command, os.environ.copy(), 2**13, is_late)
+        printed = shell.ask(command, 2**13)
     except OSError:
         return {}
     rows = [line.rpartition(", ") for line in os.fsdecode(printed.output).splitlines()]
-    if printed.failed or not rows:
+    if printed.code != 0 or not rows:
         return {}
     return {"gpus": [name for name, _, _ in rows], "gpu_driver": rows[0][2]}
 

@@ -19,14 +19,19 @@ import msgspec
 
 from steplog._base import threads
 from steplog._base.escaping import encodable
+from steplog._base.process import at_fork
 from steplog._base.settings import Settings
 from steplog.store.format.environment import DIFF, Checkout, Environment, facts_name
 from steplog.store.format.schema import pack_config
 from steplog.store.write.environment import facts
-from steplog.store.write.environment.edits import with_edits
+from steplog.store.write.environment.edits import variables_for_git, with_edits
+from steplog.store.write.environment.programs import Shell
 from steplog.store.write.git import checked_out, repository_around
 
 _STOPPING = 0.25  # Seconds that the thread gets to stop a program and hand over what it has.
+#: Set once this process has forked. It may then be in `os.wait()`, which an ending shell would end.
+_forked = threads.Flag()
+at_fork(before=_forked.set)
 
 AddFile = Callable[[str, bytes], None]
 
@@ -39,7 +44,7 @@ class Gatherer:
         self._lock = threading.Lock()
         self._files: dict[str, bytes] = {}
         self._takers: list[AddFile] = []
-        self._done = threads.Flag()
+        self._closing, self._done = threads.Flag(), threads.Flag()
         #: The seconds that the programs may take, and the monotonic time at which they started.
         self._allowed, self._since = settings.git_timeout, time.monotonic()
         if os.environ.get("STEPLOG_ENVIRONMENT", "").lower() in ("0", "false", "no", "off"):
@@ -63,6 +68,7 @@ class Gatherer:
     def finish(self, most: float) -> None:
         """For the thread that closes. Only a run that has just opened has anything to wait for."""
         self._allowed = min(self._allowed, self._settings.git_patience, most)
+        self._closing.set()
         if not self._done.wait(self._allowed + _STOPPING):
             self._allowed = 0
 
@@ -70,23 +76,27 @@ class Gatherer:
         return time.monotonic() - self._since >= self._allowed
 
     def _run(self, known: Environment, script: str | None, folders: list[str]) -> None:
+        shell = Shell(variables_for_git(), self._is_late)
         try:
             self._store(1, _completed(known, script, folders))
             self._since = time.monotonic()
             if known.git is not None:
-                self._store_edits(known.git)
-            if gpus := facts.nvidia_gpus(self._is_late):
+                self._store_edits(known.git, shell)
+            if gpus := facts.nvidia_gpus(shell):
                 self._store(3, {"hardware": known.hardware | gpus})
         except Exception as error:
             self._warn(
                 f"Cannot gather the run's environment ({error!r}). Some of it is not stored."
             )
         finally:
+            if _forked.is_set():
+                self._closing.wait()
+            shell.close()
             self._done.set()
 
-    def _store_edits(self, git: Checkout) -> None:
+    def _store_edits(self, git: Checkout, shell: Shell) -> None:
         try:
-            git = with_edits(git, self._is_late)
+            git = with_edits(git, shell)
         except TimeoutError:
             git.note = (
                 f"Git gave no diff: it was stopped after {time.monotonic() - self._since:.1f} s."
