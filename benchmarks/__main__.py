@@ -26,6 +26,7 @@ TOPICS = (
     "names",
     "actors",
     "storage",
+    "environment",
     "viewer",
     "imports",
     "memory",
