@@ -27,6 +27,7 @@ TOPICS = (
     "actors",
     "storage",
     "environment",
+    "forks",
     "viewer",
     "imports",
     "memory",
