@@ -105,7 +105,7 @@ def test_the_nan_that_lasts_is_told_first_and_the_one_that_passed_is_listed(cli,
     assert brief(answer) == [("nonfinite", 6, False)] * 2 + [("nonfinite", 2, True)] * 2
     assert answer["findings"][0]["name"] == "loss"
     assert cli("check", "run", code=3).stdout.splitlines()[1] == (
-        '  "loss" became inf at step 6. So did 1 more series.'
+        '  "loss" became inf at step 6. 1 more series followed in that step.'
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from steplog._base.escaping import printable
+from steplog.analysis.failure import exception_in
 from steplog.analysis.health.diagnosis import Trouble, troubles
 from steplog.analysis.messages import Placed
 from steplog.analysis.overview import Overview
@@ -33,7 +34,7 @@ Line = dict[str, Any]  # As in `tail --json`.
 def tell(run: Snapshot, facts: Overview, subject: Subject, json: bool) -> None:
     found = troubles(run, facts.status)
     lasting = [trouble for trouble in found if not trouble.recovered]
-    lines = _log_lines(run, lasting[0], found) if lasting else []
+    lines = _log_lines(run, lasting[0]) if lasting else []
     for gap in subject.gaps(run):
         say(f"warning: {gap}")
     if json:
@@ -95,7 +96,7 @@ def _folded(found: list[Trouble]) -> list[str]:
     for i, trouble in enumerate(found):
         alike.setdefault((trouble.step,) if trouble.kind == "nonfinite" else i, []).append(trouble)
     return [
-        first.message + f" So did {len(rest):,} more series." * bool(rest)
+        first.message + f" {len(rest):,} more series followed in that step." * bool(rest)
         for first, *rest in alike.values()
     ]
 
@@ -106,11 +107,12 @@ def _cut(texts: list[str], most: int) -> list[str]:
 
 def _brief(message: str) -> str:
     first, *rest = message.strip("\n").split("\n")
+    first = exception_in(message) if first.startswith("Traceback") else first
     more = f" (and {len(rest):,} more line{'s' * (len(rest) > 1)})" * bool(rest)
     return printable(first.rstrip().expandtabs(), _LINE_LENGTH) + more
 
 
-def _log_lines(run: Snapshot, first: Trouble, found: list[Trouble]) -> list[Line]:
+def _log_lines(run: Snapshot, first: Trouble) -> list[Line]:
     """A few of the trainer's, without those that only repeat a finding."""
     from steplog.viewer.logs import Filter, Pages
 
@@ -131,7 +133,7 @@ def _log_lines(run: Snapshot, first: Trouble, found: list[Trouble]) -> list[Line
         repeats = line["logger"] == "steplog" and line["message"].startswith(said)
         return not (repeats or line["abandoned"] or line["side_job"])
 
-    said = tuple(filter(None, [run.error, *(trouble.message for trouble in found)]))
+    said = tuple(filter(None, [run.error, *(event.message for event in run.events())]))
     lines = run.read(lambda _: around(None))
     # Among the lines of many ranks, those of the one at fault must not be crowded out.
     own = run.read(lambda _: around(first.ranks[0])) if first.ranks else []
