@@ -51,6 +51,7 @@ from steplog.analysis.unusual import Anomaly
 from steplog.store.read.bulk.blocks import FIRST_STEP, LAST_STEP
 from steplog.store.read.bulk.grid import Grid
 from steplog.store.read.snapshot import Snapshot
+from steplog.values.layers import forward_sorted
 from steplog.viewer.catalog import RunIndex
 from steplog.viewer.entries import ListedRun
 from steplog.viewer.layers import pictures
@@ -106,7 +107,7 @@ class FamilyRoutes(Routes):
 
     def _picture(self, reader: Reader, run: Snapshot, wanted: set[str], params: Params) -> Json:
         grids, scalars = self._of(reader), self._of(reader).scalars(reader, run)
-        names = [name for name in scalars if name in wanted]
+        names = [name for name in forward_sorted(scalars) if name in wanted]
         if not names or reader.axis(run, params.axis()) is None:
             return {"absent": True}
         grid = whole = grids.whole(run, scalars, names)
