@@ -133,7 +133,7 @@ def _headline(screen: Printer, run: Snapshot, facts: Overview, failed: Failure |
     ]
     screen.note(", ".join(filter(None, details)))
     if parent := describe_parent(run):
-        screen.note(f"forked from {parent}", "")
+        print(screen.paint(f"forked from {parent}", ""))  # Unwrapped, as the path is.
     if facts.tags:
         screen.note(f"tags: {', '.join(facts.tags)}", "")
 
