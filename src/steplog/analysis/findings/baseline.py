@@ -12,6 +12,10 @@ from collections.abc import Sequence
 from operator import sub
 from typing import NamedTuple
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
 from steplog.analysis.findings.names import Role
 
 #: Points behind the noise and behind the level, and the fewest by which another is judged.
@@ -31,6 +35,8 @@ _SHARE_OF_HIGHEST = {"loss": 0.25, "gradient": 4.0}
 _MOVING = 25.0
 #: A gradient norm has diverged at this many times its level.
 _GRADIENT_DIVERGES = 30.0
+#: A loss has diverged only if it exceeds its level by at least this share.
+_LOSS_DIVERGES = 0.3
 
 
 class Limits(NamedTuple):
@@ -50,6 +56,18 @@ def _noise(values: Sequence[float]) -> float:
     """The move from one point to the next that nine in ten do not exceed."""
     moves = sorted(map(abs, map(sub, values[1:], values)))
     return moves[len(moves) * 9 // 10] if moves else 0.0
+
+
+def ends_raised(values: NDArray[np.float64], role: Role) -> bool:
+    """Whether a series may be diverged at its end. If not, it need not be judged point by point."""
+    if len(values := values[np.isfinite(values)]) <= LEVEL:
+        return True
+    levels = np.median(sliding_window_view(values, LEVEL), axis=1)
+    lowest = float(min(levels.min(), values[:LEVEL].min()))
+    # It has come back at half of the least that `Baseline._far` can be.
+    least = _LOSS_DIVERGES if role == "loss" else _GRADIENT_DIVERGES - 1
+    now = max(float(levels[-1]), float(np.median(values[-LEVEL // 2 :])))
+    return lowest <= 0 or now > lowest * (1 + least / 2)
 
 
 class Baseline:
@@ -108,4 +126,4 @@ class Baseline:
         """For a loss, half of what it has gained, but from 30% to 100% of its level."""
         if self._role == "gradient":
             return (_GRADIENT_DIVERGES - 1) * abs(level)
-        return min(max((self.highest - level) / 2, 0.3 * abs(level)), abs(level))
+        return min(max((self.highest - level) / 2, _LOSS_DIVERGES * abs(level)), abs(level))

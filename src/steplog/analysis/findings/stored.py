@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from itertools import islice
 
@@ -9,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from steplog.analysis.findings import layers
+from steplog.analysis.findings.baseline import ends_raised
 from steplog.analysis.findings.course import LASTING
 from steplog.analysis.findings.detector import MOST_SKIPS, Detector
 from steplog.analysis.findings.layers import Culprit, LayerHistory, LayerPoints
@@ -19,7 +21,7 @@ from steplog.store.read.series import StoredPoints
 from steplog.store.read.snapshot import Snapshot
 from steplog.values.layers import layer_series
 
-#: `divergence` judges a series' last so many points, and as many that are spread over all of it.
+#: `glimpse` judges a series' last so many points, and as many that are spread over all of it.
 _GLANCE = 1000
 #: Findings for which the layers are read.
 _MOST_BLAMED = 10
@@ -34,7 +36,7 @@ def findings(run: Snapshot) -> list[Event]:
     """
     replay = _Replay(run)
     found = list(replay.stored)
-    for event in filter(None, [replay.divergence(), *replay.judge(lambda _: slice(None))[0]]):
+    for event in filter(None, [replay.divergence(), *replay.whole[0]]):
         if replay.same_in(found, event) is None:
             found.append(event)
     diverged = [event for event in found if event.kind == "diverged"]
@@ -46,6 +48,12 @@ def findings(run: Snapshot) -> list[Event]:
 def divergence(run: Snapshot) -> Event | None:
     """Return the divergence that is still going on at the newest steps, if any."""
     return _Replay(run).divergence()
+
+
+def glimpse(run: Snapshot) -> Event | None:
+    """As `divergence`, in a time that hardly grows with the run. Only a live one names a layer."""
+    replay = _Replay(run)
+    return (seen := replay.glimpse()) and (replay.same_in(replay.stored, seen) or seen)
 
 
 def first_nonfinite_layer(run: Snapshot, step: int) -> Culprit | None:
@@ -72,6 +80,12 @@ def is_skipped_step(run: Snapshot, name: str) -> bool:
     return bool(ends) and bool(np.isfinite(np.concatenate(ends)).all())
 
 
+def _around(steps: np.ndarray, step: int) -> tuple[int, int]:
+    """The places between which lies what a sample has first shown at `step`, with a margin."""
+    at, margin = int(steps.searchsorted(step)), len(steps) // _GLANCE * 2 + _GLANCE // 2
+    return max(at - margin, 0), at + _GLANCE // 2
+
+
 class _Replay:
     """Feeds a run's series to detectors."""
 
@@ -91,34 +105,62 @@ class _Replay:
             points = run.points(name)
             self._series[name] = points.take(points.flags & PROVISIONAL == 0)
 
-    def judge(self, part: Callable[[int], slice]) -> tuple[list[Event], list[Event]]:
-        """Return all findings and those that go on, in the `part` of a series of each length."""
-        detector = Detector(self._world_size, self._blame)
+    def judge(
+        self, part: Callable[[str], slice | np.ndarray], *, blames: bool = True
+    ) -> tuple[list[Event], list[Event]]:
+        """In each series' `part`: all findings, and those that go on with the foremost first."""
+        detector = Detector(self._world_size, self._blame if blames else lambda *_: None)
         detector.choose([*self._series, *self._telling])
         for name in self._series:
-            points = self._series[name].take(part(len(self._series[name].steps)))
+            points = self._series[name].take(part(name))
             for start in range(0, len(points.steps), _BATCH):
                 columns = points.steps, points.high, points.low, points.high_rank
                 lists = (column[start : start + _BATCH].tolist() for column in columns)
                 detector.add(name, zip(*lists, strict=True))
         found = [self._timed(event) for event in detector.take()]
-        return found, [self._timed(event) for event in detector.diverged.values()]
+        going_on = [self._timed(event) for event in detector.diverged.values()]
+        return found, sorted(going_on, key=lambda e: (role_of(e.name or "") != "loss", e.step))
+
+    def glimpse(self) -> Event | None:
+        """Judge a sample. What that shows counts once a closer look, or a live event, agrees."""
+        if (seen := self._in_sample(None)) is None:
+            return None
+        if all(len(points.steps) <= _GLANCE for points in self._series.values()):
+            return seen
+        if (closer := self._in_sample(seen.step)) is None:
+            return None
+        steps = self._series[closer.name or ""].steps
+        first, last = _around(steps, seen.step)
+        is_abrupt = first + bool(first) * _GLANCE // 4 <= steps.searchsorted(closer.step) < last
+        if is_abrupt or any(event.kind == "diverged" for event in self.stored):
+            return closer
+        return next(iter(self.whole[1]), None)
+
+    def _in_sample(self, onset: int | None) -> Event | None:
+        def sample(name: str) -> np.ndarray:
+            points = self._series[name]
+            stride = (size := len(points.steps)) // _GLANCE + 1
+            starts = np.arange(0, size - stride, stride)
+            chosen = np.zeros(size, bool)
+            # At even distances, it could meet a series' own rhythm, such as that of its epochs.
+            chosen[starts + np.random.default_rng(0).integers(stride, size=len(starts))] = True
+            chosen[:LASTING] = chosen[-_GLANCE:] = True
+            if onset is not None:
+                chosen[slice(*_around(points.steps, onset))] = True
+            return chosen & ends_raised(points.high[chosen], role_of(name) or "loss")
+
+        return next(iter(self.judge(sample, blames=False)[1]), None)
+
+    @functools.cached_property
+    def whole(self) -> tuple[list[Event], list[Event]]:
+        return self.judge(lambda _: slice(None))
 
     def divergence(self) -> Event | None:
-        """A long series is only glanced at, unless that shows it to have diverged."""
-
-        def spread(size: int) -> slice:
-            stride = size // _GLANCE + 1
-            return slice((size - 1) % stride, None, stride)
-
-        if any(len(points.steps) > 2 * _GLANCE for points in self._series.values()):
-            glances = spread, lambda _: slice(-_GLANCE, None)
-            if not any(self.judge(part)[1] for part in glances):
-                return None
-            self._culprits.clear()
-        going_on = self.judge(lambda _: slice(None))[1]
-        going_on.sort(key=lambda event: (role_of(event.name or "") != "loss", event.step))
-        return (self.same_in(self.stored, going_on[0]) or going_on[0]) if going_on else None
+        """The glimpse decides whether there is one, so that a list of runs says the same."""
+        if (seen := self.glimpse()) is None:
+            return None
+        found = self.same_in(self.stored, seen) or next(iter(self.whole[1]), seen)
+        return self.same_in(self.stored, found) or found
 
     def same_in(self, events: list[Event], found: Event) -> Event | None:
         """A row stands for all steps since the one before it, and a live finding for any."""
