@@ -14,12 +14,14 @@ from operator import attrgetter
 
 from steplog.analysis.findings import layers
 from steplog.analysis.findings.course import LASTING
-from steplog.analysis.findings.detector import MOST_SKIPS
 from steplog.analysis.findings.names import is_gradient, role_of
 from steplog.health.finding import Finding
 from steplog.health.nonfinite import Spoilt, finding_of
 from steplog.health.spikes import Spikes
 from steplog.values.layers import layer_series, watched
+
+#: A gradient scaler that has skipped this many steps in a row is not finding its scale.
+_MOST_SKIPS = 32
 
 
 class Faults:
@@ -40,7 +42,7 @@ class Faults:
             found += self._of_step(step, list(its))
         for name, first in list(self._excused.items()):
             count, step, value = self._spikes.detector.unbroken_nonfinite(name)
-            if count >= MOST_SKIPS:
+            if count >= _MOST_SKIPS:
                 finding = finding_of(self._excused.pop(name)._replace(step=step, value=value))
                 said = f'"{name}" became {layers.spelled(value)} at step {step}, and has stayed '
                 said += "non-finite for longer than a gradient scaler needs to find its scale."
@@ -61,9 +63,12 @@ class Faults:
             return found
         if not found:
             found = [finding_of(next(each for each in spoilt if each.name == culprit.name))]
+        ranks = culprit.ranks or found[0].ranks
+        sentence = (culprit._replace(ranks=()) if ranks == found[0].ranks else culprit).sentence
+        if (earlier := self._spikes.detector.culprit_before(step)) is not None:
+            (since, culprit), ranks = earlier, found[0].ranks
+            sentence = f'It follows from step {since:,}, when layer "{culprit.layer}" went wrong.'
         first, *rest = (replace(each, layer=culprit.layer) for each in found)
-        ranks = culprit.ranks or first.ranks
-        sentence = (culprit._replace(ranks=()) if ranks == first.ranks else culprit).sentence
         return [replace(first, ranks=ranks, message=f"{first.message} {sentence}"), *rest]
 
     def _culprit(self, step: int, spoilt: list[Spoilt]) -> layers.Culprit | None:
@@ -73,7 +78,7 @@ class Faults:
         before = self._failed_at
         if not wrong or (before is not None and (self._weights_failed or step - before <= LASTING)):
             return None
-        name = layers.first_wrong([*self._spikes.layers.names, *wrong], wrong)
+        name = layers.first_wrong(dict.fromkeys([*self._spikes.layers.names, *wrong]), wrong)
         assert name is not None
         return layers.culprit(name, wrong[name].ranks, layers.spelled(wrong[name].value))
 

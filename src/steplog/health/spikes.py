@@ -27,6 +27,8 @@ from steplog.values.layers import layer_series
 
 #: Tables of names that are remembered. Each write and each shape of a plain step has its own.
 _TABLES = 16
+#: The statistics whose L2 norm over a model's layers is judged, and what that is called.
+_TOTALS = {"grad_norm": "The whole gradient's norm", "activation_rms": "The size of all outputs"}
 
 
 class _Uses:
@@ -37,8 +39,8 @@ class _Uses:
         self.size = 0
         self.judged: list[str] = []
         self.has_layers = False
-        #: By place: whether the name is judged, its column among the layers, and for a layer's
-        #: gradient its model's number. The last two are -1 for other names.
+        #: By place: whether the name is judged, its column among the layers, and the number of
+        #: the total that it is part of. The last two are -1 for other names.
         self.table = np.empty((3, 0), np.intp)
 
 
@@ -51,7 +53,7 @@ class Spikes:
         #: Whether some series is named like the scale of a gradient scaler.
         self.has_loss_scale = False
         self._uses: deque[_Uses] = deque(maxlen=_TABLES)
-        #: The names of the watched models' whole gradients.
+        #: A name for each watched model and each of `_TOTALS`.
         self._totals: list[str] = []
         #: By place in the ledger's table, whether a name has been seen step by step.
         self._is_stepped = np.zeros(0, np.bool_)
@@ -126,15 +128,15 @@ class Spikes:
         values: cells.Floats,
         ranks: NDArray[np.int32],
     ) -> None:
-        """Keep the layers' points, and judge each model's whole gradient."""
-        _, columns, models = uses.table.take(ids, axis=1)
+        """Keep the layers' points, and judge their totals."""
+        _, columns, totals = uses.table.take(ids, axis=1)
         if not len(at := np.flatnonzero(columns >= 0)):
             return
-        steps, values, models = steps[at], values[at], models[at]
+        steps, values, totals = steps[at], values[at], totals[at]
         starts = np.flatnonzero(np.append(True, steps[1:] != steps[:-1]))
         self.layers.add(LayerPoints(steps, columns[at], values, ranks[at]), len(starts))
-        for model, name in enumerate(self._totals):
-            squares = np.add.reduceat(np.where(models == model, values * values, 0), starts)
+        for number, name in enumerate(self._totals):
+            squares = np.add.reduceat(np.where(totals == number, values * values, 0), starts)
             norms = zip(steps[starts].tolist(), np.sqrt(squares).tolist(), strict=True)
             self.detector.add(name, [(step, norm, norm, -1) for step, norm in norms if norm])
 
@@ -155,10 +157,10 @@ class Spikes:
         for place, name in enumerate(names):
             if not table[0, place] and (series := layer_series(name)) is not None:
                 table[1, place], uses.has_layers = self.layers.column(name, series), True
-                if series.stat == "grad_norm":
-                    if (total := f"{series.prefix}/grad_norm/") not in self._totals:
+                if series.stat in _TOTALS:
+                    if (total := f"{series.prefix}/{series.stat}/") not in self._totals:
                         self._totals.append(total)
-                        self.detector.choose_total(total)
+                        self.detector.choose_total(total, _TOTALS[series.stat])
                     table[2, place] = self._totals.index(total)
         self.has_loss_scale |= any(map(is_loss_scale, names))
         uses.judged += judged

@@ -67,6 +67,11 @@ class Course:
         self._has_moving_target = self._baseline.has_moving_target = True
         self._can_climb = False
 
+    @property
+    def onset(self) -> int | None:
+        """The first step of the episode that is going on, if any."""
+        return None if self._episode is None else self._episode.onset.step
+
     def _begin(self) -> None:
         self._baseline = Baseline(self._role)
         self._baseline.has_moving_target = self._has_moving_target

@@ -13,8 +13,6 @@ from steplog.store.format.schema import Event
 
 #: The most series that are judged. Each one more costs time, and is a chance of a false alarm.
 MOST: dict[Role, int] = {"loss": 16, "gradient": 8}
-#: A gradient scaler that has skipped this many steps in a row is not finding its scale.
-MOST_SKIPS = 32
 
 #: Given a fault's first step and the newest, says in which layer it began.
 Blame = Callable[[int, int], Culprit | None]
@@ -31,7 +29,8 @@ class Detector:
         self._courses: dict[str, Course] = {}
         #: In order of precedence within each role.
         self._roles: dict[str, Role] = {}
-        self._unstored: set[str] = set()
+        #: For each figure of a whole watched model, what to call it.
+        self._unstored: dict[str, str] = {}
         self._shifts: list[tuple[Shift, str]] = []
         self._targets_move = False
         self._last_spike = -math.inf
@@ -56,10 +55,13 @@ class Detector:
                 self._follow(name, roles[name])
         return [name for name in roles if name in self._roles]
 
-    def choose_total(self, name: str) -> None:
-        """Judge also the norm of a watched model's whole gradient, which is no stored series."""
+    def choose_total(self, name: str, called: str) -> None:
+        """Look for spikes also in a figure of a whole watched model, as in a gradient norm.
+
+        It is no stored series. So it does not diverge, since no reader could tell for how long.
+        """
         if name not in self._roles:
-            self._unstored.add(name)
+            self._unstored[name] = called
             self._follow(name, "gradient")
 
     def _follow(self, name: str, role: Role) -> None:
@@ -75,6 +77,14 @@ class Detector:
     def unbroken_nonfinite(self, name: str) -> tuple[int, int, float]:
         """How many of a series' newest points are non-finite, and where and how they began."""
         return self._courses[name].nonfinite if name in self._courses else (0, 0, 0.0)
+
+    def culprit_before(self, step: int) -> tuple[int, Culprit] | None:
+        """The step and layer in which a fault began before `step`, if it is still going on."""
+        onset, culprit = self._last_culprit
+        onsets = (course.onset for course in self._courses.values())
+        if culprit is None or onset >= step or all(o is None or o >= step for o in onsets):
+            return None
+        return onset, culprit
 
     def take(self) -> list[Event]:
         """Return the new findings. Their `time` is for the caller to set."""
@@ -92,6 +102,8 @@ class Detector:
 
     def _finding(self, shift: Shift, name: str) -> Event | None:
         """Return None for a shift that belongs to a fault that is known."""
+        if shift.kind != "spike" and name in self._unstored:
+            return None
         if shift.kind == "recovered":
             del self.diverged[name]
             return None
@@ -114,7 +126,7 @@ class Detector:
         if culprit is not None:
             # Some rank's figure is the largest, also where the fault is everyone's.
             ranks, culprit = ranks or culprit.ranks, culprit._replace(ranks=())
-        who = "The gradient's norm" if name in self._unstored else f'"{name}"'
+        who = self._unstored.get(name, f'"{name}"')
         when = f"at step {step:,}"
         if ranks and self.world_size > 1:
             when += " on all ranks" if len(ranks) > 1 else f" on {name_ranks(ranks)}"

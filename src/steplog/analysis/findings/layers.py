@@ -16,15 +16,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steplog._base.formatting import name_ranks
-from steplog.values.layers import STATS, LayerSeries, layer_series
+from steplog.values.layers import STATS, LayerSeries, forward_sorted, layer_series
 
 #: Earlier steps with which one is compared, the fewest that will do, and all that are kept.
 COMPARED, _FEWEST, _KEPT = 24, 4, 56
 #: A layer's figure is wrong at this many times its median, and this many of its typical deviations
 #: from it, on a logarithmic scale.
-_FACTOR = {"weight_norm": 1.1, "activation_rms": 1.5, "activation_max": 2.0, "grad_norm": 2.5}
+_FACTOR = {"weight_norm": 1.1, "activation_rms": 1.5, "activation_max": 2.0, "grad_norm": 1.5}
 _DEVIATIONS = 8.0
-_PARTS = {"weight_norm": "weights were", "grad_norm": "gradient was"}
+#: A norm may overflow while all its numbers are finite, so a message says what was measured.
+_MEASURES = {
+    "weight_norm": "weight norm",
+    "activation_max": "largest output",
+    "activation_rms": "output RMS",
+    "grad_norm": "gradient norm",
+    "update_ratio": "update ratio",
+}
 
 
 class Culprit(NamedTuple):
@@ -34,7 +41,7 @@ class Culprit(NamedTuple):
     layer: str
     #: Those on which it was worst, if that is known.
     ranks: tuple[int, ...]
-    #: Such as "output was NaN".
+    #: Such as "gradient norm was NaN".
     symptom: str
 
     @property
@@ -50,7 +57,7 @@ def first_wrong(names: Iterable[str], wrong: Container[str]) -> str | None:
 
     Within each statistic, `names` are in forward order.
     """
-    series = {name: parts for name in names if (parts := layer_series(name)) is not None}
+    series = {name: parts for name in forward_sorted(names) if (parts := layer_series(name))}
     by_stat: dict[str, list[str]] = {stat: [] for stat in STATS}
     for name, parts in series.items():
         by_stat[parts.stat].append(name)
@@ -74,10 +81,9 @@ def culprit(name: str, ranks: tuple[int, ...], size: str) -> Culprit:
     """`size` is such as "NaN"."""
     series = layer_series(name)
     assert series is not None
-    part = "update was" if series.stat == "update_ratio" else _PARTS.get(series.stat, "output was")
     if series.stat in ("weight_norm", "update_ratio"):  # Replicas have the same.
         ranks = ()
-    return Culprit(name, series.layer, ranks, f"{part} {size}")
+    return Culprit(name, series.layer, ranks, f"{_MEASURES[series.stat]} was {size}")
 
 
 def spelled(value: float) -> str:

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from steplog.analysis.findings import layers
 from steplog.analysis.findings.baseline import ends_raised
 from steplog.analysis.findings.course import LASTING
-from steplog.analysis.findings.detector import MOST_SKIPS, Detector
+from steplog.analysis.findings.detector import Detector
 from steplog.analysis.findings.layers import Culprit, LayerHistory, LayerPoints
-from steplog.analysis.findings.names import is_gradient, role_of, tells_of_moving_targets
+from steplog.analysis.findings.names import role_of, tells_of_moving_targets
 from steplog.store.format import roles
 from steplog.store.format.schema import PROVISIONAL, Event
 from steplog.store.read.series import StoredPoints
@@ -69,17 +69,6 @@ def first_nonfinite_layer(run: Snapshot, step: int) -> Culprit | None:
     )
 
 
-def is_skipped_step(run: Snapshot, name: str) -> bool:
-    """Whether a series that ends non-finite is a gradient norm, at steps that a scaler may skip.
-
-    That is, for only a few points, and beside losses that are still finite.
-    """
-    if not is_gradient(name) or not np.isfinite(run.points(name).numbers[-MOST_SKIPS:]).any():
-        return False
-    ends = [run.points(each).numbers[-1:] for each in run.names() if role_of(each) == "loss"]
-    return bool(ends) and bool(np.isfinite(np.concatenate(ends)).all())
-
-
 def _around(steps: np.ndarray, step: int) -> tuple[int, int]:
     """The places between which lies what a sample has first shown at `step`, with a margin."""
     at, margin = int(steps.searchsorted(step)), len(steps) // _GLANCE * 2 + _GLANCE // 2
@@ -119,6 +108,8 @@ class _Replay:
                 detector.add(name, zip(*lists, strict=True))
         found = [self._timed(event) for event in detector.take()]
         going_on = [self._timed(event) for event in detector.diverged.values()]
+        if (parent := self._run.parent) is not None:  # Only its own steps speak for a fork.
+            going_on = [e for e in going_on if self._series[e.name or ""].steps[-1] > parent.step]
         return found, sorted(going_on, key=lambda e: (role_of(e.name or "") != "loss", e.step))
 
     def glimpse(self) -> Event | None:
