@@ -114,8 +114,8 @@ def test_ranks_that_write_at_once_are_one_attempt(tmp_path):
 def mmengine(epochs, every, per_epoch):
     for epoch in epochs:
         for step in range((epoch - 1) * per_epoch + every, epoch * per_epoch + 1, every):
-            yield {"data_time": 1, "loss": step, "epoch": epoch, "iter": step, "step": step}
-        yield {"accuracy/top1": epoch, "data_time": 2, "step": epoch}
+            yield {"seconds": 1, "loss": step, "epoch": epoch, "iter": step, "step": step}
+        yield {"accuracy/top1": epoch, "seconds": 2, "step": epoch}
 
 
 @pytest.mark.parametrize(("every", "per_epoch"), [(10, 50), (1, 3), (5, 5), (1, 1)])

@@ -72,6 +72,8 @@ def test_a_column_that_names_the_run_gives_runs_with_their_config(load, name, wr
         ("Run ID,step,loss\na,1,1\na,2,2\nb,3,3\nb,4,4\n", {"a": [1, 2], "b": [3, 4]}),
         ("run,tag,step,value\na,loss,1,1\na,loss,2,1\nb,loss,1,3\n", {"a": [1, 1], "b": [3]}),
         ("run,step,loss\na,1,1\na,2,1\nb,1,3\nb,2,3\n", {"a": [1, 1], "b": [3, 3]}),
+        ("run,step,loss\n-,-,-\na,1,1\nb,1,2\n", {"a": [1], "b": [2]}),
+        ("Name,epoch,loss\nfox,9,1\nowl,9,2\n", {"fox": [1], "owl": [2]}),
         ("trial,step,loss\n1,1,1\n2,2,2\n3,3,3\n", {"logs": [1, 2, 3]}),
         ("seed,step,loss\n7,1,1\n7,2,2\n8,3,3\n8,4,4\n", {"logs": [1, 2, 3, 4]}),
         ("seed,step,loss\n5,1,1\n6,1,2\n7,2,3\n8,2,4\n", {"logs": [2, 4]}),
@@ -135,6 +137,13 @@ def test_rllibs_config_is_no_series_unless_it_changes(load):
     assert run.series("epoch").times.tolist() == [1_800_000_001, 1_800_000_002]
 
 
+def test_mmengines_validation_times_do_not_cover_those_of_training(load):
+    rows = [{"data_time": 2, "iter": step, "step": step} for step in (1, 2)]
+    rows.append({"accuracy": 9, "data_time": 5, "step": 1})
+    (run,) = load({"scalars.json": as_lines(rows)}).values()
+    assert (curves(run)["data_time"], curves(run)["val/data_time"]) == ({1: 2, 2: 2}, {1: 5})
+
+
 def wandb_chart(axis, columns, rows):
     header = [axis, *(name + end for name in columns for end in ("", "__MIN", "__MAX"))]
     return "\n".join(",".join(f'"{cell}"' for cell in row) for row in [header, *rows])
@@ -172,12 +181,13 @@ def test_downloads_from_tensorboard_are_the_series_of_their_runs(load):
             "run-v_1-tag-Loss_train.csv": chart((0, 0), (1, 1), (2, 2), (3, 3), (9, 2)),
             "run-v_1-tag-top-1.csv": chart((1.5, 1), (2.5, 2), (3.5, 3), (9.5, 2)),
             "run_old,tag_loss.csv": chart((0, 0)),
+            "run_old,tag_acc.csv": "Wall time,Step,Value,Remark\n1800000001,4,2,best\n",
             "accuracy.csv": chart((0, 0)),
         }
     )
     assert {name: curves(run) for name, run in found.items()} == {
         "accuracy": {"accuracy": {0: 0}},
-        "old": {"loss": {0: 0}},
+        "old": {"loss": {0: 0}, "acc": {4: 2}, "Remark": {4: "best"}},
         "v_1": {"Loss_train": {0: 0, 1: 1, 2: 9}, "top-1": {1: 1.5, 2: 9.5}},
     }
 
@@ -188,6 +198,22 @@ def test_a_spreadsheets_serial_dates_are_times(load, name):
     expected = [datetime(2024, 3, 5, 12).timestamp(), datetime(2024, 3, 6, 6).timestamp()]
     assert (run.names(), run.series("loss").times.tolist()) == (["loss"], expected)
     assert "serial dates" in load.results["a"].notes[0]
+
+
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%Y %H:%M", "%m/%d/%y %I:%M:%S %p", "%d.%m.%Y %H:%M:%S", "%d %b %Y %H:%M"]
+)
+def test_dates_as_a_spreadsheet_shows_them_are_times(load, form):
+    dates = [datetime(2024, 3, 5, 14, 30), datetime(2024, 3, 13, 9)]
+    rows = [{"step": i, "time": date.strftime(form), "loss": 1} for i, date in enumerate(dates)]
+    (run,) = load({"a.csv": as_csv(rows)}).values()
+    assert run.series("loss").times.tolist() == [date.timestamp() for date in dates]
+
+
+def test_a_date_that_reads_two_ways_stays_text_with_a_note(load):
+    (run,) = load({"a.csv": "step,time,loss\n1,05/03/2024 14:30,1\n"}).values()
+    assert curves(run)["time"] == {1: "05/03/2024 14:30"}
+    assert "days from its months" in load.results["a"].notes[0]
 
 
 def test_durations_of_that_size_stay_a_series_with_a_note(load):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from steplog.importers.source import SourceError, shown
 from steplog.importers.text import runs
 from steplog.importers.text.dialects import dialect_of, tell_namesakes
-from steplog.importers.text.numbers import read_cell
+from steplog.importers.text.numbers import MISSING, read_cell
 from steplog.importers.text.sheet import Cells, Sheet, no_step, step_names
 
 MAX_TITLE_LINES = 50
@@ -80,7 +80,7 @@ def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], 
                 continue
             cells = (cells + [""] * len(header))[: len(header)]
         if not cells[at].isdigit():
-            if cells == header or not any(cells):
+            if cells == header or MISSING.issuperset(map(str.lower, cells)):
                 continue
             if _is_remark(cells):
                 table.skips.add("A remark between the rows", f"line {line}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steplog.importers.source import SourceError, shown
-from steplog.importers.text.sheet import Cells, Sheet, listed, plain, step_names
+from steplog.importers.text.sheet import LABEL_NAMES, Cells, Sheet, listed, plain, step_names
 
 
 class Dialect(NamedTuple):
@@ -116,7 +116,11 @@ def _counts(column: Cells) -> bool:
 
 
 def is_tensorboard_chart(names: Collection[str]) -> bool:
-    return sorted(filter(None, map(plain, names))) == ["step", "value", "walltime"]
+    has_only_those = sorted(filter(None, map(plain, names))) == ["step", "value", "walltime"]
+    return has_only_those or (
+        list(names)[:3] == ["Wall time", "Step", "Value"]
+        and not any(plain(name) in LABEL_NAMES for name in names)
+    )
 
 
 def tensorboard_names(path: Path) -> tuple[str | None, str]:
@@ -129,9 +133,20 @@ def tensorboard_names(path: Path) -> tuple[str | None, str]:
 def _adapt_tensorboard_chart(sheet: Sheet) -> None:
     columns, series = sheet.columns, tensorboard_names(sheet.path)[1]
     value = next(name for name in columns if plain(name) == "value")
-    if plain(series) not in ("step", "walltime"):
+    if series not in columns:
         columns[series] = columns.pop(value)
         sheet.step = next(name for name in columns if plain(name) == "step")
+
+
+def _adapt_mmengine(sheet: Sheet) -> None:
+    """Validation rows have no `iter`, count epochs, and time themselves under training's names."""
+    training = set(sheet.columns["iter"].rows)
+    for name in ("time", "data_time"):
+        if (column := sheet.columns.get(name)) and f"val/{name}" not in sheet.columns:
+            parts = sheet.columns[f"val/{name}"], sheet.columns[name] = Cells(), Cells()
+            for row, value in zip(column.rows, column.values, strict=True):
+                parts[row in training].rows.append(row)
+                parts[row in training].values.append(value)
 
 
 #: The first that knows a table counts. Stable-Baselines3's progress.csv needs only its step's name.
@@ -139,6 +154,7 @@ DIALECTS = {
     "W&B's page": Dialect(_is_wandb_chart, _adapt_wandb_chart, has_step=True, owner=_wandb_owner),
     "TensorBoard's page": Dialect(is_tensorboard_chart, _adapt_tensorboard_chart),
     "Stable-Baselines3's Monitor": Dialect(_is_monitor, _adapt_monitor, has_step=True),
+    "mmengine": Dialect(lambda names: {"step", "iter", "data_time"} <= {*names}, _adapt_mmengine),
     "Ray Tune and RLlib": Dialect(
         lambda names: "training_iteration" in names,
         ignored=r"(date|pid|hostname|node_ip|experiment_(id|tag))$|(.*/)?hist_stats/",

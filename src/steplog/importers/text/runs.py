@@ -29,6 +29,7 @@ from steplog.importers.text.numbers import read_numbers
 from steplog.importers.text.sheet import Sheet
 from steplog.importers.text.table import add_table
 from steplog.importers.text.textfiles import read_ends, read_start, read_text
+from steplog.store.format.schema import StoredObject
 
 
 class Syntax(NamedTuple):
@@ -154,21 +155,23 @@ _WAITING = _Waiting()
 
 
 def _join(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions) -> None:
-    """Files of one series of numbers each. Their points are put in the order of their times."""
-    parts, clocks, lines = [], [], []
+    """The points of several files, in the order of their times, as a restart would show it."""
+    parts, clocks, lines, first = [], [], [], 0
+    texts: dict[int, StoredObject] = {}
     for path in source.members:
         own = SourcePoints(path, points.scratch)
         read_run(syntax, replace(source, path=path, members=()), own, options)
-        if own.objects or len(own.ids) > 1:
-            raise SourceError.at(path, None, "it must hold one series of numbers. Rename the file.")
         points.notes += [note for note in own.notes if note not in points.notes]
         for cause in own.skipped():
             points.skip(cause.removesuffix("."), path.name)
         part = own.all().copy()
-        part["id"] = [points.id(name) for name in own.ids]
+        part["id"] = np.array(list(map(points.id, own.ids)), np.int32)[part["id"]]
+        texts |= {first + place: text for place, text in own.objects.items()}
         parts.append(part)
+        first += len(part)
         clocks.append(np.maximum.accumulate(part["time"]))
         lines.append(np.array(own.lines, np.int64))
     order = np.argsort(np.concatenate(clocks), kind="stable")
-    points.extend(np.concatenate(parts)[order], {})
+    places = np.argsort(order)
+    points.extend(np.concatenate(parts)[order], {int(places[i]): t for i, t in texts.items()})
     points.lines.frombytes(np.concatenate(lines)[order].tobytes())

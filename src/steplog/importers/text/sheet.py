@@ -76,9 +76,13 @@ def step_names(names: Iterable[str], wanted: str | None = None) -> list[str]:
 
 
 def no_step(path: Path, line: int, names: Iterable[str], wanted: str | None) -> SourceError:
-    listed = ", ".join(map(shown, list(names)[:12])) or "nothing"
+    names = list(names)[:12]
+    if step_names(names, wanted):
+        problem = "there is a step, and no name beside it. Give each column of values a name."
+        return SourceError.at(path, line, problem)
+    found = ", ".join(map(shown, names)) or "nothing"
     sought = "step, global_step, iteration or epoch" if wanted is None else shown(wanted)
-    problem = f"nothing is called {sought}; found {listed}. Name the step with --step."
+    problem = f"nothing is called {sought}; found {found}. Name the step with --step."
     return SourceError.at(path, line, problem)
 
 

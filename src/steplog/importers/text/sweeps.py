@@ -60,9 +60,10 @@ def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[s
             f"{run},{labels[c]}" if run else labels[c] for run, c in zip(runs, cells, strict=True)
         ]
         count = len(set(zip(finer, subjects, strict=True)))
-        are_long = count >= 2 * len(set(finer))  # Unlike those of a seed for each episode.
-        is_outright = plain(name) in _RUN_NAMES and not keys
-        if (count > distinct and (are_long or is_outright)) or (are_long and is_outright):
+        are_long = count >= 2 * len(set(finer))
+        # A seed for each episode tells rows apart too, and so does a trial that counts them.
+        tells_apart = count > distinct and (are_long or plain(name) != "seed")
+        if tells_apart or (are_long and not keys and plain(name) in _RUN_NAMES):
             keys, runs, distinct = [*keys, name], finer, count
     if len(set(runs)) > MAX_RUNS:
         problem = f"{listed(keys)} names more than the limit of {MAX_RUNS:,} runs."
@@ -88,10 +89,13 @@ def share_rows(
     settings = dict.fromkeys([*keys, *_constant_columns(sheet, list(parts.values()), keys, wanted)])
     note = f"The file holds {len(parts):,} runs, told apart by {listed(keys)}."
     note += f" Their config has {listed(list(settings))}."
+    step = step_names(sheet.columns, wanted)[0]
     for part in parts.values():
         for name in [name for name in part.columns if name in settings]:
             part.config[name] = part.columns.pop(name).values[0]
         part.notes.append(note)
+        if not step_names(part.columns, wanted):  # It has only been announced so far.
+            part.columns[step] = Cells()
     return parts
 
 

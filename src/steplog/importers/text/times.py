@@ -1,7 +1,8 @@
-"""The time of each row, from a column of Unix times, ISO 8601 or a spreadsheet's serial dates."""
+"""The time of each row, from a column of Unix times, of dates, or of a spreadsheet's serials."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,6 +14,9 @@ from steplog.importers.text.sheet import TIME_NAMES, Sheet, plain
 
 _DAY_ZERO = datetime(1899, 12, 30)  # Of a spreadsheet, in local time.
 _SERIAL_DAYS = (36_526, 73_051)  # The years 2000 to 2099.
+# What spreadsheets make of ISO 8601.
+_DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%m/%d/%y", "%d/%m/%y", "%d %b %Y")
+_CLOCKS = (" %H:%M:%S", " %H:%M:%S.%f", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
 
 
 def take_times(table: Sheet, notes: list[str]) -> np.ndarray:
@@ -24,28 +28,42 @@ def take_times(table: Sheet, notes: list[str]) -> np.ndarray:
             del table.columns[name]
             before = np.searchsorted(column.rows, np.arange(len(table.lines)), side="right") - 1
             return found.take(before, mode="clip")
-        if column.values and isinstance(column.values[0], str):
-            notes.append(f"{shown(name)} is not all ISO 8601 times, so it is kept as text.")
     return np.full(len(table.lines), table.path.stat().st_mtime)
 
 
 def _unix_seconds(name: str, values: list[Any], notes: list[str]) -> np.ndarray | None:
     """None if these are no dates: a column called `time` often holds durations."""
+    if isinstance(values[0], str):
+        return _written_dates(name, values, notes)
     try:
-        if isinstance(values[0], str):
-            dates = list(map(from_iso_format, values))
-            seconds = np.array([date.timestamp() for date in dates])
-            if any(date.tzinfo is None for date in dates):
-                notes.append(f"{shown(name)} has no time zone: read as local time.")
-            return seconds
         numbers = np.array(values, np.float64)
-    except (ValueError, TypeError, OverflowError, OSError):
+    except (ValueError, OverflowError):
         return None
     for unit in (1, 1e3, 1e6, 1e9):
         if ((numbers >= 1e9 * unit) & (numbers < 5e9 * unit)).all():
             return numbers / unit
     if ((numbers >= _SERIAL_DAYS[0]) & (numbers < _SERIAL_DAYS[1])).all():
         return _serial_dates(name, numbers, notes)
+    return None
+
+
+def _written_dates(name: str, cells: list[Any], notes: list[str]) -> np.ndarray | None:
+    readings = []
+    with suppress(ValueError, TypeError):
+        readings.append(list(map(from_iso_format, cells)))
+    for form in [] if readings else [day + clock for day in _DAYS for clock in _CLOCKS]:
+        with suppress(ValueError, TypeError):
+            readings.append([datetime.strptime(cell, form) for cell in cells])
+    problem = "is not all dates"
+    if any(other != readings[0] for other in readings):
+        problem = f"does not tell its days from its months, as in {shown(cells[0])}"
+    elif readings:
+        with suppress(ValueError, OverflowError, OSError):
+            seconds = np.array([date.timestamp() for date in readings[0]])
+            if any(date.tzinfo is None for date in readings[0]):
+                notes.append(f"{shown(name)} has no time zone: read as local time.")
+            return seconds
+    notes.append(f"{shown(name)} {problem}, so it is kept as text. Write times in ISO 8601.")
     return None
 
 
