@@ -91,6 +91,7 @@ def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], 
             _transpose(batch, columns, len(table.lines))
             progress(stream.tell() / len(text))
     _transpose(batch, columns, len(table.lines))
+    _drop_totals(table, columns)
     for number, (name, column) in enumerate(zip(names, columns, strict=True), 1):
         if name:
             table.columns[name] = column
@@ -161,6 +162,17 @@ def _is_text(cell: str) -> bool:
 
 def _is_remark(cells: list[str]) -> bool:
     return bool(cells) and (cells[0].startswith("#") or (not any(cells[1:]) and _is_text(cells[0])))
+
+
+def _drop_totals(table: Sheet, columns: list[Cells]) -> None:
+    """A spreadsheet's last row of sums would be taken for a step, or for a run."""
+    last, first = len(table.lines) - 1, columns[0]
+    word = first.values[-1] if first.rows[-1:] == [last] else ""
+    if word.lower() in ("total", "sum", "mean", "average") and first.values.count(word) == 1:
+        table.skips.add(f"A last row called {shown(word)}", f"line {table.lines.pop()}")
+        for column in columns:
+            if column.rows[-1:] == [last]:
+                del column.rows[-1], column.values[-1]
 
 
 def _transpose(batch: list[list[str]], columns: list[Cells], total: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import Any
+from unicodedata import normalize
 
 from steplog.importers.source import SourceError
 from steplog.importers.text.sheet import (
@@ -60,7 +61,7 @@ def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[s
             f"{run},{labels[c]}" if run else labels[c] for run, c in zip(runs, cells, strict=True)
         ]
         count = len(set(zip(finer, subjects, strict=True)))
-        are_long = count >= 2 * len(set(finer))
+        are_long = count >= 1.5 * len(set(finer))
         # A seed for each episode tells rows apart too, and so does a trial that counts them.
         tells_apart = count > distinct and (are_long or plain(name) != "seed")
         if tells_apart or (are_long and not keys and plain(name) in _RUN_NAMES):
@@ -155,5 +156,5 @@ def _numbered(items: list[Hashable]) -> list[int]:
 
 
 def _label(column: str, cell: object) -> str:
-    text = str(cell)
+    text = normalize("NFC", str(cell))
     return text if any(map(str.isalpha, text)) else f"{column}={text}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -133,7 +134,8 @@ def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
     value = next((name for name in columns if plain(name) == "value"), None)
     if label and value:
         labels, cells = columns.pop(label), columns.pop(value)
-        _regroup(cells, dict(zip(labels.rows, labels.values, strict=True)), value, columns)
+        spelled = (normalize("NFC", label) for label in labels.values)
+        _regroup(cells, dict(zip(labels.rows, spelled, strict=True)), value, columns)
     split = next((texts[name] for name in SPLIT_NAMES if name in texts), None)
     if split in columns and len(set(columns[split].values)) > 1:
         points.notes.append(f"Names start with the row's {shown(split)}, as in train/loss.")
