@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,8 +25,9 @@ from steplog.store.write.forks import parents
 class Fork:
     """Making it raises unless the run's folder is a fork of that parent, or can become one."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, warn: Callable[[str], None]) -> None:
         assert plan.target is not None
+        self._warn = warn
         self._plan, self._dir, given = plan, str(plan.target.dir), plan.target.parent
         if plan.target.attached is not None:
             raise ValueError("attach: an attach has no parent. Pass parent= to the trainer's Run.")
@@ -35,8 +37,9 @@ class Fork:
             raise ValueError("Run: parent must not be empty. Pass a run's folder, or None.")
         #: The parent's folder or URL, with any password.
         self.where = str(open_folder(given))
-        self.origin = Origin(without_password(self.where))
+        self.origin = Origin(parents.shown(self.where))
         self.is_loaded = False
+        self._resumed: Snapshot | None = None  # The fork as it was found, if it existed.
         placement = None if plan.local else find_placement()
         self._checks = placement is None or local_rank(placement) == placement.rank
         for own in filter(None, (self._dir, plan.target.mirror)):
@@ -52,7 +55,14 @@ class Fork:
         """Fix the fork's step, unless an earlier load has. If this raises, nothing has changed."""
         if self._checks and self.origin.step is None:
             self.origin = parents.origin_at(self._parent_at(step), step)
-        self.is_loaded = True
+        own, self._resumed, self.is_loaded = self._resumed, None, True
+        with suppress(OSError):
+            if own is not None and not parents.may_have_reached(own, step, self._plan.log_every):
+                self._warn(
+                    f"This fork left its parent at step {self.origin.step:,} and has reached step "
+                    f"{parents.reach(own):,}, so it lacks the steps from there to the loaded "
+                    f"{step:,}. To fork at another step, use a new folder."
+                )
 
     def tell(self, outlet: Outlet) -> None:
         """Have the fork recorded and its history copied, once its step is known."""
@@ -83,7 +93,7 @@ class Fork:
         for run in list(own):
             if (origin := roles.origin(run.manifests)) is not None:
                 self._check_same(origin)
-                self.origin = origin
+                self.origin, self._resumed = origin, run
                 return
         for run in list(own):
             trainers = roles.trainers(run.manifests)
@@ -95,7 +105,7 @@ class Fork:
         self._parent("Run")
 
     def _check_same(self, origin: Origin) -> None:
-        if _place(origin.path) == _place(self.where):
+        if _place(origin.path) == _place(self.origin.path):
             return
         with suppress(Exception):
             if (run := parents.look(self.where)) and parents.is_parent(run, origin):

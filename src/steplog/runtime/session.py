@@ -62,13 +62,13 @@ class Session:
     ) -> None:
         """The `extensions` are made once the rank is known."""
         self.plan = plan
+        self.config = Config({}, {})
+        self.notices = Notices(self._warn)
         self.fork: Fork | None = None
         if plan.target is not None and plan.target.parent is not None:
             from steplog.runtime import forking
 
-            self.fork = forking.Fork(plan)
-        self.config = Config({}, {})
-        self.notices = Notices(self._warn)
+            self.fork = forking.Fork(plan, self.notices.tell)
         self.stream = Stream(self.notices.say)
         self.waiters = Waiters()
         self.book = Book(0, "", self.stream, Claims())

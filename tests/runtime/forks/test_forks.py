@@ -1,5 +1,6 @@
 """`Run(parent=...)`: what the child has, what is refused, and what survives."""
 
+import json
 import logging
 import os
 import shutil
@@ -12,10 +13,13 @@ import numpy as np
 import pytest
 from launch import quiet, ranks, stored, until
 from single import start
+from versions import cli_runner
 
 import steplog as sl
 from steplog.analysis.overview import overview
+from steplog.cli.app import app
 from steplog.store.format.files import open_folder
+from steplog.store.format.schema import read_manifest
 from steplog.store.read.snapshot import StoredRun
 
 QUICK = {"mirror_every": 0.05, "mirror_retry": 0.02, "write_retry": 0.01}
@@ -115,6 +119,7 @@ def test_every_kind_of_value_keeps_its_own_file(a, b):
     assert [each.seconds for each in got["sound"]] == [1 / 8000, 2 / 8000]
     assert sl.open_run(b).damage == []
     assert len(list(b.glob("attempt-0000/*/*"))) == 8
+    assert read_manifest(b / "attempt-0000").format_version == 2
 
 
 def test_the_parents_later_trouble_stays_the_parents(a, b):
@@ -207,12 +212,22 @@ def test_without_parent_the_folder_resumes_or_starts_afresh_as_any_other(a, b, s
     assert (stored(b)["loss"], sl.open_run(b).parent) == ({1: 201}, None)
 
 
+def test_a_later_checkpoint_of_the_parent_does_not_move_the_fork(a, b, states, caplog):
+    for step in (2, 5):
+        assert "lacks the steps" not in caplog.text
+        with start(b, parent=a) as run:
+            run.load_state_dict(states[step])
+    assert "has reached step 2, so it lacks the steps from there to the loaded 5" in caplog.text
+    assert (stored(b)["loss"], sl.open_run(b).parent.step) == (losses((2, 0)), 2)
+
+
 def test_an_actors_counter_goes_on_and_its_points_win(a, b, states):
     with sl.attach(a, "actor") as actor:
         for step in (1, 2, 5):
             actor.write({"return": step}, step)
     with start(b, parent=a) as run:
         run.rewind(4)
+    assert read_manifest(b / "attempt-0000").format_version == 1  # Older releases open it.
     with sl.attach(b, "actor") as actor:
         assert actor.global_step == 2
         actor.write({"return": 100}, 2)
@@ -383,9 +398,8 @@ def fork_on_ranks(rank, root):
         dist.barrier()
         run.load_state_dict(state)
         steps(run, 1, 100)
-        run.flush()
-        if rank:
-            shutil.rmtree(root / "a")
+    if rank:  # Whichever rank has closed, the history is there.
+        shutil.rmtree(root / "a")
     dist.barrier()
     os.environ["LOCAL_RANK"] = "0"  # Rank 1 is now on a node that sees neither folder.
     with start(root / f"c{rank}", parent=root / ("unseen" if rank else "b")) as run:
@@ -400,3 +414,30 @@ def test_on_ranks(tmp_path):
     assert stored(tmp_path / "c0") == {"loss": {1: 0.5, 2: 0.5, 3: 200.5}, "tokens": tokens}
     loss = sl.open_run(tmp_path / "c0").series("loss")
     assert (loss.high.tolist(), loss.high_rank.tolist()) == ([1, 1, 201], [1, 1, 1])
+
+
+def test_the_commands_name_the_parent_and_judge_the_fork_by_its_own_steps(a, b):
+    noise = np.random.default_rng(0).uniform(1, 1.1, 400)
+    with start(a) as run:
+        for step in range(1, 301):
+            sl.log_averaged("train/loss", noise[step] * (1 if step <= 150 else 50))
+            sl.log_averaged("val/loss", noise[step] * (1 if step <= 150 else 50))
+            run.step()
+
+    def command(*words):
+        return cli_runner().invoke(app, [*map(str, words)])
+
+    assert command("check", a).exit_code == 3
+    for fork, folder in ((100, b), (280, b.with_name("late"))):
+        with start(folder, parent=a) as run:  # It is well, and has no `val/loss` of its own.
+            run.rewind(fork)
+            for step in range(100):
+                sl.log_averaged("train/loss", noise[step])
+                run.step()
+        assert (checked := command("check", folder)).exit_code == 0, checked.output
+    assert json.loads(command("check", b, "--json").output)["findings"] == []
+    assert f"forked from {a} at step 100" in command("show", b).output
+    assert json.loads(command("show", b, "--json").output)["parent"] == {
+        "path": str(a),
+        "step": 100,
+    }

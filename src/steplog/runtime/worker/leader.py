@@ -278,7 +278,8 @@ class Leader(Engine):
         if reply.topic in ("state", "save") and not writer.failing:
             return [(writer.barrier(fsync=False), now + _STATE_PATIENCE)]
         if reply.topic == "final":
-            return [(writer.barrier(fsync=False), now + 1)]
+            history = [(event, now + self._plan.timeout / 2) for event in self.outlet.history()]
+            return [(writer.barrier(fsync=False), now + 1), *history]
         return []
 
     def _send_replies(self, now: float) -> None:

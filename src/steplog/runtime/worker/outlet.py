@@ -244,8 +244,12 @@ class Outlet:
 
     def sync(self) -> list[threading.Event]:
         """Return events that are set once the rows so far are on disk, or given up."""
-        history = [self._copier.barrier()] if self._copier else []
-        return [*(writer.barrier(fsync=True) for writer in (*self._earlier, self.writer)), *history]
+        writers = *self._earlier, self.writer
+        return [*(writer.barrier(fsync=True) for writer in writers), *self.history()]
+
+    def history(self) -> list[threading.Event]:
+        """Likewise for a fork's copy of its parent's history."""
+        return [self._copier.barrier()] if self._copier else []
 
     def loss(self, ranks: Iterable[int] = (0,)) -> str:
         """Describe the lost rows that one of `ranks` has not heard of, if any. For any thread."""
@@ -299,7 +303,8 @@ class Outlet:
             for writer in (self.writer, *self._earlier):
                 writer.join(max(0.0, start + disk - time.monotonic()))
             if self._copier is not None and mirror_until is not None:
-                self._copier.close(start + disk - time.monotonic())
+                until = start + disk if self._mirror else mirror_until - _LAST_PATIENCE / 2
+                self._copier.close(until - time.monotonic())
         except (KeyboardInterrupt, SystemExit):  # The latter from a user's signal handler.
             self._close_at_once(status, error)
             raise

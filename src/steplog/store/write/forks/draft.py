@@ -33,9 +33,10 @@ from steplog.store.write.encoding import encode_lines
 from steplog.store.write.forks import parents, points
 from steplog.store.write.forks.parents import Share
 from steplog.store.write.segment_writing import encode_segment
-from steplog.values import FOLDERS
+from steplog.values import FOLDERS, type_of
 
 _LINES_A_FILE = 50_000
+_VERSIONS = range(schema.FIRST_FORMAT, schema.FORMAT_VERSION + 1)
 
 
 class Draft:
@@ -62,8 +63,9 @@ class Draft:
         }
         list(parents.shares(where, self._origin))  # It must not have gone meanwhile.
         for number, path in enumerate(made, 1):
+            manifest.format_version = max(manifest.format_version, int(path.suffix[1:]))
             path.replace(self._path / schema.segment_name(number))
-        for leftover in (*self._path.glob("*.part"), *self._path.rglob("*.tmp")):
+        for leftover in (*self._path.glob("*.part.*"), *self._path.rglob("*.tmp")):
             leftover.unlink(missing_ok=True)
         sizes[schema.ROWS] = [0] * len(made)  # A segment stands for a journal of any size.
         counts = {f: len(os.listdir(self._path / f)) for f in FOLDERS if (self._path / f).is_dir()}
@@ -85,7 +87,7 @@ class Draft:
         every = [attempt.manifest for share in shares for attempt in share.views]
         trained = [m for m in every if m.start is not None and not m.attached] or every
         return Manifest(
-            format_version=max(m.format_version for m in every),
+            format_version=schema.FIRST_FORMAT,
             status="finished",
             created=min(m.created for m in every),
             heartbeat=time.time(),
@@ -102,32 +104,37 @@ class Draft:
         )
 
     def _segments(self, share: Share, usual_rank: int, _: object) -> list[Path]:
+        """Their names end in the format version that their values need."""
         made = []
         for attempt, horizon in share.views.items():
             attempt.list_parts()
             for number, part in enumerate(attempt.parts):
-                path = self._path / f"{_key(attempt)}-{number}.part"
-                if path.exists() or self._segment(path, attempt, part, horizon, usual_rank):
-                    made.append(path)
+                stem = f"{_key(attempt)}-{number}"
+                done = [path for v in _VERSIONS if (path := self._part(stem, v)).exists()]
+                made += done[:1] or self._segment(stem, attempt, part, horizon, usual_rank)
         return made
 
+    def _part(self, stem: str, version: int) -> Path:
+        return self._path / f"{stem}.part.{version}"
+
     def _segment(
-        self, path: Path, attempt: Attempt, part: Part, horizon: Horizon, usual_rank: int
-    ) -> bool:
-        """False if none of the part's points belongs to the history."""
-        self._check()
-        if not (named := points.visible(attempt, part, horizon, self._check)):
-            return False
-        columns = points.as_columns(named, usual_rank, partial(self._adopt, attempt))
+        self, stem: str, attempt: Attempt, part: Part, horizon: Horizon, usual_rank: int
+    ) -> list[Path]:
+        """One, or none if no point of the part belongs to the history."""
 
         def cancelled() -> bool:
             self._check()
             return False
 
+        self._check()
+        if not (named := points.visible(attempt, part, horizon, self._check)):
+            return []
+        columns = points.as_columns(named, usual_rank, partial(self._adopt, attempt))
         data = encode_segment(columns, [*named], HISTORY, cancelled, self._settings.group_points)
         assert data is not None
-        write_whole(path, bytes(data))
-        return True
+        versions = (kind.version for kind in map(type_of, columns.objects) if kind)
+        write_whole(path := self._part(stem, max(versions, default=_VERSIONS[0])), bytes(data))
+        return [path]
 
     def _adopt(self, attempt: Attempt, path: str) -> str:
         """Each attempt numbers its files from 1, so they get its key in front."""

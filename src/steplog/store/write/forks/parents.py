@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from steplog._base.escaping import encodable
 from steplog.store.format import hiding, roles
 from steplog.store.format.files import open_folder, without_password
 from steplog.store.format.hiding import Horizon
@@ -32,8 +33,13 @@ def look(where: str) -> Snapshot | None:
         return None
 
 
+def shown(where: str) -> str:
+    """As it is stored."""
+    return encodable(without_password(where))
+
+
 def origin_at(parent: Snapshot, step: int) -> Origin:
-    return Origin(without_password(parent.path), step, roles.owners(parent.manifests)[-1].created)
+    return Origin(shown(parent.path), step, roles.owners(parent.manifests)[-1].created)
 
 
 def is_parent(run: Snapshot, origin: Origin) -> bool:
