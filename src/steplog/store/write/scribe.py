@@ -106,6 +106,7 @@ class Scribe:
             self._try(self._write_waiting)
         # The last try takes what was queued behind an outage that has just ended.
         saved = self._try(self._write_waiting)
+        unwritten = [name for name, _ in self._side_files.copy()]
         unhurried = self._manifest.ending["status"] == "finished"
         if saved and unhurried and self._sealer.has_work:
             self._try(self._seal_the_rest)
@@ -116,6 +117,8 @@ class Scribe:
         if self.failing or self._queue.losses(waiting_too=False):
             unsaved = self._queue.describe_unsaved()
             self._say("lost", f"{unsaved} could not be saved in {self._queue.dir}.")
+        elif names := ", ".join(unwritten):
+            self._say("lost", f"{names} could not be saved in {self._queue.dir}.")
 
     def _try(self, write: Callable[[AttemptFiles], None]) -> bool:
         try:
@@ -172,15 +175,10 @@ class Scribe:
 
     def _write_side_files(self, files: AttemptFiles) -> None:
         """One that fails is tried again in the next round, and never holds up rows."""
-        while self._side_files:
-            name, data = self._side_files[0]
-            try:
-                files.put(name, data)
-            except OSError as error:
-                where = f"{name} in {self._queue.dir}"
-                self._say("side file", f"Cannot write {where} ({error}). It may be lost.")
-                return
-            self._side_files.popleft()
+        with suppress(OSError):
+            while self._side_files:
+                files.put(*self._side_files[0])
+                self._side_files.popleft()
 
     def _write_item(self, files: AttemptFiles, item: Item) -> bool:
         if isinstance(item.data, dict):
