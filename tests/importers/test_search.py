@@ -38,6 +38,8 @@ def test_logs_are_found_by_content_and_named_for_their_folder(folder, imported):
     others = {
         "a/all_results.json": json.dumps({"epoch": 3.0, "loss": 1.5}, indent=4),
         "a/notes.txt": "The next step, I think, is a lower rate.\nOr not.\n",
+        "a/eval.json": '{"step": 5, "loss": 1.5}\n',
+        "a/console.log": "{'loss': 2.5}\n10:00:00,123 | INFO | epoch | 3\n1,2,3\n",
         "data/iris.csv": "width,kind\n0.5,a\n",
     }
     top = folder(files | others | {".git/log.csv": CSV, "a/model.pt": CSV})
@@ -61,6 +63,8 @@ def test_a_log_that_is_passed_over_fails_the_import_until_its_step_is_named(fold
     done = imported(top, "--step", "tick")
     assert [run.series("loss").steps.tolist() for run in done.runs.values()] == [[1, 2]] * 2
     assert done.results["b"]["notes"] == ["It has no 'tick', so it keeps its own step."]
+    folder({"c/trainer_state.json": '{"log_history": [{"step": 1, "loss": 2}]}'})
+    assert list(imported(top, "--step", "tick").runs) == ["a", "b", "c"]
     assert imported(top, "--step", "typo", code=1).runs == {}
 
 

@@ -61,17 +61,23 @@ def _recognise(path: Path, step: str | None) -> Recognition:
     start, suffix = read_start(path).lstrip(), path.suffix.lower()
     if is_lfs_pointer(start):
         return Recognition(None, f"It {LFS_CURE}", _sounds_like_log(path.stem))
-    if kind := _known(suffix, start, step):
-        return Recognition(kind)
-    if step is not None and (kind := _known(suffix, start, None)):
-        return Recognition(kind, lacks_step=True)
     first, _, rest = start.partition("\n")
-    if not rest.strip():
-        return Recognition(None, "It holds no rows." if suffix in _TABLES else _NO_LOG)
-    if suffix in _TABLES or (first.startswith("{") and first.rstrip().endswith("}")):
+    is_object = first.startswith('{"') and first.rstrip().endswith("}")
+    if suffix == ".json" and is_object and not rest.strip() and '"log_history"' not in first:
+        return Recognition(None, "It is a single object, and no rows.")
+    for wanted in dict.fromkeys((step, None)):
+        kind = _known(suffix, start, wanted)
+        # Among a console's output, any line may happen to look like a header.
+        if kind and (kind != "csv" or suffix != ".log" or _known(suffix, first, wanted)):
+            return Recognition(kind, lacks_step=wanted != step)
+    if not rest.strip() and suffix in _TABLES:
+        return Recognition(None, "It holds no rows.")
+    if suffix in _TABLES or is_object:
         has_numbers = re.search(r"\d\.\d", rest) is not None
         is_telling = _sounds_like_log(path.stem) or "loss" in first.lower()
         return Recognition(None, _NO_STEP, missed=has_numbers and is_telling)
+    if _sounds_like_log(path.stem):  # Told apart, so that it is not lost among the rest.
+        return Recognition(None, "It is named like a log, but has no rows of CSV or JSON.")
     return Recognition(None, _NO_LOG)
 
 

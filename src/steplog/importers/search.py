@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
+from steplog.importers import checkpoints
 from steplog.importers.formats import FORMATS
 from steplog.importers.naming import home_of, named
 from steplog.importers.recognising import Patience, kind_of_named, recognise, suffix_to_try
@@ -118,6 +119,9 @@ class _Walk:
                 if each.fills(folder):
                     return []
                 claimed.update(path.name for path in paths)
+        if step := self._scope.step:  # These were found by name, and not asked for their step.
+            for path in checkpoints.find_states(folder, folders, names):
+                self._result.has_step[path] = _holds(path, f'"{step}"')
         self._add(folder, self._logs_among(folder, [name for name in names if name not in claimed]))
         return [below[name] for name in folders if name[0] != "." and name not in _NOT_LOGS]
 

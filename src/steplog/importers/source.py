@@ -61,7 +61,7 @@ class Source:
         """The files that hold its points. A folder stands for the event files in it."""
         paths: list[Path] = []
         for member in self.members or (self.path,):
-            if member.is_dir():
+            if self.kind == "tensorboard" and member.is_dir():
                 events = (member / name for name in sorted(os.listdir(member)) if is_events(name))
                 paths += filter(Path.is_file, events)
             else:

@@ -48,7 +48,7 @@ def name_runs(seen: list[Sighting], scope: SearchScope) -> list[Sighting]:
         for part in _PARTS:
             for where, _, names in os.walk(folder / part):
                 files += (Path(where, name) for name in sorted(names) if not _is_litter(name))
-        runs.append((Sighting(folder, home, folder.name, tuple(files)), folder.name))
+        runs.append((Sighting(folder, home, members=tuple(files)), folder.name))
     return told_apart(runs)
 
 

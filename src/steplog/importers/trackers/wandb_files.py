@@ -58,7 +58,7 @@ def join_sessions(seen: list[Sighting], scope: SearchScope) -> list[Sighting]:
             projects[first] = sorted(projects[first] + unknown, key=_started)
         for files in projects.values():
             name = next(filter(None, (_opening(path).name for path in reversed(files))), run_id)
-            run = Sighting(files[0], above / as_folder_name(name), run_id, tuple(files))
+            run = Sighting(files[0], above / as_folder_name(name), members=tuple(files))
             runs.append((run, run_id))
     return told_apart(runs)
 
