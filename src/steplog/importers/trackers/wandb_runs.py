@@ -20,7 +20,7 @@ _LEFT_OUT = {"stats": "System statistics, which have no step", "artifact": "An a
 def read_wandb(source: Source, points: SourcePoints, options: ReadOptions) -> None:
     with reading(source.path):
         sizes = {path: path.stat().st_size for path in source.files()}
-    run, done, total = _WandbRun(points), 0, sum(sizes.values())
+    run, done, total = _WandbSessions(points), 0, sum(sizes.values())
     for path, size in sizes.items():
         fault = partial(_skip, points, path)
         run.begin_session()
@@ -50,7 +50,7 @@ def _skip(points: SourcePoints, path: Path, cause: str, place: int) -> None:
     points.skip(cause, f"{path.parent.name}/{path.name}, byte {place:,}", damaged=is_damage)
 
 
-class _WandbRun:
+class _WandbSessions:
     """A later record counts over an earlier one, but a resume need not repeat what is known."""
 
     def __init__(self, points: SourcePoints) -> None:
