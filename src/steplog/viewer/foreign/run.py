@@ -85,7 +85,8 @@ class Foreign(ListedRun):
         self, source: Source, fence: Fence, scratch: Scratch, chores: Chores, settings: Settings
     ) -> None:
         super().__init__(os.path.abspath(source.path))
-        self.kind, self.part = source.kind, source.part
+        self.kind = source.kind
+        self.part = None if source.part == source.path.name else source.part
         # A Trainer's log moves on to each new checkpoint.
         home = re.sub(r"checkpoint-[0-9]+(?=.trainer_state\.json$)", "checkpoint", self.where)
         self.place = f"{source.kind}:{home}" + ("" if self.part is None else f":{self.part}")
