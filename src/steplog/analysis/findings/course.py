@@ -20,10 +20,10 @@ from steplog.analysis.findings.names import Role, may_rise
 LASTING, _FEW = 20, 4
 #: It is judged at once if `_FEW` points in a row are this many times too far up.
 _EXPLODED = 100.0
-#: A climb must exceed this many noises. Or else it has multiplied the first value: by the first
-#: number within so many points, or by the last at any time.
+#: A climb must exceed this many noises. One will do for a loss that has multiplied its first value
+#: by so much within so many points.
 _CLIMB_NOISES = 6.0
-_AT_ONCE, _FIRST_POINTS, _EVER = 10.0, 32, 1000.0
+_AT_ONCE, _FIRST_POINTS = 3.0, 32
 _NONE = 0, 0, 0.0
 
 
@@ -77,7 +77,7 @@ class Course:
         self._baseline.has_moving_target = self._has_moving_target
         self._episode: _Episode | None = None
         self._step = -1
-        self._first = math.nan
+        self._first, self._first_step = math.nan, 0
         #: How many of the newest points are non-finite, and the step and value of the first.
         self.nonfinite = _NONE
         #: The lowest level, what counts as near it, and the first point since the last that was.
@@ -151,15 +151,19 @@ class Course:
         baseline = self._baseline
         level, noise, *_ = baseline.limits
         if baseline.count == 1:
-            self._first = level
+            self._first, self._first_step = level, step
         self._best = best = min(self._best, level)
         far = max((self._first - best) / 2, abs(best))
         self._near_best = best + far / 5
         if level <= best + far or self._left_best is None or baseline.count <= LEVEL or not far:
             return []
-        factor = _AT_ONCE if baseline.count <= _FIRST_POINTS else _EVER
-        has_run_away = 0 < factor * self._first < min(list(baseline.points)[-LEVEL:])
-        if not has_run_away and level - best <= _CLIMB_NOISES * noise:
+        points = list(baseline.points)
+        times_first = min(points[-LEVEL:]) / self._first if self._first > 0 else 0.0
+        is_at_once = baseline.count <= _FIRST_POINTS and times_first > _AT_ONCE
+        is_clear = level - best > noise * (1 if is_at_once else _CLIMB_NOISES)
+        # What has only ever risen may be a sum or a count, unless it outruns any such.
+        may_be_a_sum = best == self._first and points == sorted(points)
+        if (may_be_a_sum or not is_clear) and times_first <= 2 * (step - self._first_step + 1):
             return []
         limits = Limits(best, noise, best + far, best + far)
         self._episode = _Episode(self._left_best, limits, has_diverged=True)

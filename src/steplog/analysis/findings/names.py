@@ -22,7 +22,8 @@ _SOMETHING_ELSE = _any_word(
     "scale scaler scaling coef coeff lambda lr time timer timing ms sec seconds count num n std "
     "var variance frac fraction ratio diff delta loss.weights? max.grad.norm"
 )
-_MAY_RISE = _any_word("val valid validation eval dev test (?<!cross.)entropy kl kld aux z reg")
+_HELD_OUT = _any_word("val valid validation eval dev test")
+_OF_THE_WHOLE = _any_word("train training total global avg average mean batch step epoch lm")
 _MOVING_TARGET = re.compile(
     r"(?i)(?<![a-z])(episod(es?|ic)|ep_rew|rollout|(reward|return)s?$|"
     r"(value|vf|critic|q|qf[0-9]?|td|policy|policy_gradient|pg|actor|discriminator|d)_loss|"
@@ -57,8 +58,10 @@ def is_loss_scale(name: str) -> bool:
 
 
 def may_rise(name: str) -> bool:
-    """Whether a loss can climb in a healthy run, as a held-out one or a penalty does."""
-    return bool(_MAY_RISE.search(_spaced(name)))
+    """Whether a loss can climb in a healthy run: a held-out one, or one term of several."""
+    words = _spaced(name)
+    rest = _OF_THE_WHOLE.sub("", _LOSS.sub("", words.rpartition("/")[2]))
+    return bool(_HELD_OUT.search(words)) or any(map(str.isalpha, rest))
 
 
 def tells_of_moving_targets(name: str) -> bool:
