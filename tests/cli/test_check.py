@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 from single import start
 from viewer.page_kit import write_attempt
+from wide_runs import write_table
 
 import steplog as sl
 from steplog._base.settings import Settings
+from steplog.analysis.health.diagnosis import troubles
+from steplog.analysis.health.verdicts import verdict
 from steplog.store.format.schema import Event
 from steplog.store.read.attempt import Attempt
+from steplog.store.read.search import runs_below
 from steplog.viewer.catalog import RunIndex
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -170,6 +174,7 @@ def test_a_stall_that_has_passed_and_a_straggler_are_only_listed(store, cli):
         ("stall", 2, False),
         ("straggler", 1, True),
     ]
+    assert cli("check", "stuck", code=3).stdout.endswith("  Stuck.\n\nSlow ranks\n  Slow.\n")
     store("moved", {"loss": [1, 1, 1]}, events=events, status="running")
     assert brief(checked(cli, "moved", healthy=True)) == [
         ("straggler", 1, True),
@@ -233,3 +238,34 @@ def test_the_viewer_judges_series_a_few_runs_at_each_poll(store, tmp_path):
         cursor = table["cursor"]
         news.append([row["id"] for row in table["runs"] if row["health"] == "diverged"])
     assert news == [["c"], ["b"], ["a"], []]
+
+
+@pytest.mark.parametrize(
+    ("shape", "onset"),
+    [
+        (lambda step: 1 + 19 * (step >= 7_777), 7_777),
+        (lambda step: 1 + 19 * (step >= 19_950), 19_950),
+        (lambda step: 1 + 19 * ((step >= 7_777) & (step < 15_000)), None),
+        (lambda step: 1 + 2 * (step % 21 > 0), None),  # In time with an even sample.
+        (lambda step: 1 + 0.6 * step / 20_000, None),
+    ],
+)
+def test_a_sample_of_a_long_run_gives_the_verdict_of_all_its_points(tmp_path, shape, onset):
+    noise = np.random.default_rng(0).normal(1, 0.02, 20_000)
+    write_table(tmp_path / "run", {"loss": noise * shape(np.arange(1, 20_001))})
+    (run,) = runs_below(tmp_path)
+    expected = onset and ("diverged", f"'loss' has not come back since step {onset:,}.")
+    assert verdict(run) == expected
+    assert [one.step for one in troubles(run, "finished") if not one.recovered] == [onset][
+        : bool(onset)
+    ]
+
+
+@pytest.mark.parametrize(("step", "healthy"), [(190, True), (250, False)])
+def test_a_fork_is_healthy_only_if_it_branched_off_before_the_fault(cli, step, healthy):
+    with start("parent") as run:
+        train(run, losses(from_200=20))
+    with start("run", parent="parent") as run:
+        run.rewind(step)
+        train(run, losses(from_200=1 if healthy else 20)[step:])
+    assert brief(checked(cli, healthy=healthy)) == [("diverged", 200, False)] * (not healthy)

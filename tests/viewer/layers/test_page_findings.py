@@ -34,6 +34,10 @@ def test_a_click_on_a_finding_goes_to_its_step_and_layer(visit, tmp_path):
     expect(diverged).to_contain_text(f"diverged at step 400 on rank 1· first in {LAYERS[7]}")
     expect(spike).to_contain_text(f"spiked at step 150 on rank 1· first in {LAYERS[3]}· recovered")
 
+    page.get_by_label("Filter charts").fill("")
+    first = page.locator(".pair .card:not(.family) h3").first
+    expect(first).to_have_text(f"layers/activation_max/{LAYERS[7]}")  # Already before a click.
+    page.get_by_label("Filter charts").fill("^loss")
     page.set_viewport_size({"width": 1600, "height": 800})  # Both fit.
     for chip, step, name in (
         (diverged, 400, f"layers/activation_max/{LAYERS[7]}"),

@@ -12,7 +12,8 @@ from itertools import islice
 import numpy as np
 
 from steplog.analysis.failure import failure
-from steplog.analysis.findings.stored import divergence, findings
+from steplog.analysis.findings.course import LASTING
+from steplog.analysis.findings.stored import divergence, findings, glimpse
 from steplog.analysis.health import nans
 from steplog.analysis.health.verdicts import lasting_stall, needs_series, trainers, was_judged
 from steplog.store.format.schema import Event, Status
@@ -40,9 +41,9 @@ def troubles(run: Snapshot, status: Status) -> list[Trouble]:
     return sorted([*troubles_in_steps(run), *_ending(run, status)], key=lambda one: one.recovered)
 
 
-def troubles_in_steps(run: Snapshot) -> list[Trouble]:
-    """As `troubles`, without how it ended."""
-    lasting, past = run.read(_events)
+def troubles_in_steps(run: Snapshot, *, quick: bool = False) -> list[Trouble]:
+    """As `troubles`, without how it ended. If `quick`, no series is searched for past spikes."""
+    lasting, past = run.read(lambda _: _events(run, quick))
     return [_trouble(e, False) for e in lasting] + [_trouble(e, True) for e in past]
 
 
@@ -64,13 +65,21 @@ def _ending(run: Snapshot, status: Status) -> list[Trouble]:
     return [Trouble(kind, run.step, None, (), None, message, False)] if kind else []
 
 
-def _events(run: Snapshot) -> tuple[list[Event], list[Event]]:
+def _events(run: Snapshot, quick: bool) -> tuple[list[Event], list[Event]]:
     """Those that last and those that are past, each by step."""
     events = [event for event in run.events() if not event.abandoned]
     lasting = list(filter(None, [lasting_stall(run)]))
     if needs_series(run):
-        events = [event for event in events if event.kind not in _RISES] + findings(run)
-        lasting += filter(None, [divergence(run)])
+        lasting += filter(None, [glimpse(run) if quick else divergence(run)])
+        if not (quick or was_judged(run)):
+            events = [event for event in events if event.kind not in _RISES] + findings(run)
+    # A divergence stands also for the spike with which it began.
+    onsets = [event.step for event in (*events, *lasting) if event.kind == "diverged"]
+    events = [
+        event
+        for event in events
+        if event.kind != "spike" or not any(0 <= step - event.step <= LASTING for step in onsets)
+    ]
     found, unending = _nonfinite(run, [event for event in events if event.kind == "nonfinite"])
     events += found
     if unending:

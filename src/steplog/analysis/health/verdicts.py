@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from steplog.analysis.findings.stored import divergence
+from steplog.analysis.findings.stored import glimpse
 from steplog.analysis.health import nans
 from steplog.store.format import roles
 from steplog.store.format.processes import is_gone
@@ -54,7 +54,7 @@ def verdict_by_series(run: Snapshot) -> Verdict | None:
 def _by_series(run: Snapshot) -> Verdict | None:
     if not was_judged(run) and (bad := _nonfinite(nans.untold_nonfinite(run, trainers(run)))):
         return bad
-    if needs_series(run) and (found := divergence(run)):
+    if needs_series(run) and (found := glimpse(run)):
         return Verdict("diverged", f"{found.name!r} has not come back since step {found.step:,}.")
     return None
 

@@ -64,9 +64,12 @@ def tell(run: Snapshot, facts: Overview, subject: Subject, json: bool) -> None:
         screen.heading("End of the traceback")
         ending = run.error.strip("\n").split("\n")[-_TRACEBACK_LINES:]
         screen.block("\n".join(printable(line.expandtabs(), _LINE_LENGTH) for line in ending))
-    if past := _folded([trouble for trouble in found if trouble.recovered]):
-        screen.heading("Recovered from")
-        _say(screen, [("", text) for text in _cut(past, _MOST_PAST)])
+    past = [trouble for trouble in found if trouble.recovered]
+    # Nothing tells whether a slow rank still is.
+    for heading, is_slow in ("Recovered from", False), ("Slow ranks", True):
+        if texts := _folded([one for one in past if (one.kind == "straggler") is is_slow]):
+            screen.heading(heading)
+            _say(screen, [("", text) for text in _cut(texts, _MOST_PAST)])
 
 
 def _story(screen: Printer, lasting: list[Trouble]) -> None:

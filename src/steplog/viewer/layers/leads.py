@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from steplog.analysis.health.diagnosis import Trouble, troubles_in_steps
-from steplog.analysis.unusual import Anomaly
 from steplog.store.read.snapshot import Snapshot
 from steplog.values.layers import STATS, layer_series
 
 _MOST = 20
+_SEARCHED_STEPS = 20_000  # In a longer run, a spike that no event tells is left to the unusual.
 _AROUND = 25  # Points on either side of a finding that the zoom holds.
 _RAISED = 1.5  # Times the highest of the points before.
 
@@ -23,17 +23,27 @@ Json = dict[str, Any]
 def leads(run: Snapshot) -> list[Json]:
     """The most telling first. A NaN that names no layer is left to the unusual series."""
     found: dict[object, Trouble] = {}
-    for one in troubles_in_steps(run):
+    for one in troubles_in_steps(run, quick=(run.step or 0) > _SEARCHED_STEPS):
         if one.kind in ("spike", "diverged") or (one.kind == "nonfinite" and one.layer):
             found.setdefault((one.kind, one.step), one)
     return [asdict(one) | _sight(run, one) for one in list(found.values())[:_MOST]]
 
 
-def is_told(anomaly: Anomaly, found: Sequence[Json]) -> bool:
+def beside_leads(anomalies: list[Json], found: Sequence[Json]) -> list[Json]:
+    """Marks those that a lead stands for. The series of the first lead's layer then comes first."""
+    listed = [one | {"told": True} if _is_told(one, found) else one for one in anomalies]
+    if not found or not found[0]["layer"] or found[0]["recovered"]:
+        return listed
+    own = [one for one in listed if one.get("told") and one["name"] == found[0]["series"]]
+    first = [one | {"follows": None, "score": listed[0]["score"]} for one in own]
+    return first + [one for one in listed if one not in own]
+
+
+def _is_told(anomaly: Json, found: Sequence[Json]) -> bool:
     """Whether a lead says it already: it is of that series, or names the layer where all began."""
     return any(
-        lead["zoom"][0] <= anomaly.step <= lead["zoom"][1]
-        and (anomaly.name in (lead["name"], lead["series"]) or bool(lead["layer"]))
+        lead["zoom"][0] <= anomaly["step"] <= lead["zoom"][1]
+        and (anomaly["name"] in (lead["name"], lead["series"]) or bool(lead["layer"]))
         for lead in found
     )
 

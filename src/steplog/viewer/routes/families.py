@@ -56,7 +56,7 @@ from steplog.viewer.catalog import RunIndex
 from steplog.viewer.entries import ListedRun
 from steplog.viewer.layers import pictures
 from steplog.viewer.layers.grids import RunGrids, in_turns
-from steplog.viewer.layers.leads import is_told
+from steplog.viewer.layers.leads import beside_leads
 from steplog.viewer.params import Params, Refusal
 from steplog.viewer.reading import Reader
 from steplog.viewer.routes.base import Json, Routes
@@ -84,9 +84,8 @@ class FamilyRoutes(Routes):
             def work(run: Snapshot) -> Json:
                 names = self._of(reader).scalars(reader, run)
                 found = self._of(reader).anomalies(run, names)
-                leads, listed = self._of(reader).leads(run), _with_windows(reader, run, found)
-                for one, anomaly in zip(listed, found, strict=True):
-                    one |= {"told": True} if is_told(anomaly, leads) else {}
+                leads = self._of(reader).leads(run)
+                listed = beside_leads(_with_windows(reader, run, found), leads)
                 return {"judged": len(names), "found": listed} | (
                     {"findings": leads} if leads else {}
                 )
