@@ -215,3 +215,40 @@ def test_in_any_log_a_series_whose_steps_only_rise_stays_whole():
             assert counted is None or counted[place] == step, seed
             assert all(s is not None and step < s for s in starts[owners[place] + 1 :]), seed
     assert restarted > 40
+
+
+def crashing_jobs(rng, points, is_text):
+    """Logs jobs that each go back to an epoch's end. Gives their number, and the loss's steps."""
+    every, epoch = rng.choice([(1, 4), (1, 10), (5, 10), (10, 50)])
+    extras = [name for name in ("lr", "val", "by_epoch", "hp", "epoch") if rng.random() < 0.5]
+    log, start, jobs = [], 0, rng.randint(2, 4)
+    for job in range(jobs):
+        rows = [(0, {"hp": 1})]
+        stop = start + every * rng.randint(3, 30)
+        for step in range(start + every, stop + 1, every):
+            rows.append((step, {"lr": 1, "loss": job, "epoch": (step - 1) // epoch}))
+            if step % epoch == 0:
+                rows += [(step, {"val": 1}), (step // epoch, {"by_epoch": 1})]
+        points.file_starts += [] if is_text else [len(log)]
+        for line, (step, row) in enumerate(rows, len(log) * 3):
+            for name in (name for name in row if name in ("loss", *extras)):
+                log.append((step, len(log), row[name], points.id(name)))
+                points.lines.extend([line] * is_text)
+        start = rng.choice([0, *range(0, stop - 2 * every + 1, epoch)])
+    points.extend(np.array(log, POINT), {})
+    return jobs, list(range(every, stop + 1, every))
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+def test_every_real_restart_is_found_whatever_else_is_logged(is_text):
+    for seed in range(200):
+        points = SourcePoints(Path("log"), Path())
+        jobs, expected = crashing_jobs(random.Random(seed), points, is_text)
+        owners, starts, counted = split(points)
+        steps = points.all()["step"] if counted is None else counted
+        visible = [
+            steps[place]
+            for place in np.flatnonzero(points.all()["id"] == points.ids["loss"])
+            if all(s is not None and steps[place] < s for s in starts[owners[place] + 1 :])
+        ]
+        assert (len(starts), visible) == (jobs, expected), seed

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from steplog.importers.points import SourcePoints
-from steplog.importers.restarts.history import Course, History, epoch_id
+from steplog.importers.restarts.history import History, SeriesSteps, epoch_id
 
 _LARGEST = 2**31  # Of a step or an epoch that is counted, so that no product overflows.
 
@@ -13,7 +12,7 @@ _LARGEST = 2**31  # Of a step or an epoch that is counted, so that no product ov
 def count_by_epoch(history: History) -> np.ndarray | None:
     """Steps for a table whose rows have an epoch, if its step counts within the epoch."""
     points, steps = history.points, history.steps
-    if (id := epoch_id(points)) is None or len(points.lines) != len(points):
+    if (id := epoch_id(points)) is None or not points.lines:
         return None
     _, places, own = history.course(id)
     values = points.all()["value"][places]
@@ -23,7 +22,10 @@ def count_by_epoch(history: History) -> np.ndarray | None:
         return None
     if np.mean(own[rises + 1] <= own[rises]) <= 0.5:
         return None
-    epochs = _epoch_of_each(points, steps, places, values)
+    rows = history.rows(0, len(steps))
+    of_row = np.full(rows[-1] + 1, -1)  # Counted from 0, and -1 in a row that has none.
+    of_row[rows[places]] = values - values.min()
+    epochs = of_row[rows]
     known = epochs[history.order] >= 0
     order = history.order[known]
     ids, theirs = history.ids[order], history.ordered_steps[known]
@@ -37,20 +39,8 @@ def count_by_epoch(history: History) -> np.ndarray | None:
     return counted
 
 
-def _epoch_of_each(
-    points: SourcePoints, steps: np.ndarray, places: np.ndarray, values: np.ndarray
-) -> np.ndarray:
-    """Counted from 0, and -1 in a row that has none."""
-    lines = np.frombuffer(points.lines, np.int64)
-    rows = np.append(0, np.cumsum((lines[1:] != lines[:-1]) | (steps[1:] != steps[:-1])))
-    epochs = np.full(rows[-1] + 1, -1)
-    epochs[rows[places]] = values - values.min()
-    each: np.ndarray = epochs[rows]
-    return each
-
-
 def count_passes(
-    history: History, leader: Course | None, restarts: dict[int, int | None]
+    history: History, leader: SeriesSteps | None, restarts: dict[int, int | None]
 ) -> dict[int, np.ndarray]:
     """New steps, by id, for each series that is logged at an index which starts over."""
     found = {}
@@ -72,7 +62,9 @@ def count_passes(
     return found
 
 
-def _is_index(course: Course, overs: np.ndarray, opens: np.ndarray, leader: Course | None) -> bool:
+def _is_index(
+    course: SeriesSteps, overs: np.ndarray, opens: np.ndarray, leader: SeriesSteps | None
+) -> bool:
     """Whether starting over, after each point of `overs`, tells an index from a training step.
 
     An evaluation that is run again starts over too, and its steps are true.

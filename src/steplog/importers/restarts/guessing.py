@@ -14,8 +14,8 @@ from itertools import islice
 
 import numpy as np
 
-from steplog.importers.restarts.history import Course, History, epoch_id
-from steplog.importers.restarts.witnesses import Turn, Witnesses
+from steplog.importers.restarts.history import History, SeriesSteps, epoch_id
+from steplog.importers.restarts.witnesses import Setback, Witnesses
 
 MAX_RESTARTS = 1000
 _CANDIDATES = 8  # Kinds of series that are tried as the leader. Each costs a look at all points.
@@ -25,7 +25,7 @@ _CANDIDATES = 8  # Kinds of series that are tried as the leader. Each costs a lo
 class Guess:
     """What one series says, taken as the leader."""
 
-    leader: Course | None = None
+    leader: SeriesSteps | None = None
     #: By the place of its first point, the first step that each replaces, or None for all.
     restarts: dict[int, int | None] = field(default_factory=dict)
     cycles: bool = False  # It starts over while training goes on.
@@ -49,7 +49,7 @@ def guess_restarts(history: History) -> Guess:
     return best
 
 
-def _candidates(history: History) -> Iterator[Course]:
+def _candidates(history: History) -> Iterator[SeriesSteps]:
     """The series that have several steps, longest first. Of those logged alike, only one."""
     seen, epoch = set(), epoch_id(history.points)  # Lightning adds it to the rows of every job.
     for id in np.argsort(-history.counts, kind="stable")[: np.sum(history.counts > 1)].tolist():
@@ -60,7 +60,7 @@ def _candidates(history: History) -> Iterator[Course]:
             yield course
 
 
-def _judge(history: History, leader: Course) -> Guess:
+def _judge(history: History, leader: SeriesSteps) -> Guess:
     guess, (_, places, steps) = Guess(leader), leader
     passes = _passes(history, leader, guess)
     if len(passes) > MAX_RESTARTS:
@@ -75,25 +75,29 @@ def _judge(history: History, leader: Course) -> Guess:
         step, start = int(steps[i + 1]), witnesses.start_of_job(i, is_inside)
         beyond = i + 1 + int(np.searchsorted(steps[i + 1 : last + 1], steps[i], side="right"))
         stop = int(places[beyond]) if beyond < len(places) else len(history.steps)
-        turn, starts_over = Turn(int(places[since]), start, stop), step < second
-        if starts_over and (witnesses.one_goes_on(turn) or witnesses.miss_training(job, turn)):
+        setback, starts_over = Setback(int(places[since]), start, stop), step < second
+        if starts_over and (
+            witnesses.one_goes_on(setback) or witnesses.miss_training(job, setback)
+        ):
             guess.cycles = True
-        elif is_inside and last == i + 1 and witnesses.one_is_silent(turn, share=0.5):
+        elif is_inside and last == i + 1 and witnesses.one_is_silent(setback, share=0.5):
             guess.strays = True  # A row of another kind, such as a validation's.
         else:
             (within_files if is_inside else guess.restarts)[start] = None if step <= first else step
             job = start if starts_over else job
             if starts_over and is_inside and not is_text:
-                guess.cycles |= witnesses.one_is_silent(turn, share=0)
+                guess.cycles |= witnesses.one_is_silent(setback, share=0)
                 ends |= {i: steps[i], last: steps[last]}
     # Passes of one job that are equally long are its epochs.
-    guess.cycles |= list(ends.values()).count(max(ends.values(), default=None)) > 1
+    guess.cycles |= list(ends.values()).count(max(ends.values(), default=0)) > 1
     if not guess.cycles:
         guess.restarts |= within_files
     return guess
 
 
-def _passes(history: History, leader: Course, guess: Guess) -> list[tuple[int, int, int, bool]]:
+def _passes(
+    history: History, leader: SeriesSteps, guess: Guess
+) -> list[tuple[int, int, int, bool]]:
     """The passes that may be a new job's. What speaks against the others is added to `guess`.
 
     For each: the indices of the first and the last point of the pass before, of its own last
@@ -125,8 +129,9 @@ def _is_redone(
     """Whether each pass does again what was done, unlike rows that are only out of order."""
     after = np.minimum(backs + 2, lasts)
     stays = steps[after] <= steps[backs]  # One late row is followed by a step that is new.
-    order = np.argsort(steps, kind="stable")
-    repeats = order[np.searchsorted(steps[order], steps[backs + 1])] <= backs
+    if not (repeats := steps[backs + 1] == steps[0]).all():  # Epochs need no sorting.
+        order = np.argsort(steps, kind="stable")
+        repeats = order[np.searchsorted(steps[order], steps[backs + 1])] <= backs
     is_redone: np.ndarray = stays & repeats
     # Steps that are irregular, as an episode's, do not repeat. They mingle with the old ones.
     for k in np.flatnonzero(stays & ~repeats & (lasts - backs > 2))[: MAX_RESTARTS + 1].tolist():

@@ -10,7 +10,7 @@ import numpy as np
 from steplog.importers.points import SourcePoints
 
 
-class Course(NamedTuple):
+class SeriesSteps(NamedTuple):
     """The steps of one series, in the order written."""
 
     id: int
@@ -45,9 +45,17 @@ class History:
         #: How often each series goes back.
         self.backs = np.bincount(owners[owners == next_owners], minlength=len(self.counts))
 
-    def course(self, id: int) -> Course:
+    def course(self, id: int) -> SeriesSteps:
         part = slice(self.starts[id], self.ends[id])
-        return Course(id, self.order[part], self.ordered_steps[part])
+        return SeriesSteps(id, self.order[part], self.ordered_steps[part])
+
+    def rows(self, first: int, stop: int) -> np.ndarray:
+        """For the points at these places, a count of rows: neighbours with one step and line."""
+        steps = self.steps[first:stop]
+        is_next = steps[1:] != steps[:-1]
+        if self.points.lines:
+            is_next |= np.diff(self.points.lines[first:stop]) != 0
+        return np.append(0, is_next.cumsum())
 
     def renumber(self, steps: np.ndarray) -> None:
         self.steps, self.ordered_steps = steps, steps[self.order]
@@ -60,7 +68,7 @@ class History:
         previous[self.order[self.starts[self.counts > 0]]] = -1
         return previous
 
-    def file_openings(self, course: Course) -> tuple[np.ndarray, np.ndarray]:
+    def file_openings(self, course: SeriesSteps) -> tuple[np.ndarray, np.ndarray]:
         """For each point but the first: is it the series' first in a file, and was that file
         being written before the previous one had ended, as by another rank?
         """

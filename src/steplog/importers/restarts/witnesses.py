@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steplog.importers.restarts.history import Course, History
+from steplog.importers.restarts.history import History, SeriesSteps
 
 
-class Turn(NamedTuple):
+class Setback(NamedTuple):
     """The places around one going back."""
 
     since: int  # Where the pass before it began.
@@ -18,7 +18,7 @@ class Turn(NamedTuple):
 
 
 class Witnesses:
-    def __init__(self, history: History, leader: Course) -> None:
+    def __init__(self, history: History, leader: SeriesSteps) -> None:
         self._history, self._leader = history, leader
 
     def see_it_aside(self) -> bool:
@@ -35,17 +35,17 @@ class Witnesses:
         if not is_inside_file:
             starts = history.points.file_starts
             return starts[int(np.searchsorted(starts, places[i + 1], side="right")) - 1]
-        gap = np.arange(places[i], places[i + 1])
+        gap = np.arange(places[i], places[i + 1] + 1)
         theirs, previous = history.steps[gap], history.previous[gap]
+        rows = history.rows(gap[0], gap[-1] + 1)
         were = np.where(previous < 0, steps[i + 1], history.steps[previous])
-        is_new = (theirs < steps[i]) & ((theirs < were) | (theirs == steps[i + 1]))
-        last_old = gap[~is_new][-1]
-        its_row = history.steps[last_old : places[i + 1] + 1] == history.steps[last_old]
-        return int(last_old + its_row.argmin())
+        goes_back = (theirs < were) | ((theirs == were) & (theirs == steps[i + 1]))
+        is_new = (rows == rows[-1]) | (goes_back & (theirs < steps[i]))
+        return int(gap[np.searchsorted(rows, rows[~is_new][-1], side="right")])
 
-    def one_goes_on(self, turn: Turn) -> bool:
+    def one_goes_on(self, setback: Setback) -> bool:
         """Whether a series of the pass before takes up at a step that it had not reached."""
-        history, (since, start, stop) = self._history, turn
+        history, (since, start, stop) = self._history, setback
         previous = history.previous[start:stop]
         firsts = start + np.flatnonzero((previous >= since) & (previous < start))
         firsts = firsts[history.steps[firsts] > history.steps[history.previous[firsts]]]
@@ -55,30 +55,33 @@ class Witnesses:
         np.maximum.at(reached, history.ids[since:start], history.steps[since:start])
         return bool((history.steps[firsts] > reached[history.ids[firsts]]).any())
 
-    def one_is_silent(self, turn: Turn, share: float) -> bool:
+    def one_is_silent(self, setback: Setback, share: float) -> bool:
         """Of the series that had more than that `share` of the leader's points."""
         ids = self._history.ids
-        counts = np.bincount(ids[turn.since : turn.start], minlength=len(self._history.counts))
+        counts = np.bincount(
+            ids[setback.since : setback.start], minlength=len(self._history.counts)
+        )
         least = share * counts[self._leader.id]
-        counts[ids[turn.start : turn.stop]] = 0
+        counts[ids[setback.start : setback.stop]] = 0
         return bool((counts > least).any())
 
-    def miss_training(self, job: int, turn: Turn) -> bool:
+    def miss_training(self, job: int, setback: Setback) -> bool:
         """Whether the leader starts over alone, as in a validation job.
 
         By the time that it had as many points in the job which began at the place `job`, other
         series had been logged at steps of their own. Now there is none of them, and no new one.
         """
         history, (_, places, steps) = self._history, self._leader
-        if (history.previous[turn.start : turn.stop] < 0).any():
+        if (history.previous[setback.start : setback.stop] < 0).any():
             return False
-        began, again, end = np.searchsorted(places, [job, turn.start, turn.stop])
+        began, again, end = np.searchsorted(places, [job, setback.start, setback.stop])
         due = places[min(began + end - again, again)]
-        then = np.arange(job, min(due, turn.start))
+        then = np.arange(job, min(due, setback.start))
         latest = np.maximum(np.searchsorted(places, then, side="right") - 1, began)
         theirs, low, high = history.steps[then], steps[latest], steps[latest + 1]
         is_apart = (theirs > steps[began]) & ((theirs < low) | (theirs > np.maximum(low, high)))
         expected = np.unique(history.ids[then[is_apart]])
         return (
-            bool(len(expected)) and not np.isin(history.ids[turn.start : turn.stop], expected).any()
+            bool(len(expected))
+            and not np.isin(history.ids[setback.start : setback.stop], expected).any()
         )

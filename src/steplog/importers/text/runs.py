@@ -44,10 +44,7 @@ def find_runs(syntax: Syntax, seen: list[Sighting], scope: SearchScope) -> list[
     found: list[Sighting] = []
     charts: dict[Path, list[Path]] = {}
     for one in seen:
-        try:
-            is_chart, parts = _survey(one.path, syntax, scope.step)
-        except SourceError:  # Reading it will say so.
-            is_chart, parts = False, ()
+        is_chart, parts = _survey(one.path, syntax, scope.step)
         if is_chart and (run := dialects.tensorboard_names(one.path)[0]) is not None:
             home = one.path.parent / ("" if run in ("", ".") else as_folder_name(run))
             charts.setdefault(home, []).append(one.path)
@@ -62,20 +59,27 @@ def find_runs(syntax: Syntax, seen: list[Sighting], scope: SearchScope) -> list[
 @remembered
 def _survey(path: Path, syntax: Syntax, step: str | None) -> tuple[bool, tuple[str, ...]]:
     """Whether it is from TensorBoard's page, and its runs if it has several."""
-    names = syntax.names(read_start(path), step)
+    try:
+        names = syntax.names(read_start(path), step)
+        return dialects.is_tensorboard_chart(names), _parts(path, names, syntax, step)
+    except SourceError:  # Reading it will say so.
+        return False, ()
+
+
+def _parts(path: Path, names: list[str], syntax: Syntax, step: str | None) -> tuple[str, ...]:
     if dialects.dialect_of(names).owner is None:
         if not any(map(sweeps.may_name_run, names)):
-            return dialects.is_tensorboard_chart(names), ()
+            return ()
         # A long log that only repeats its seed is not read whole each time that it grows.
         with suppress(SourceError):
             if (ends := read_ends(path)) and not sweeps.run_columns(
                 _parse(path, ends, syntax, step)
             ):
-                return False, ()
+                return ()
     sheet = _parse(path, read_text(path, SourcePoints(path, path.parent)), syntax, step)
     if owner := dialects.dialect_of(sheet.columns).owner:
-        return False, tuple(dialects.side_by_side(sheet, owner))
-    return False, tuple(dict.fromkeys(sweeps.run_of_each_row(sheet, step)[1]))
+        return tuple(dialects.side_by_side(sheet, owner))
+    return tuple(dict.fromkeys(sweeps.run_of_each_row(sheet, step)[1]))
 
 
 def _parse(
@@ -101,7 +105,7 @@ def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: Read
         sheet = read().get(source.part or "")
     else:
         version = source.path, status.st_size, status.st_mtime_ns, options.step, options.decimal
-        sheet = _WAITING.take(version, source.part, read)
+        sheet = _UNCONVERTED.take(version, source.part, read)
     if sheet is None:
         problem = f"it holds no run called {shown(source.part)} any more. Import it again."
         raise SourceError.at(source.path, None, problem)
@@ -133,7 +137,7 @@ def _read_runs(
     return sweeps.share_rows(sheet, keys, runs, options.step) if keys else {}
 
 
-class _Waiting:
+class _Unconverted:
     """The runs of the last file that are yet to be converted, so that it is read only once."""
 
     def __init__(self) -> None:
@@ -151,7 +155,7 @@ class _Waiting:
             return self._sheets.pop(part, None)
 
 
-_WAITING = _Waiting()
+_UNCONVERTED = _Unconverted()
 
 
 def _join(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions) -> None:

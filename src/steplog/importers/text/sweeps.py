@@ -31,7 +31,7 @@ _SETTING_NAMES = (
 
 
 def may_name_run(name: str) -> bool:
-    return plain(name) in _RUN_NAMES + _SETTING_NAMES
+    return plain(name) in _RUN_NAMES + _SETTING_NAMES and not name.startswith(CONFIG)
 
 
 def run_columns(sheet: Sheet) -> list[str]:
