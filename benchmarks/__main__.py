@@ -29,6 +29,7 @@ TOPICS = (
     "environment",
     "forks",
     "viewer",
+    "check",
     "imports",
     "memory",
     "faults",
