@@ -1,6 +1,6 @@
 """What storing the environment costs a run, and how long `steplog diff` takes.
 
-The repository has 20,000 files, of which 100 are edited. Each figure stands beside that of the same
+The repository has 5,000 files, of which 100 are edited. Each figure stands beside that of the same
 run under `STEPLOG_ENVIRONMENT=0`. The run opens, stores a row, steps for 2 s, and closes. It is
 the process's second, so that imports do not count. The diff is of 600 series with 3,000 steps each.
 """
@@ -17,7 +17,7 @@ from benchmarks import workload
 from benchmarks.processes import Failed, Figures, fresh, medians
 from benchmarks.table import Row
 
-FILES, EDITED, SERIES, STEPS = 20_000, 100, 600, 3_000
+FILES, EDITED, SERIES, STEPS = 5_000, 100, 600, 3_000
 
 
 def repository() -> None:

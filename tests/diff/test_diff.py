@@ -180,7 +180,7 @@ def test_the_earliest_difference_comes_first_and_timings_stand_apart(tmp_path, d
     assert found["only_in"] == {"a": ["only_a"], "b": ["only_b"]}
     text = diff(tmp_path / "a", tmp_path / "b")
     assert re.findall(r"step (\d+)  ", text) == ["1", "4", "6", "7", "8", "9"]
-    assert re.search(r"late +1 +1\.000000000001\n", text)
+    assert re.search(r" 1 +1\.000000000001 +late\n", text)
     assert "Neither run has a stored environment" in text
 
 
@@ -193,7 +193,7 @@ def test_of_600_series_the_first_of_a_family_stands_for_the_rest(tmp_path, diff,
     write_table(tmp_path / "b", b)
     assert firsts(compared(tmp_path / "a", tmp_path / "b")) == dict.fromkeys(a, 20) | {culprit: 12}
     text = diff(tmp_path / "a", tmp_path / "b")
-    assert re.findall(r"step (\d+) +(\S+)", text.partition("Series")[2]) == [
+    assert re.findall(r"step (\d+) +\S+ +\S+ +(\S+)", text.partition("Series")[2]) == [
         ("12", culprit),
         ("20", "loss"),
     ]

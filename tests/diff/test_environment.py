@@ -298,4 +298,4 @@ def test_a_file_that_cannot_be_written_costs_no_row(project, monkeypatch, caplog
     assert project.run("a") == {}
     reader = sl.open_run(project.runs / "a")
     assert (reader.status, len(reader.series("loss"))) == ("finished", 1)
-    assert caplog.text.count("No room") == 1
+    assert caplog.text.count("environment-000002.json could not be saved") == 1

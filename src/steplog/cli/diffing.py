@@ -6,6 +6,7 @@ import shlex
 
 from steplog.analysis.diff.comparison import compare
 from steplog.analysis.diff.wording import DiffLine, DiffSection, remarks, sections
+from steplog.analysis.overview import overview
 from steplog.cli.arguments import find_run, place
 from steplog.cli.screen import GAP, Cell, Printer, as_json
 
@@ -23,7 +24,7 @@ def diff_runs(first: str, second: str, json: bool) -> None:
     for letter, style, run in zip(("- A", "+ B"), (_A, _B), runs, strict=True):
         step = "" if run.step is None else f" at step {run.step:,}"
         path = screen.paint(shlex.quote(place(run.path)), "bold")
-        print(f"{screen.paint(letter, style)}  {path}  {run.status}{step}")
+        print(f"{screen.paint(letter, style)}  {path}  {overview(run).condition}{step}")
     for text in remarks(found):
         screen.note(text)
     for section in sections(found):
@@ -49,32 +50,34 @@ def _notes(screen: Printer, notes: list[str], indent: int) -> None:
 
 
 def _rows(screen: Printer, lines: list[DiffLine]) -> None:
-    """As a table, but for the rows that are too wide for one. Nothing is cut."""
-    has_steps = lines[0].step is not None
-    head = [("first differs", "dim")] * has_steps + [("", ""), ("A", "dim"), ("B", "dim")]
-    rows = [_cells(line) for line in lines]
-    fitting = [head]
+    """As a table, but for the rows whose values are too wide for one. Nothing is cut.
+
+    A series' name, which is often long, comes last and takes the room that it needs.
+    """
+    of_series = lines[0].step is not None
+    head = [(text, "dim") for text in ("first differs" * of_series, "A", "B")]
+    rows, fitting = [_cells(line) for line in lines], [head]
     for row in sorted(rows, key=lambda row: sum(screen.widths([row]))):
         if sum(screen.widths([*fitting, row])) + GAP * len(row) <= screen.width:
             fitting.append(row)
     widths = screen.widths(fitting)
 
-    def table(row: list[Cell]) -> None:
-        screen.table([[("", ""), *row]], [0, *widths])
+    def table(row: list[Cell], name: str) -> None:
+        screen.table([[("", ""), *row, (name, "")]], [0, *widths, screen.measure(name)])
 
     if fitting[1:]:
-        table(head)
+        table(head, "")
     for line, row in zip(lines, rows, strict=True):
+        name = f"{line.key} {line.more}" if of_series else ""
         if row in fitting:
-            table(row)
+            table(row, name)
         else:
-            print("  " + "  ".join(screen.paint(*cell) for cell in row[:-2]))
-            for letter, cell in zip("AB", row[-2:], strict=True):
+            print(f"  {screen.paint(*row[0])}  {screen.paint(name)}".rstrip())
+            for letter, cell in zip("AB", row[1:], strict=True):
                 print(f"    {screen.paint(letter, 'dim')}  {screen.paint(*cell)}")
-        _notes(screen, [line.more] if line.more else [], 2 * GAP + widths[0] + 2)
 
 
 def _cells(line: DiffLine) -> list[Cell]:
-    step = [] if line.step is None else [(f"step {line.step:,}", "")]
+    lead = line.key if line.step is None else f"step {line.step:,}"
     values = ((line.a, _A), (line.b, _B))
-    return [*step, (line.key, ""), *(("unset", "dim") if t is None else (t, s) for t, s in values)]
+    return [(lead, ""), *(("unset", "dim") if t is None else (t, style) for t, style in values)]

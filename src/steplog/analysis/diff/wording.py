@@ -17,6 +17,7 @@ from steplog.analysis.families import families
 from steplog.store.format.files import without_password
 
 _MOST_ROWS, _MOST_SERIES, _MOST_NAMED = 60, 20, 4
+_NAMED_LETTERS = 80
 _MOST_FILES, _MOST_LINES, _MOST_OF_FILE = 30, 300, 100
 _LONGEST, _AHEAD = 300, 40  # Letters of a value, and of those the ones before its first difference.
 _OPTION = re.compile(r"(--?[A-Za-z][^=\s]*|[+~]*[A-Za-z_][\w./@-]*(?==))(?:=(.*))?", re.DOTALL)
@@ -136,7 +137,11 @@ def _options(argv: list[str]) -> dict[str, str]:
             key = option[1] if option[2] is None else None
         else:
             found.setdefault(key or f"argument {(loose := loose + 1)}", []).append(word)
-    return {key: shlex.join(words) or "(given)" for key, words in found.items()}
+    return {key: " ".join(map(_word, words)) or "(given)" for key, words in found.items()}
+
+
+def _word(word: str) -> str:
+    return word if re.fullmatch(r"[^\s'\"]+", word) else shlex.quote(word)
 
 
 def _code(found: Comparison) -> DiffSection:
@@ -235,7 +240,9 @@ def _other_series(found: Comparison) -> Iterator[str]:
 
 
 def _some(names: Sequence[str]) -> str:
-    shown = [printable(name, 80) for name in names[:_MOST_NAMED]]
+    shown = [printable(name, 80) for name in sorted(names, key=len)[:_MOST_NAMED]]
+    while shown[1:] and sum(map(len, shown)) > _NAMED_LETTERS:
+        shown.pop()
     return _listed(shown + [f"{len(names) - len(shown):,} more"] * (len(names) > len(shown)))
 
 

@@ -28,6 +28,7 @@ from steplog.store.write.environment.edits import variables_for_git, with_edits
 from steplog.store.write.environment.programs import Shell
 from steplog.store.write.git import checked_out, repository_around
 
+_HEAD_START = 0.1  # Seconds in which the opening and the first rows have the GIL to themselves.
 _STOPPING = 0.25  # Seconds that the thread gets to stop a program and hand over what it has.
 #: Set once this process has forked. It may then be in `os.wait()`, which an ending shell would end.
 _forked = threads.Flag()
@@ -76,6 +77,7 @@ class Gatherer:
         return time.monotonic() - self._since >= self._allowed
 
     def _run(self, known: Environment, script: str | None, folders: list[str]) -> None:
+        self._closing.wait(_HEAD_START)
         shell = Shell(variables_for_git(), self._is_late)
         try:
             self._store(1, _completed(known, script, folders))
