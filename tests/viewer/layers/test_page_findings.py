@@ -31,8 +31,9 @@ def test_a_click_on_a_finding_goes_to_its_step_and_layer(visit, tmp_path):
     page = visit(tmp_path, "x=elapsed&filter=^loss")
     expect(page.locator("aside .status")).to_contain_text(["diverged"])
     diverged, spike = (page.locator(".findings .lead").nth(i) for i in range(2))
-    expect(diverged).to_contain_text(f"diverged at step 400 on rank 1· first in {LAYERS[7]}")
-    expect(spike).to_contain_text(f"spiked at step 150 on rank 1· first in {LAYERS[3]}· recovered")
+    expect(diverged).to_contain_text(f"diverged at step 400 on rank 1· first in layer {LAYERS[7]}")
+    expect(spike).to_contain_text(f"spiked at step 150 on rank 1· first in layer {LAYERS[3]}")
+    expect(spike).to_contain_text("recovered")
 
     page.get_by_label("Filter charts").fill("")
     first = page.locator(".pair .card:not(.family) h3").first

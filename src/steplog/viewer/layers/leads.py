@@ -14,7 +14,7 @@ from steplog.values.layers import STATS, layer_series
 
 _MOST = 20
 _SEARCHED_STEPS = 20_000  # In a longer run, a spike that no event tells is left to the unusual.
-_AROUND = 25  # Points on either side of a finding that the zoom holds.
+_AROUND = 25  # Points on either side of a finding that the zoom holds, or fewer in a short run.
 _RAISED = 1.5  # Times the highest of the points before.
 
 Json = dict[str, Any]
@@ -43,7 +43,8 @@ def _is_told(anomaly: Json, found: Sequence[Json]) -> bool:
     """Whether a lead says it already: it is of that series, or names the layer where all began."""
     return any(
         lead["zoom"][0] <= anomaly["step"] <= lead["zoom"][1]
-        and (anomaly["name"] in (lead["name"], lead["series"]) or bool(lead["layer"]))
+        if anomaly["name"] in (lead["name"], lead["series"])
+        else lead["layer"] and lead["step"] <= anomaly["step"] <= lead["zoom"][1]
         for lead in found
     )
 
@@ -53,8 +54,8 @@ def _sight(run: Snapshot, trouble: Trouble) -> Json:
     series = _layers_series(run, trouble.layer, step) if trouble.layer else None
     series = name if series is None or layer_series(name) else series
     steps = run.points(series).steps
-    at = int(steps.searchsorted(step))
-    near = [step - 1, step + 1, *steps[max(at - _AROUND, 0) : at + _AROUND + 1].tolist()]
+    at, around = int(steps.searchsorted(step)), min(_AROUND, len(steps) // 8 + 2)
+    near = [step - 1, step + 1, *steps[max(at - around, 0) : at + around + 1].tolist()]
     return {"series": series, "zoom": [min(near), max(near)]}
 
 

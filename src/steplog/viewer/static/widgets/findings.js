@@ -17,7 +17,6 @@ const WORDS = {
   nonfinite: "NaN/∞",
 };
 const VERBS = { spike: "spiked", diverged: "diverged", nonfinite: "turned NaN or ∞" };
-const MOST_RANKS = 3;
 
 /** As in "blows up to 1,000× at step 1,401". */
 export function account({ kind, step, since = step, times, stays }) {
@@ -80,7 +79,8 @@ function episodes() {
 function leadChip(lead, entries, open) {
   const { name, kind, step, ranks, layer, runId, series, zoom } = lead;
   const { run, color } = entries.find((entry) => entry.run.id === runId);
-  const who = ranks.length > MOST_RANKS ? plural(ranks.length, "rank") : `rank ${ranks.join(", ")}`;
+  const many = ranks.length === run.world_size ? "all ranks" : plural(ranks.length, "rank");
+  const who = ranks.length > 1 ? many : `rank ${ranks[0]}`;
   const where = ranks.length > 0 && run.world_size > 1 ? ` on ${who}` : "";
   // The filter must not hide the chart that the click is for.
   const filter = matcher(state.filter)(series) ? state.filter : "";
@@ -96,7 +96,7 @@ function leadChip(lead, entries, open) {
     entries.length > 1 && [swatch(color), h("span.muted", run.short.brief)],
     h("b", name),
     h("span", `${VERBS[kind]} at step ${count(step)}${where}`),
-    layer && h("span", "· first in ", h("b.layer", layer)),
+    layer && h("span", "· first in layer ", h("b.layer", layer)),
     lead.recovered && h("span.muted", "· recovered"),
   );
 }
