@@ -10,6 +10,9 @@ from one device synchronization to the next. To resolve 1%, the ways share a pro
 model, and take turns block by block, in rotating order; `--repeats` multiplies the blocks. A run is
 open only in steplog's blocks, so the others do not pay for its worker.
 
+`watch` is measured on the same transformer, eager and compiled, each beside its own plain step.
+After each block, as many steps as `every` says also run in the mode in which a wait fails.
+
 Wide rows are those of the topic `wide`, with their tensors on the device.
 
 `--device cpu` runs the same code on a tiny model, with no targets, to check that it works.
@@ -114,7 +117,8 @@ def host_time(device: str, repeats: int) -> Figures:
     return _in_turns(("log_dict", "calls", "item"), repeats, block)
 
 
-def transformer(device: str, repeats: int) -> Figures:
+def _training(device: str, compiled: bool) -> tuple[Any, Any, Callable[[], dict[str, Any]], int]:
+    """Return the model, its optimizer, a step that gives its statistics, and a block's steps."""
     import torch
 
     real = device == "cuda"
@@ -123,7 +127,9 @@ def transformer(device: str, repeats: int) -> Figures:
     model = torch.nn.TransformerEncoder(layer, depth, enable_nested_tensor=False).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=real)
 
-    @torch.compile(fullgraph=True, dynamic=False, backend="inductor" if real else "aot_eager")
+    options = {"fullgraph": True, "dynamic": False, "backend": "inductor" if real else "aot_eager"}
+
+    @torch.compile(disable=not compiled, **options)
     def forward(batch: Any) -> tuple[Any, tuple[Any, ...]]:
         with torch.autocast(device, torch.bfloat16, enabled=real):
             errors = (model(batch).float() - batch.roll(1, 1)).square()
@@ -143,12 +149,49 @@ def transformer(device: str, repeats: int) -> Figures:
         if abs(seconds / STEP_SECONDS - 1) > 0.15:
             size = max(1, round(len(batch) * STEP_SECONDS / seconds))
             batch = torch.randn(size, length, width, device=device)
+    return model, optimizer, lambda: train(batch), steps
+
+
+def transformer(device: str, repeats: int) -> Figures:
+    _, _, train, steps = _training(device, compiled=True)
 
     def block(way: str) -> float:
         with _logging(way, device) as log:
-            return _timed(lambda: log(train(batch)), steps, device) * 1e3
+            return _timed(lambda: log(train()), steps, device) * 1e3
 
     return _in_turns(("none", "log_dict", "item", "torchmetrics"), 4 * repeats, block)
+
+
+def watching(device: str, compiled: bool, repeats: int) -> Figures:
+    import torch
+
+    model, optimizer, train, steps = _training(device, compiled)
+
+    def block(way: str) -> float:
+        def step() -> None:
+            train()
+            run.step()
+
+        every = int(way)
+        watch = sl.watch(model, optimizer, every=every) if every else contextlib.nullcontext()
+        with sl.Run(loggers=[]) as run, watch:
+            _timed(step, 10, device)  # Both graphs are compiled before the clock starts.
+            seconds = _timed(step, max(steps, 10), device)
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("error")
+                for _ in range(every):
+                    step()
+                torch.cuda.set_sync_debug_mode("default")
+        if (
+            every
+            and "layers/activation_rms/layers.0.linear1" not in sl.open_run(run.model_dir).names()
+        ):
+            raise AssertionError(f"watch(every={every}) stored no activations.")
+        return seconds * 1e3
+
+    # While any watch is open, the next one compiles nothing anew.
+    with sl.watch(torch.nn.Linear(1, 1), name="idle"):
+        return _in_turns(("0", "1", "10"), 2 * repeats, block)
 
 
 def rows(options: Namespace) -> Iterator[Row]:
@@ -159,6 +202,7 @@ def rows(options: Namespace) -> Iterator[Row]:
             "log_dict, host time",
             "20 calls, host time",
             "compiled transformer step",
+            "watch",
             "wide rows",
         )
         for work in works:
@@ -174,4 +218,8 @@ def rows(options: Namespace) -> Iterator[Row]:
     yield Row("transformer step, steplog", got["log_dict"], "ms", peer, ratio_at_most=limit)
     yield Row("transformer step, .item() each", got["item"], "ms", peer)
     yield Row("transformer step, torchmetrics", got["torchmetrics"], "ms", peer)
+    for compiled, label in ((False, "eager"), (True, "compiled")):
+        got = fresh(watching, options.device, compiled, options.repeats)()
+        for every in ("1", "10"):
+            yield Row(f"{label} step, watch every={every}", got[every], "ms", ("without", got["0"]))
     yield from wide.logging_rows(options.device, options.repeats)

@@ -5,9 +5,11 @@ file, so loggers behave as in a batch job. The processes of one measurement shar
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import os
+import platform
 import socket
 import statistics
 import subprocess
@@ -51,6 +53,14 @@ def environment(folder: str) -> dict[str, str]:
         **{f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")},
         **{f"WANDB_{part}_DIR": f"{folder}/wandb-home" for part in ("CONFIG", "CACHE", "DATA")},
     }
+
+
+def keep_freed_memory() -> None:
+    """Spare this process the page faults of large tensors, whose time varies at random."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
 def together(*calls: "partial[Figures]") -> Figures:

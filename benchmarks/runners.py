@@ -8,24 +8,19 @@ equal, and the figure is the least CPU time of several rounds. glibc is told to 
 since otherwise page faults take up to half of either way's time, at random.
 """
 
-import ctypes
-import platform
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks.processes import Figures, fresh, medians
+from benchmarks.processes import Figures, fresh, keep_freed_memory, medians
 from benchmarks.table import Row
 
 EXAMPLES, BATCH, NEW_TOKENS = 2048, 64, 24
 
 
 def _timed(ways: dict[str, Callable[[], Any]], rounds: int) -> Figures:
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
+    keep_freed_memory()
     least = dict.fromkeys(ways, float("inf"))
     for _ in range(rounds):
         results = []

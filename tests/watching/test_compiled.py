@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
+from versions import needs
 from watched import (
     FORWARD_ORDER,
     Block,
@@ -59,6 +60,7 @@ def test_compiled_blocks_among_eager_layers_keep_the_values_and_the_order(tmp_pa
     assert layers_in(found, "weight_norm") == FORWARD_ORDER
 
 
+@needs("torch", "2.5")  # Before, each block has a graph of its own in any case.
 @pytest.mark.parametrize("options", [{"every": 2}, {"include": "1?.*"}])
 def test_twelve_compiled_blocks_share_two_graphs(tmp_path, compiler, options):
     blocks = [torch.compile(Block(), backend=compiler, fullgraph=True) for _ in range(12)]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from single import python
 from torch import nn
+from versions import has_version, needs
 from watched import (
     Model,
     assert_equal,
@@ -64,7 +65,7 @@ def test_there_are_no_hooks_in_idle_steps_or_after_remove(tmp_path):
                 one_step(model, run)
         handle.remove()
         one_step(model, run)
-    assert has_hooks == [False, True, False]
+    assert has_hooks == [False, True, False] or not has_version("torch", "2.5")
     assert hooks_of(model, optimizer) == []
     assert not any(vars(module._forward_hooks) for module in model.modules())
     assert list(stored_layers(tmp_path)["layers/grad_norm/head"]) == [2]
@@ -146,7 +147,7 @@ def test_a_fault_in_a_hook_or_a_name_in_use_warns_once_and_training_goes_on(
             sl.log_averaged("layers/grad_norm/head", 1)
             one_step(model, run)
     assert caplog.text.count("is already logged as average") == 1
-    monkeypatch.setattr(torch, "aminmax", lambda _: 1 / 0)
+    monkeypatch.setattr(torch.Tensor, "aminmax", lambda _: 1 / 0)
     model = Model()
     assert train(model, tmp_path / "fault", parts=lambda tokens: [tokens]) == {}
     assert caplog.text.count("ZeroDivisionError") == 1
@@ -169,11 +170,14 @@ def test_a_backward_pass_that_raised_and_a_rewind_leave_nothing_behind(tmp_path)
     assert_equal(stored_layers(tmp_path), expected)
 
 
+@needs("torch", "2.7")
 def test_tracing_and_transforms_go_through_a_watched_model(tmp_path, caplog):
     model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(3, 2)
     with sl.Run(tmp_path, loggers=[]) as run, sl.watch(model):
         torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x)
-        assert "aminmax" not in str(torch.export.export(model, (x,)).graph)
+        for strict in (False, True):
+            graph = torch.export.export(model, (x,), strict=strict).graph
+            assert [node.name for node in graph.nodes if node.op == "call_function"] == ["linear"]
         run.step()
     assert stored_layers(tmp_path) == {}
     assert "no longer measured" not in caplog.text

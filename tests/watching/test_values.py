@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint as checkpointing
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from versions import needs
 from watched import (
     ALL,
     FORWARD_ORDER,
@@ -52,6 +53,7 @@ def test_a_checkpoints_second_pass_is_not_counted(tmp_path, reentrant):
     assert layers_in(found, "weight_norm") == FORWARD_ORDER
 
 
+@needs("torch", "2.5")
 def test_a_selective_checkpoint_does_not_see_the_hooks_operators(tmp_path):
     def policy(_, operator, *args, **kwargs):
         saves = operator in (torch.ops.aten.addmm.default, torch.ops.aten.aminmax.default)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
 
 from steplog import devices
@@ -22,7 +23,12 @@ from steplog.watching.tally import Measure, Outputs, Scalars, Sums
 
 #: Calls whose scalars are sent off together, if the step has not ended before.
 _MAX_CALLS = 2048
-_graph_task = torch._C._current_graph_task_id
+_graph_task, _grad_is_enabled = torch._C._current_graph_task_id, torch.is_grad_enabled
+_jit_is_tracing, _in_transform = torch._C._is_tracing, torch._C._are_functorch_transforms_active
+_mode_count, _norm = torch._C._len_torch_dispatch_stack, torch.linalg.vector_norm
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+#: Its compiled code may change a tensor without counting its version up.
+_IS_OLDER = torch.__version__ < "2.7"
 _was_traced = False
 
 
@@ -70,17 +76,6 @@ def _numbers_of(output: Any) -> torch.Tensor | None:
     return numbers
 
 
-def _has_no_values(tensor: torch.Tensor) -> bool:
-    """Say whether torch is only tracing or recording the code, or `vmap` hides the batch."""
-    return bool(
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-        or tensor.is_meta
-        or isinstance(tensor, torch._subclasses.FakeTensor)
-    )
-
-
 class Probe:
     """The forward hook of one layer."""
 
@@ -88,17 +83,32 @@ class Probe:
         self.owner, self.layer = owner, layer
         #: For compiled code: the squares, their count, the peak, and when it was first called.
         self.sums = torch.empty(0)
+        #: The dtype of its last output, if that needs no widening.
+        self.usual: torch.dtype | None = None
 
     @only_inlined
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not module.training:
+        if not (module.training and self.owner.hooks.are_on):
             return
         if is_dynamo_compiling():
-            if torch.is_grad_enabled() or self.owner.in_training:
+            if (torch.is_grad_enabled() or self.owner.in_training) and not _is_exporting():
                 _note_tracing()
                 self.add_up(_numbers_of(output))
-        elif _graph_task() == -1:  # In a backward pass, a checkpoint is repeating the call.
-            self.owner.take(self, output)
+            return
+        if _graph_task() != -1 or _jit_is_tracing() or _in_transform():
+            return  # In a backward pass, a checkpoint is repeating the call.
+        # The usual case comes first. The layer has just emptied the CPU's caches, and the general
+        # path's calls would add a quarter to the cost.
+        calls = self.owner.calls
+        is_usual = type(output) is torch.Tensor and output.dtype is self.usual and output.is_cpu
+        if is_usual and _grad_is_enabled() and not _mode_count() and len(calls) < _MAX_CALLS:
+            try:
+                numbers = output.detach()
+                calls.append((self.layer, numbers.numel(), _norm(numbers), *numbers.aminmax()))
+                return
+            except RuntimeError:  # This time it is empty, nested or sparse.
+                pass
+        self.owner.take(self, output)
 
     def add_up(self, numbers: torch.Tensor | None) -> None:
         if numbers is None or numbers.numel() == 0:
@@ -123,16 +133,16 @@ class Activations:
         wanted: bool,
     ) -> None:
         """If they are not `wanted`, only the order of the calls is noted."""
-        self._keep, self._fail, self._wanted = keep, fail, wanted
+        self.hooks, self._keep, self._fail, self._wanted = hooks, keep, fail, wanted
         self._probes = [Probe(self, at) for at, layer in enumerate(layers) if layer.key is None]
         for probe in self._probes:
             hooks.add(layers[probe.layer].module._forward_hooks, probe)
         #: While the model's own `forward` runs, whether it was called for training.
         self.in_training: bool | None = None
         #: Counts compiled calls of layers, so that their order is known.
-        self.clock = torch.empty(0)
+        self.clock, self._version_at_zero = torch.empty(0), 0
         #: For each eager call: the layer, the count of numbers, their norm, low and high.
-        self._calls: list[tuple[int, int, torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self.calls: list[tuple[int, int, torch.Tensor, torch.Tensor, torch.Tensor]] = []
         #: The layers that were called, in order; None once `order` has told it.
         self._called: dict[int, None] | None = {}
 
@@ -140,46 +150,57 @@ class Activations:
         """Have the tensors for compiled code on the model's device."""
         if self.clock.ndim or self.clock.device != device:
             with torch.inference_mode(False):
-                self.clock = _lasting_zeros((), device)
+                self.clock, self._version_at_zero = _lasting_zeros((), device), 0
                 for probe in self._probes:
                     probe.sums = _lasting_zeros((4,), device)
+
+    def _clock_has_run(self) -> bool:
+        """Say, without a look at the device, whether compiled code has run in this step."""
+        if _IS_OLDER:
+            return _was_traced and bool(self._probes) and not self.clock.is_meta
+        return self.clock._version != self._version_at_zero
 
     def enter_model(self) -> None:
         self.in_training = torch.is_grad_enabled() or _in_autograd_function()
 
     def take(self, probe: Probe, output: Any) -> None:
-        if not torch.is_grad_enabled() and not (
+        """Measure any eager call."""
+        if not _grad_is_enabled() and not (
             _in_autograd_function() if self.in_training is None else self.in_training
         ):
             return
         try:
-            if type(output) is torch.Tensor and torch._C._len_torch_dispatch_stack():
+            if _mode_count() and type(_first_tensor(output)) is torch.Tensor:
                 # A selective checkpoint counts on seeing the same operators when it repeats.
                 with torch._C._DisableTorchDispatch():
                     self._take(probe, output)
-            else:
+            elif self._wanted or self._called is not None:
                 self._take(probe, output)
         except Exception as error:
             self._fail(error)
 
     def _take(self, probe: Probe, output: Any) -> None:
         numbers = _numbers_of(output)
-        if numbers is None or not (count := numbers.numel()) or _has_no_values(numbers):
+        if numbers is None or numbers.is_meta or isinstance(numbers, FakeTensor):
+            return
+        if not numbers.numel() or (numbers.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         if self._called is not None:
-            if _was_traced:  # Compiled and eager calls need one clock.
+            if self._clock_has_run():  # Compiled and eager calls need one clock.
                 probe.add_up(numbers)
                 return
             self._called[probe.layer] = None
         if self._wanted:
-            self._calls.append((probe.layer, count, norms.norm(numbers), *torch.aminmax(numbers)))
-            if len(self._calls) >= _MAX_CALLS:
+            if len(self.calls) >= _MAX_CALLS:
                 self._send_calls()
+            call = probe.layer, numbers.numel(), norms.norm(numbers), *numbers.aminmax()
+            self.calls.append(call)
+            probe.usual = numbers.dtype if numbers.dtype in norms.WIDE else None
 
     def order(self) -> list[int]:
         """Return the layers called so far, in order. After compiled code, this reads the device."""
         called = self._called or {}
-        if _was_traced and self._probes and not self.clock.is_meta:
+        if self._clock_has_run():
             firsts = torch.stack([probe.sums[3] for probe in self._probes]).tolist()
             timed = sorted(zip(firsts, [probe.layer for probe in self._probes], strict=True))
             called |= dict.fromkeys(layer for first, layer in timed if first)
@@ -196,9 +217,10 @@ class Activations:
                 table = devices.capture_array(torch.stack(sums))
                 self._keep(Sums(table, [probe.layer for probe in self._probes]))
             torch._foreach_zero_([*sums, self.clock])
+            self._version_at_zero = self.clock._version
 
     def _send_calls(self) -> None:
-        calls, self._calls = self._calls, []
+        calls, self.calls = self.calls, []
         if calls:
             layers, counts, sizes, lows, highs = zip(*calls, strict=True)
             numbers = devices.capture_scalars(sizes + lows + highs)

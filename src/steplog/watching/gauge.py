@@ -74,14 +74,14 @@ class Gauge:
             self._guarded(self._switch_on)
         elif self.is_on:
             self.is_on = False
-            self._hooks.take_out()
+            self._hooks.switch(False)
             self._backward.detach()
             while self._step_hooks:
                 self._step_hooks.pop().remove()
 
     def _switch_on(self) -> None:
         self.is_on = True
-        self._hooks.put_in()
+        self._hooks.switch(True)
         self._follow_parameters()
         if self._optimizer is not None and not self._step_hooks:
             self._step_hooks = [
@@ -151,14 +151,14 @@ class Gauge:
 
     @only_inlined
     def _enter_model(self, module: nn.Module, args: Any) -> None:
-        if not is_dynamo_compiling() and module.training:
+        if not is_dynamo_compiling() and self.is_on and module.training:
             if not self._has_trained:  # It may have been moved, loaded or sharded since `watch`.
                 self._guarded(self._follow_parameters)
             self._outputs.enter_model()
 
     @only_inlined
     def _leave_model(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and self.is_on:
             self._outputs.in_training = None
             if not self._has_trained:  # A lazy module has only now made its parameters.
                 self._guarded(self._follow_parameters)

@@ -99,7 +99,7 @@ class BackwardHooks:
     @outside_graph
     def _unsharded(self, module: nn.Module, args: Any) -> None:
         try:
-            if torch.is_grad_enabled():
+            if self._hooks.are_on and torch.is_grad_enabled():
                 self._hook(self._sharded[module])
         except Exception as error:
             self._fail(error)

@@ -13,6 +13,8 @@ from torch.utils.hooks import RemovableHandle
 _open: weakref.WeakSet[ModuleHooks] = weakref.WeakSet()
 #: Whether it was steplog that told Dynamo to check for hooks.
 _changed_config = False
+#: An older Dynamo never checks torch's own layers for hooks, so there only `are_on` changes.
+_MUST_STAY = torch.__version__ < "2.5"
 
 
 class _WithoutOurs:
@@ -44,7 +46,8 @@ class ModuleHooks:
         #: The same for all modules, so that their hooks look alike to Dynamo. A dict may need two.
         self._keys = [RemovableHandle(OrderedDict()).id for _ in range(2)]
         self._listed: list[tuple[Any, int, Callable[..., None]]] = []
-        self._are_in = False
+        #: A hook that is called while this is false must do nothing.
+        self.are_on = False
         _open.add(self)
         if torch._dynamo.config.skip_nnmodule_hook_guards:
             torch._dynamo.config.skip_nnmodule_hook_guards, _changed_config = False, True
@@ -56,25 +59,24 @@ class ModuleHooks:
         key = next(key for key in self._keys if key not in ours)
         ours[key] = hook
         self._listed.append((hooks, key, hook))
-        if self._are_in:
+        if self.are_on or _MUST_STAY:
             hooks[key] = hook
 
-    def put_in(self) -> None:
-        if not self._are_in:
-            self._are_in = True
+    def switch(self, on: bool) -> None:
+        if on != self.are_on:
+            self.are_on = on
             for hooks, key, hook in self._listed:
-                hooks[key] = hook
-
-    def take_out(self) -> None:
-        self._are_in = False
-        for hooks, key, _ in self._listed:
-            hooks.pop(key, None)
+                if on or _MUST_STAY:
+                    hooks[key] = hook
+                else:
+                    hooks.pop(key, None)
 
     def close(self) -> None:
         global _changed_config
-        self.take_out()
+        self.are_on = False
         while self._listed:
             hooks, key, _ = self._listed.pop()
+            hooks.pop(key, None)
             del hooks.__reduce_ex__.ours[key]
             if not hooks.__reduce_ex__.ours:
                 del hooks.__reduce_ex__

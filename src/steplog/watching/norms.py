@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from steplog.devices.tensors import is_dtensor
 
-PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-_WIDE = frozenset({torch.float32, torch.float64})
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+WIDE = frozenset({torch.float32, torch.float64})
+_norm: Callable[..., torch.Tensor] = torch.linalg.vector_norm
 
 
 class Pieces(NamedTuple):
@@ -25,7 +26,7 @@ class Pieces(NamedTuple):
 def local_piece(tensor: Any) -> tuple[torch.Tensor, int] | None:
     """Return this rank's piece and the number of pieces; None if it has no norm to be had here."""
     shards = 1
-    if type(tensor) not in PLAIN and is_dtensor(tensor):
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
         for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
             if placement.is_partial():  # Its value would take a collective.
                 return None
@@ -33,7 +34,7 @@ def local_piece(tensor: Any) -> tuple[torch.Tensor, int] | None:
         tensor = tensor._local_tensor
     elif tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    if tensor.dtype not in _WIDE:
+    if tensor.dtype not in WIDE:
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj())
         elif not tensor.is_floating_point():
@@ -63,7 +64,7 @@ def norms(of: Pieces) -> Pieces:
             tensors = [of.tensors[position] for position in positions]
             if dtype.itemsize == 1:  # The float8 types have no norm.
                 tensors = [tensor.float() for tensor in tensors]
-            wider = None if dtype in _WIDE else torch.float32
+            wider = None if dtype in WIDE else torch.float32
             found.tensors.extend(torch._foreach_norm(tensors, 2, dtype=wider))
             found.layers.extend([of.layers[position] for position in positions])
             found.shards.extend([of.shards[position] for position in positions])
@@ -71,6 +72,4 @@ def norms(of: Pieces) -> Pieces:
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
-    wider = None if tensor.dtype in _WIDE else torch.float32
-    result: torch.Tensor = torch.linalg.vector_norm(tensor, dtype=wider)
-    return result
+    return _norm(tensor) if tensor.dtype in WIDE else _norm(tensor, dtype=torch.float32)
