@@ -78,6 +78,9 @@ class Spikes:
             return []
         ids = done[cells.ID].astype(np.intp)
         self._stepped(uses)[ids] = True
+        if not uses.has_layers:
+            at = np.flatnonzero(uses.table[0][ids])
+            ids, done = ids[at], done[:, at]
         with np.errstate(all="ignore"):
             columns = cells.evaluate(done, np.ones(len(ids)))
         return self._see(uses, done[cells.STEP].astype(np.int64), ids, *columns)
@@ -143,9 +146,11 @@ class Spikes:
     def _uses_of(self, names: Sequence[str]) -> _Uses:
         for uses in self._uses:
             if uses.names is names or uses.names == names:
+                self._uses.remove(uses)
                 break
         else:
-            self._uses.appendleft(uses := _Uses(names))
+            uses = _Uses(names)
+        self._uses.appendleft(uses)
         if uses.size < len(names):
             self._learn(uses, names[uses.size :])
         return uses
