@@ -18,6 +18,7 @@ TOPICS = (
     "cost",
     "drop_ins",
     "wide",
+    "watch",
     "text",
     "media",
     "ranks",
