@@ -192,6 +192,16 @@ def test_a_step_within_the_epoch_is_counted_through_a_resume(tmp_path, first):
     assert shown(run, "val") == {2 + first: 0, 5 + first: 1, 8 + first: 2}
 
 
+def test_an_epoch_may_end_with_a_row_at_a_low_step(tmp_path):
+    rows = []
+    for epoch in (1, 2, 3):
+        rows += [{"epoch": epoch, "iter": i, "loss": epoch} for i in (50, 100)]
+        rows.append({"epoch": epoch, "iter": 20, "val": epoch})
+    run = from_rows(tmp_path, rows)
+    assert (run.attempts, list(shown(run, "loss"))) == ([1], [50, 100, 150, 200, 250, 300])
+    assert shown(run, "val") == {20: 1, 120: 2, 220: 3}
+
+
 def test_in_any_log_a_series_whose_steps_only_rise_stays_whole():
     restarted = 0
     for seed in range(400):

@@ -76,6 +76,7 @@ def test_a_column_that_names_the_run_gives_runs_with_their_config(load, name, wr
         ("Name,epoch,loss\nfox,9,1\nowl,9,2\n", {"fox": [1], "owl": [2]}),
         ("run,step,loss\na,1,1\nb,1,2\nTotal,2,3\n", {"a": [1], "b": [2]}),
         ("run,step,loss\n\u00e9,1,1\ne\u0301,2,2\nb,1,3\n", {"\u00e9": [1, 2], "b": [3]}),
+        ("step,rank,loss\n1,0,1\n2,0,2\n1,1,3\n2,1,4\n", {"rank=0": [1, 2], "rank=1": [3, 4]}),
         ("trial,step,loss\n1,1,1\n2,2,2\n3,3,3\n", {"logs": [1, 2, 3]}),
         ("seed,step,loss\n7,1,1\n7,2,2\n8,3,3\n8,4,4\n", {"logs": [1, 2, 3, 4]}),
         ("seed,step,loss\n5,1,1\n6,1,2\n7,2,3\n8,2,4\n", {"logs": [2, 4]}),

@@ -20,19 +20,20 @@ def count_by_epoch(history: History) -> np.ndarray | None:
     is_whole = (np.abs(values) < _LARGEST).all() and not (values % 1).any()
     if not len(rises) or not is_whole or (own[0] < own[-1] and not history.backs[id]):
         return None
-    if np.mean(own[rises + 1] <= own[rises]) <= 0.5:
+    reached = np.maximum.reduceat(own, np.append(0, rises + 1))[:-1]  # In the epoch before.
+    if np.mean(own[rises + 1] <= reached) <= 0.5:
         return None
     rows = history.rows(0, len(steps))
     of_row = np.full(rows[-1] + 1, -1)  # Counted from 0, and -1 in a row that has none.
     of_row[rows[places]] = values - values.min()
     epochs = of_row[rows]
-    known = epochs[history.order] >= 0
+    known = (epochs[history.order] >= 0) & (history.ids[history.order] != id)
     order = history.order[known]
     ids, theirs = history.ids[order], history.ordered_steps[known]
     rises = np.flatnonzero((ids[1:] == ids[:-1]) & (np.diff(epochs[order]) > 0))
     votes = np.bincount(ids[rises], np.where(theirs[rises + 1] > theirs[rises], 1, -1))
     # A step that counts through takes at least one series on from epoch to epoch.
-    if (votes > 0).any() or not 0 <= theirs.min() <= theirs.max() < _LARGEST:
+    if not len(rises) or (votes > 0).any() or not 0 <= theirs.min() <= theirs.max() < _LARGEST:
         return None
     length = theirs.max() + (theirs.min() == 0)
     counted: np.ndarray = steps + np.maximum(epochs, 0) * length
@@ -43,8 +44,8 @@ def count_passes(
     history: History, leader: SeriesSteps | None, restarts: dict[int, int | None]
 ) -> dict[int, np.ndarray]:
     """New steps, by id, for each series that is logged at an index which starts over."""
-    found = {}
-    for id in np.flatnonzero(history.backs).tolist():
+    found, epoch = {}, epoch_id(history.points)  # That is in the rows of all other series.
+    for id in (id for id in np.flatnonzero(history.backs).tolist() if id != epoch):
         _, places, steps = course = history.course(id)
         (first, second), backs = course.opening(), np.flatnonzero(steps[1:] < steps[:-1])
         opens, together = history.file_openings(course)

@@ -26,7 +26,7 @@ _RUN_NAMES = tuple(
 )
 _SETTING_NAMES = (
     *("name", "model", "modelname", "arch", "architecture", "method", "algorithm", "algo"),
-    *("optimizer", "variant", "config", "version", "seed", "fold"),
+    *("optimizer", "variant", "config", "version", "seed", "fold", "rank"),
 )
 
 
