@@ -34,6 +34,7 @@ TOPICS = (
     "imports",
     "memory",
     "faults",
+    "findings",
     "importing",
     "runners",
 )
