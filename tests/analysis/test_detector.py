@@ -11,10 +11,11 @@ from single import start
 import steplog as sl
 from steplog.analysis.findings import stored
 from steplog.analysis.findings.detector import Detector
-from steplog.analysis.findings.layers import first_wrong
+from steplog.analysis.findings.layers import LayerHistory, LayerPoints, first_wrong
 from steplog.analysis.findings.names import role_of
 from steplog.store.format.files import open_folder
 from steplog.store.read.snapshot import StoredRun
+from steplog.values.layers import layer_series
 
 STEPS = np.arange(1, 2001)
 
@@ -23,7 +24,7 @@ def falling(seed=0):
     return 2 + 3 * np.exp(-STEPS / 100) + np.random.default_rng(seed).normal(0, 0.05, len(STEPS))
 
 
-def no_layer(step, until):
+def no_layer(*_):
     return None
 
 
@@ -153,6 +154,25 @@ def test_the_first_layer_is_the_first_to_be_computed(outputs, gradients, weights
     names.remove("m/activation_max/b")
     wrong = {f"m/{stat}/{layer}" for stat, layers in stats.items() for layer in layers}
     assert first_wrong(names, wrong) == f"m/{expected}"
+
+
+def test_layers_give_a_whole_norm_and_the_largest_growth_across_batches():
+    history = LayerHistory()
+    for name in ("m/grad_norm/a", "m/grad_norm/b", "m/activation_rms/a", "m/activation_rms/b"):
+        history.column(name, layer_series(name))
+
+    def add(first, *rows):
+        steps, columns = np.nonzero(rows)
+        return history.add(
+            LayerPoints(steps + first, columns, np.array(rows)[steps, columns], steps)
+        )
+
+    assert add(1, [3.0, 4, 1, 10], [5, 12, 2, 0], [0, 0, 2, 30]) == [
+        (1, 5, 0),
+        (2, 13, 2),
+        (3, 0, 3),
+    ]
+    assert add(4, [1.0, 0, 14, 30]) == [(4, 1, 7)]
 
 
 def write(folder, loss, after=0, **options):

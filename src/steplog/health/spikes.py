@@ -27,8 +27,6 @@ from steplog.values.layers import layer_series
 
 #: Tables of names that are remembered. Each write and each shape of a plain step has its own.
 _TABLES = 16
-#: The statistics whose L2 norm over a model's layers is judged, and what that is called.
-_TOTALS = {"grad_norm": "The whole gradient's norm", "activation_rms": "The size of all outputs"}
 
 
 class _Uses:
@@ -39,9 +37,8 @@ class _Uses:
         self.size = 0
         self.judged: list[str] = []
         self.has_layers = False
-        #: By place: whether the name is judged, its column among the layers, and the number of
-        #: the total that it is part of. The last two are -1 for other names.
-        self.table = np.empty((3, 0), np.intp)
+        #: By place: whether the name is judged, and its column among the layers or -1.
+        self.is_judged, self.columns = np.empty(0, np.bool_), np.empty(0, np.intp)
 
 
 class Spikes:
@@ -53,8 +50,6 @@ class Spikes:
         #: Whether some series is named like the scale of a gradient scaler.
         self.has_loss_scale = False
         self._uses: deque[_Uses] = deque(maxlen=_TABLES)
-        #: A name for each watched model and each of `_TOTALS`.
-        self._totals: list[str] = []
         #: By place in the ledger's table, whether a name has been seen step by step.
         self._is_stepped = np.zeros(0, np.bool_)
 
@@ -79,7 +74,7 @@ class Spikes:
         ids = done[cells.ID].astype(np.intp)
         self._stepped(uses)[ids] = True
         if not uses.has_layers:
-            at = np.flatnonzero(uses.table[0][ids])
+            at = np.flatnonzero(uses.is_judged[ids])
             ids, done = ids[at], done[:, at]
         with np.errstate(all="ignore"):
             columns = cells.evaluate(done, np.ones(len(ids)))
@@ -113,7 +108,7 @@ class Spikes:
     ) -> list[Event]:
         if uses.has_layers:
             self._keep_layers(uses, steps, ids, values, ranks)
-        at = np.flatnonzero(uses.table[0][ids])
+        at = np.flatnonzero(uses.is_judged[ids])
         readings = zip(*(column[at].tolist() for column in (steps, high, low, ranks)), strict=True)
         by_place: dict[int, list[Any]] = {}
         for place, reading in zip(ids[at].tolist(), readings, strict=True):
@@ -122,7 +117,6 @@ class Spikes:
             self.detector.add(uses.names[place], its)
         return self.detector.take()
 
-    @np.errstate(all="ignore")
     def _keep_layers(
         self,
         uses: _Uses,
@@ -131,17 +125,10 @@ class Spikes:
         values: cells.Floats,
         ranks: NDArray[np.int32],
     ) -> None:
-        """Keep the layers' points, and judge their totals."""
-        _, columns, totals = uses.table.take(ids, axis=1)
-        if not len(at := np.flatnonzero(columns >= 0)):
-            return
-        steps, values, totals = steps[at], values[at], totals[at]
-        starts = np.flatnonzero(np.append(True, steps[1:] != steps[:-1]))
-        self.layers.add(LayerPoints(steps, columns[at], values, ranks[at]), len(starts))
-        for number, name in enumerate(self._totals):
-            squares = np.add.reduceat(np.where(totals == number, values * values, 0), starts)
-            norms = zip(steps[starts].tolist(), np.sqrt(squares).tolist(), strict=True)
-            self.detector.add(name, [(step, norm, norm, -1) for step, norm in norms if norm])
+        columns = uses.columns[ids]
+        if len(at := np.flatnonzero(columns >= 0)):
+            points = LayerPoints(steps[at], columns[at], values[at], ranks[at])
+            self.detector.add_layers(self.layers.add(points))
 
     def _uses_of(self, names: Sequence[str]) -> _Uses:
         for uses in self._uses:
@@ -157,16 +144,12 @@ class Spikes:
 
     def _learn(self, uses: _Uses, names: Sequence[str]) -> None:
         judged = self.detector.choose(names)
-        table = np.full((3, len(names)), -1, np.intp)
-        table[0] = list(map(set(judged).__contains__, names))
-        for place, name in enumerate(names):
-            if not table[0, place] and (series := layer_series(name)) is not None:
-                table[1, place], uses.has_layers = self.layers.column(name, series), True
-                if series.stat in _TOTALS:
-                    if (total := f"{series.prefix}/{series.stat}/") not in self._totals:
-                        self._totals.append(total)
-                        self.detector.choose_total(total, _TOTALS[series.stat])
-                    table[2, place] = self._totals.index(total)
-        self.has_loss_scale |= any(map(is_loss_scale, names))
+        columns = [
+            self.layers.column(name, series) if series and name not in judged else -1
+            for name, series in zip(names, map(layer_series, names), strict=True)
+        ]
         uses.judged += judged
-        uses.table, uses.size = np.append(uses.table, table, axis=1), uses.size + len(names)
+        uses.is_judged = np.append(uses.is_judged, list(map(set(judged).__contains__, names)))
+        uses.columns, uses.size = np.append(uses.columns, columns), uses.size + len(names)
+        uses.has_layers |= max(columns) >= 0
+        self.has_loss_scale |= any(map(is_loss_scale, names))

@@ -13,9 +13,12 @@ from steplog.store.format.schema import Event
 
 #: The most series that are judged. Each one more costs time, and is a chance of a false alarm.
 MOST: dict[Role, int] = {"loss": 16, "gradient": 8}
+#: Two figures of the watched layers together, under names that no series has. They are judged like
+#: gradient norms. But they only spike, since no reader could tell whether a divergence goes on.
+_OF_LAYERS = {"\0norm": "The layers' gradient norm", "\0growth": "The growth of a layer's output"}
 
-#: Given a fault's first step and the newest, says in which layer it began.
-Blame = Callable[[int, int], Culprit | None]
+#: Given a fault's first step, the newest, and whether a loss shows it, says where it began.
+Blame = Callable[[int, int, bool], Culprit | None]
 
 
 class Detector:
@@ -29,8 +32,6 @@ class Detector:
         self._courses: dict[str, Course] = {}
         #: In order of precedence within each role.
         self._roles: dict[str, Role] = {}
-        #: For each figure of a whole watched model, what to call it.
-        self._unstored: dict[str, str] = {}
         self._shifts: list[tuple[Shift, str]] = []
         self._targets_move = False
         self._last_spike = -math.inf
@@ -55,15 +56,6 @@ class Detector:
                 self._follow(name, roles[name])
         return [name for name in roles if name in self._roles]
 
-    def choose_total(self, name: str, called: str) -> None:
-        """Look for spikes also in a figure of a whole watched model, as in a gradient norm.
-
-        It is no stored series. So it does not diverge, since no reader could tell for how long.
-        """
-        if name not in self._roles:
-            self._unstored[name] = called
-            self._follow(name, "gradient")
-
     def _follow(self, name: str, role: Role) -> None:
         self._roles[name], self._courses[name] = role, Course(name, role)
         if self._targets_move:
@@ -73,6 +65,13 @@ class Detector:
         """Take a chosen series' next `Reading`s."""
         if shifts := self._courses[name].add(readings):
             self._shifts += [(shift, name) for shift in shifts]
+
+    def add_layers(self, figures: list[tuple[int, float, float]]) -> None:
+        """Take what `LayerHistory.add` has returned."""
+        for place, name in enumerate(_OF_LAYERS, 1):
+            if name not in self._courses:
+                self._follow(name, "gradient")
+            self.add(name, [(its[0], its[place], its[place], -1) for its in figures if its[place]])
 
     def unbroken_nonfinite(self, name: str) -> tuple[int, int, float]:
         """How many of a series' newest points are non-finite, and where and how they began."""
@@ -95,14 +94,14 @@ class Detector:
         def precedence(each: tuple[Shift, str]) -> tuple[int, bool, bool, int]:
             shift, name = each
             is_gradient = self._roles[name] == "gradient"
-            return shift.known, is_gradient, name in self._unstored, order.index(name)
+            return shift.known, is_gradient, name in _OF_LAYERS, order.index(name)
 
         found = (self._finding(shift, name) for shift, name in sorted(shifts, key=precedence))
         return [event for event in found if event is not None]
 
     def _finding(self, shift: Shift, name: str) -> Event | None:
         """Return None for a shift that belongs to a fault that is known."""
-        if shift.kind != "spike" and name in self._unstored:
+        if shift.kind != "spike" and name in _OF_LAYERS:
             return None
         if shift.kind == "recovered":
             del self.diverged[name]
@@ -121,12 +120,12 @@ class Detector:
     def _event(self, shift: Shift, name: str) -> Event:
         step = shift.onset.step
         if self._last_culprit[0] != step or self._last_culprit[1] is None:
-            self._last_culprit = step, self._blame(step, shift.known)
+            self._last_culprit = step, self._blame(step, shift.known, self._roles[name] == "loss")
         culprit, ranks = self._last_culprit[1], self._ranks(shift)
         if culprit is not None:
             # Some rank's figure is the largest, also where the fault is everyone's.
             ranks, culprit = ranks or culprit.ranks, culprit._replace(ranks=())
-        who = self._unstored.get(name, f'"{name}"')
+        who = _OF_LAYERS.get(name, f'"{name}"')
         when = f"at step {step:,}"
         if ranks and self.world_size > 1:
             when += " on all ranks" if len(ranks) > 1 else f" on {name_ranks(ranks)}"
@@ -135,7 +134,7 @@ class Detector:
             message = f"{who} spiked {when}, from about {usual} to {now}."
         else:
             message = f"{who} diverged {when}, from about {usual} to {now} by step {shift.known:,}."
-        series = name if name not in self._unstored else culprit.name if culprit else None
+        series = name if name not in _OF_LAYERS else culprit.name if culprit else None
         if culprit is None:
             return Event(0.0, step, shift.kind, message, ranks, series)
         message += f" {culprit.sentence}"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Container, Iterable
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ COMPARED, _FEWEST, _KEPT = 24, 4, 56
 #: from it, on a logarithmic scale.
 _FACTOR = {"weight_norm": 1.1, "activation_rms": 1.5, "activation_max": 2.0, "grad_norm": 1.5}
 _DEVIATIONS = 8.0
+#: A gradient that is only raised exceeds these.
+_RAISED = 1.1, 2.0
 #: A norm may overflow while all its numbers are finite, so a message says what was measured.
 _MEASURES = {
     "weight_norm": "weight norm",
@@ -100,7 +103,7 @@ class LayerPoints(NamedTuple):
 
 
 class LayerHistory:
-    """The layers' latest figures. Only a question about them costs more than keeping them."""
+    """The layers' latest figures. They are compared only when some series has spiked."""
 
     def __init__(self) -> None:
         self._columns: dict[str, int] = {}
@@ -108,6 +111,9 @@ class LayerHistory:
         #: Each batch, and how many steps it has.
         self._batches: deque[tuple[LayerPoints, int]] = deque()
         self._steps = 0
+        #: By column: whether it is an output's RMS or a gradient norm, and its newest value.
+        self._is_output = self._is_gradient = np.zeros(0, np.bool_)
+        self._newest = np.zeros(0)
 
     @property
     def names(self) -> list[str]:
@@ -120,15 +126,41 @@ class LayerHistory:
             self._series.append(series)
         return self._columns[name]
 
-    def add(self, points: LayerPoints, steps: int) -> None:
-        """The older batches are forgotten, but for enough steps to judge all of this one."""
+    @np.errstate(all="ignore")
+    def add(self, points: LayerPoints) -> list[tuple[int, float, float]]:
+        """Keep a batch, and of the older ones enough to judge all its steps.
+
+        Return each step with its whole gradient's norm, and the most by which a layer's output has
+        grown since the step before. What was not measured is 0.
+        """
+        if more := len(self._series) - len(self._newest):
+            stats = np.array([each.stat for each in self._series])
+            self._is_output, self._is_gradient = stats == "activation_rms", stats == "grad_norm"
+            self._newest = np.append(self._newest, np.full(more, np.nan))
+        steps, rows = np.unique(points.steps, return_inverse=True)
         while self._batches and self._steps - self._batches[0][1] >= _KEPT:
             self._steps -= self._batches.popleft()[1]
-        self._batches.append((points, steps))
-        self._steps += steps
+        self._batches.append((points, len(steps)))
+        self._steps += len(steps)
 
-    def culprit(self, step: int, until: int) -> Culprit | None:
-        """Judge the first step from `step` to `until` that was measured."""
+        squares = np.where(self._is_gradient[points.columns], points.values**2, 0)
+        norms = np.sqrt(np.bincount(rows, squares))
+        order = np.flatnonzero(self._is_output[points.columns] & (points.values > 0))
+        order = order[points.columns[order].argsort(kind="stable")]
+        columns, values = points.columns[order], points.values[order]
+        is_first = np.diff(columns, prepend=-1) != 0
+        before = np.where(is_first, self._newest[columns], np.roll(values, 1))
+        is_last = np.roll(is_first, -1)
+        self._newest[columns[is_last]] = values[is_last]
+        growth = np.zeros(len(steps))
+        np.fmax.at(growth, rows[order], values / before)
+        return list(zip(steps.tolist(), norms.tolist(), growth.tolist(), strict=True))
+
+    def culprit(self, step: int, until: int, in_loss: bool) -> Culprit | None:
+        """Judge the first step from `step` to `until` that was measured.
+
+        `in_loss` says that the loss was wrong, and so before the backward pass began.
+        """
         if not self._batches:
             return None
         parts = zip(*(points for points, _ in self._batches), strict=True)
@@ -141,12 +173,14 @@ class LayerHistory:
         kept = (measured[0] <= steps) & (steps <= measured[-1])
         table = np.full((len(measured), len(self._series)), np.nan)
         table[measured.searchsorted(steps[kept]), columns[kept]] = values[kept]
-        ratios = _wrong_ratios(table, [_FACTOR.get(each.stat, np.inf) for each in self._series])
-        names = self.names
-        wrong = {names[column]: column for column in np.flatnonzero(ratios).tolist()}
-        if (name := first_wrong(names, wrong)) is None:
+        ratios, deviations = _against_usual(table)
+        factors = [_FACTOR.get(each.stat, np.inf) for each in self._series]
+        is_wrong = (ratios > factors) & (deviations > _DEVIATIONS)
+        if in_loss and is_wrong.any():  # It has reached every gradient, though some show it less.
+            is_wrong |= self._is_gradient & (ratios > _RAISED[0]) & (deviations > _RAISED[1])
+        if (name := first_wrong(self._columns, set(compress(self._columns, is_wrong)))) is None:
             return None
-        column = wrong[name]
+        column = self._columns[name]
         rank = int(ranks[(steps == measured[-1]) & (columns == column)][0])
         size = f"{ratios[column]:,.{int(ratios[column] < 10)}f}"
         size = size if len(size) < 8 else f"{ratios[column]:.0e}"
@@ -154,13 +188,12 @@ class LayerHistory:
 
 
 @np.errstate(all="ignore")
-def _wrong_ratios(table: NDArray[np.float64], factors: list[float]) -> NDArray[np.float64]:
-    """For each column, its last row over its usual value if that is too much, or else 0."""
+def _against_usual(table: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each column's last row over its median before, as a ratio and in deviations; or NaN."""
     logs = np.log(table)
     before, now = np.where(np.isfinite(logs[:-1]), logs[:-1], np.nan), logs[-1]
     known = np.isfinite(before).sum(axis=0) >= min(_FEWEST, len(before))
     before[:, ~known] = 0
     usual = np.nanmedian(before, axis=0)
-    deviation = np.nanmedian(abs(before - usual), axis=0)
-    is_wrong = known & (now - usual > np.maximum(np.log(factors), _DEVIATIONS * deviation))
-    return np.where(is_wrong, np.exp(now - usual), 0.0)
+    rise = np.where(known, now - usual, np.nan)
+    return np.exp(rise), rise / np.nanmedian(abs(before - usual), axis=0)

@@ -164,9 +164,9 @@ class _Replay:
         points = self._series[event.name or ""]
         return replace(event, time=float(points.times[points.steps.searchsorted(event.step)]))
 
-    def _blame(self, step: int, until: int) -> Culprit | None:
+    def _blame(self, step: int, until: int, in_loss: bool) -> Culprit | None:
         if step not in self._culprits and len(self._culprits) < _MOST_BLAMED:
-            self._culprits[step] = self._history(step, until).culprit(step, until)
+            self._culprits[step] = self._history(step, until).culprit(step, until, in_loss)
         return self._culprits.get(step)
 
     def _history(self, step: int, until: int) -> LayerHistory:
@@ -183,5 +183,5 @@ class _Replay:
             columns = np.full(len(points.steps), history.column(name, series))
             parts.append((points.steps, columns, points.numbers, points.high_rank))
         if parts:
-            history.add(LayerPoints(*map(np.concatenate, zip(*parts, strict=True))), 1)
+            history.add(LayerPoints(*map(np.concatenate, zip(*parts, strict=True))))
         return history
