@@ -84,9 +84,13 @@ def culprit(name: str, ranks: tuple[int, ...], size: str) -> Culprit:
     """`size` is such as "NaN"."""
     series = layer_series(name)
     assert series is not None
-    if series.stat in ("weight_norm", "update_ratio"):  # Replicas have the same.
-        ranks = ()
     return Culprit(name, series.layer, ranks, f"{_MEASURES[series.stat]} was {size}")
+
+
+def ranks_behind(name: str, high_rank: int) -> tuple[int, ...]:
+    """What a point's rank tells. Replicas have equal weights, and then rank 0 is named."""
+    is_shared = "/weight_norm/" in name or "/update_ratio/" in name
+    return (high_rank,) if high_rank >= is_shared else ()
 
 
 def spelled(value: float) -> str:
@@ -184,7 +188,7 @@ class LayerHistory:
         rank = int(ranks[(steps == measured[-1]) & (columns == column)][0])
         size = f"{ratios[column]:,.{int(ratios[column] < 10)}f}"
         size = size if len(size) < 8 else f"{ratios[column]:.0e}"
-        return culprit(name, (rank,) if rank >= 0 else (), f"{size} times the usual size")
+        return culprit(name, ranks_behind(name, rank), f"{size} times the usual size")
 
 
 @np.errstate(all="ignore")

@@ -63,10 +63,8 @@ def first_nonfinite_layer(run: Snapshot, step: int) -> Culprit | None:
     wrong = {name: row for name, row in rows.items() if not np.isfinite(row.numbers).all()}
     if (name := layers.first_wrong(names, wrong)) is None:
         return None
-    rank = int(wrong[name].high_rank[0])
-    return layers.culprit(
-        name, (rank,) if rank >= 0 else (), layers.spelled(wrong[name].numbers[0])
-    )
+    ranks = layers.ranks_behind(name, int(wrong[name].high_rank[0]))
+    return layers.culprit(name, ranks, layers.spelled(wrong[name].numbers[0]))
 
 
 def _around(steps: np.ndarray, step: int) -> tuple[int, int]:
