@@ -185,6 +185,15 @@ def test_a_nan_in_backward_stays_in_the_layers_that_it_reached_despite_clipping(
     assert bad == ["shift", "embed", "blocks.0.norm", "blocks.0.up", "blocks.0.down", "head"]
 
 
+def test_the_output_is_what_a_later_hook_has_made_of_it_however_large(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 2))
+    with sl.Run(tmp_path, loggers=[]) as run, sl.watch(model):
+        model[0].register_forward_hook(lambda *_: torch.full((2,), -(2.0**100)))
+        model(torch.ones(1))
+        run.step()
+    assert list(stored_layers(tmp_path).values()) == [{1: 2.0**100}] * 2
+
+
 def test_a_critics_gradient_is_the_one_that_its_optimizer_used(tmp_path):
     critic, x = nn.Linear(1, 1, bias=False), torch.ones(1)
     optimizer = sgd(critic)

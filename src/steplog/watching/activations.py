@@ -142,7 +142,7 @@ class Activations:
         #: Counts compiled calls of layers, so that their order is known.
         self.clock, self._version_at_zero = torch.empty(0), 0
         #: For each eager call: the layer, the count of numbers, their norm, low and high.
-        self.calls: list[tuple[int, int, torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self.calls: list[tuple[Any, ...]] = []
         #: The layers that were called, in order; None once `order` has told it.
         self._called: dict[int, None] | None = {}
 

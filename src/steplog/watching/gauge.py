@@ -82,6 +82,7 @@ class Gauge:
     def _switch_on(self) -> None:
         self.is_on = True
         self._hooks.switch(True)
+        self._hooks.go_last()
         self._follow_parameters()
         if self._optimizer is not None and not self._step_hooks:
             self._step_hooks = [
@@ -154,6 +155,7 @@ class Gauge:
         if not is_dynamo_compiling() and self.is_on and module.training:
             if not self._has_trained:  # It may have been moved, loaded or sharded since `watch`.
                 self._guarded(self._follow_parameters)
+            self._hooks.go_last()
             self._outputs.enter_model()
 
     @only_inlined

@@ -50,7 +50,9 @@ class WatchHandle:
         include: str | Iterable[str] | None,
     ) -> None:
         self._every, chosen = _checked_every(every), _checked_stats(stats)
-        self._scaler = _checked_scaler(scaler) or getattr(optimizer, "scaler", None)
+        self._scaler = _checked_scaler(scaler)
+        if scaler is None and offers.is_scaler(held := getattr(optimizer, "scaler", None)):
+            self._scaler = held  # Accelerate's optimizer has it.
         optimizer = _checked_optimizer(model, optimizer, chosen)
         self._session = scope.current_run()
         self._thread = threading.get_ident()
@@ -175,7 +177,7 @@ def _checked_stats(stats: Any) -> list[str]:
 
 
 def _checked_scaler(scaler: Any) -> Any:
-    if scaler is not None and not hasattr(scaler, "_get_scale_async"):
+    if scaler is not None and not offers.is_scaler(scaler):
         raise TypeError(f"watch: scaler must be a torch.amp.GradScaler, got {scaler!r:.60}.")
     return scaler
 

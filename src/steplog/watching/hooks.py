@@ -71,6 +71,12 @@ class ModuleHooks:
                 else:
                     hooks.pop(key, None)
 
+    def go_last(self) -> None:
+        """Another hook may replace a layer's output, and the next layer gets the replacement."""
+        for hooks, key, _ in self._listed:
+            if len(hooks) > 1 and key in hooks:
+                hooks.move_to_end(key)
+
     def close(self) -> None:
         global _changed_config
         self.are_on = False

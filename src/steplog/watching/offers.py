@@ -33,10 +33,14 @@ def trial_ended() -> None:
         gauge.take()
 
 
+def is_scaler(value: object) -> bool:
+    return hasattr(value, "_get_scale_async")
+
+
 def use_scaler(run: Run | None, scaler: Any) -> None:
     """Name the `GradScaler` of the loop that steps this run, or None."""
     if run is not None:
-        _scalers[run._session] = scaler if hasattr(scaler, "_get_scale_async") else None
+        _scalers[run._session] = scaler if is_scaler(scaler) else None
 
 
 def scaler_of(session: Session | None) -> Any:

@@ -38,6 +38,7 @@ class WatchedModels:
             return
         from steplog.watching.gauge import Gauge
 
+        period = max(1, int(log_freq))
         self.remove(models)
         for number, model in enumerate(models, idx or 0):
             while (prefix := f"layers_{number}" if number else "layers") in self._by_prefix:
@@ -48,7 +49,7 @@ class WatchedModels:
                 self._warn(f"watch {error}", f"wandb.{error} This model is not watched.")
             else:
                 gauge.switch(True)
-                self._by_prefix[prefix] = _WatchedModel(model, gauge, max(1, int(log_freq)))
+                self._by_prefix[prefix] = _WatchedModel(model, gauge, period)
 
     def _failed(self, message: str) -> None:
         self._warn(message, f"wandb.watch met {message}")
@@ -60,7 +61,7 @@ class WatchedModels:
 
     def due(self) -> list[tuple[str, Pending]]:
         """Return the points of each model whose time has come: the worst since its last ones."""
-        points = []
+        points: list[tuple[str, Pending]] = []
         for prefix, (_, gauge, period) in self._by_prefix.items():
             if gauge.passes < period or (results := gauge.take()) is None:
                 continue
