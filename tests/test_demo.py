@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from launch import script
@@ -50,3 +51,31 @@ def test_the_demo_on_two_ranks_stores_and_prints_the_accuracy_that_scikit_learn_
     shown = subprocess.run([*program, "show", "--json", folder], capture_output=True, check=True)
     assert json.loads(shown.stdout)["path"] == run.path
     assert "\x1b" not in result.stdout
+
+
+def test_the_diagnosis_names_the_flipped_bit_and_its_fork_trains_on(tmp_path):
+    result = script(ROOT / "examples/diagnose.py", f"--dir={tmp_path}", nproc=2)
+    assert result.returncode == 0, result.stderr
+    _, of_broken, of_fork, difference = result.stdout.split("\n$ steplog ")
+
+    verdict, finding = of_broken.splitlines()[1:3]
+    assert "is not healthy" in verdict
+    assert all(part in finding for part in ["step 123", "rank 1", '"blocks.1.linear1"'])
+    assert "is healthy" in of_fork
+    assert re.search(r"step 123 +nan +[\d.]+ +train/loss", difference)
+    for page in ["README.md", "docs/diagnosing.md"]:
+        assert finding.split() == quoted_finding(page, len(finding.split()))
+
+    broken, fork = sl.open_run(tmp_path / "broken"), sl.open_run(tmp_path / "fork")
+    before, after = broken.series("train/loss").values, fork.series("train/loss").values
+    assert (fork.parent.step, len(after)) == (100, 150)
+    assert after[:122].tolist() == before[:122].tolist()
+    assert np.isnan(before[122:]).all()
+    assert after[122:].mean() < after[50:100].mean()
+    assert fork.series("train/tokens").values[-1] == 150 * 2 * 8 * 64
+
+
+def quoted_finding(page, words):
+    """The words that follow the first verdict on a page, however its lines are broken."""
+    after = (ROOT / page).read_text("utf-8").partition("broken is not healthy")[2]
+    return after.partition("\n")[2].split()[:words]
