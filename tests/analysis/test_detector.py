@@ -212,6 +212,17 @@ def test_a_spike_in_a_wide_window_is_listed_once(tmp_path):
         assert [(event.kind, event.step) for event in stored.findings(run)] == [("spike", step)]
 
 
+@pytest.mark.parametrize(("steps", "goes_on"), [(160, True), (450, True), (600, False)])
+def test_a_live_divergence_goes_on_though_wide_rows_are_too_few_to_show_it(
+    tmp_path, steps, goes_on
+):
+    loss = falling() + 4 * ((STEPS >= 130) & (STEPS < 450))
+    run = write(tmp_path, loss[:steps], log_every=100)
+    (event,) = stored.findings(run)
+    assert (event.kind, event.step) == ("diverged", 130)
+    assert stored.divergence(run) == stored.glimpse(run) == (event if goes_on else None)
+
+
 def test_a_sample_of_a_long_count_is_no_divergence(tmp_path):
     with start(tmp_path, health=False) as run:
         for step in range(1, 10_001):

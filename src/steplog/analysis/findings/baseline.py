@@ -58,13 +58,29 @@ def _noise(values: Sequence[float]) -> float:
     return moves[len(moves) * 9 // 10] if moves else 0.0
 
 
+def least_divergence(role: Role, level: float, highest: float) -> float:
+    """How far above its level a series without noise must stay.
+
+    For a loss that is half of what it has gained, but from 30% to 100% of its level.
+    """
+    if role == "gradient":
+        far = (_GRADIENT_DIVERGES - 1) * abs(level)
+    else:
+        far = min(max((highest - level) / 2, _LOSS_DIVERGES * abs(level)), abs(level))
+    return max(far, _near_zero(role, highest))
+
+
+def _near_zero(role: Role, highest: float) -> float:
+    return _SHARE_OF_HIGHEST[role] * min(abs(highest), 1.0)
+
+
 def ends_raised(values: NDArray[np.float64], role: Role) -> bool:
     """Whether a series may be diverged at its end. If not, it need not be judged point by point."""
     if len(values := values[np.isfinite(values)]) <= LEVEL:
         return True
     levels = np.median(sliding_window_view(values, LEVEL), axis=1)
     lowest = float(min(levels.min(), values[:LEVEL].min()))
-    # It has come back at half of the least that `Baseline._far` can be.
+    # It has come back at half of the least that `least_divergence` can be.
     least = _LOSS_DIVERGES if role == "loss" else _GRADIENT_DIVERGES - 1
     now = max(float(levels[-1]), float(np.median(values[-LEVEL // 2 :])))
     return lowest <= 0 or now > lowest * (1 + least / 2)
@@ -108,7 +124,7 @@ class Baseline:
             _NOISES * doubt * noise,
             _OVER_RECORD * max(self._records, default=0.0),
             _SHARE[role] * abs(level),
-            _SHARE_OF_HIGHEST[role] * min(abs(self.highest), 1.0),
+            _near_zero(role, self.highest),
             _MOVING * self.has_moving_target * abs(self.highest),
         ]
         if min(points) > 0:
@@ -120,10 +136,5 @@ class Baseline:
         # A loss that has been exactly 0 has yet to be switched on.
         if self.count < FEWEST or not rise:
             rise = math.inf
-        self.limits = Limits(level, noise, level + rise, level + max(rise, self._far(level)))
-
-    def _far(self, level: float) -> float:
-        """For a loss, half of what it has gained, but from 30% to 100% of its level."""
-        if self._role == "gradient":
-            return (_GRADIENT_DIVERGES - 1) * abs(level)
-        return min(max((self.highest - level) / 2, _LOSS_DIVERGES * abs(level)), abs(level))
+        far = max(rise, least_divergence(role, level, self.highest))
+        self.limits = Limits(level, noise, level + rise, level + far)

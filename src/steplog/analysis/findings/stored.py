@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from steplog.analysis.findings import layers
-from steplog.analysis.findings.baseline import ends_raised
+from steplog.analysis.findings.baseline import ends_raised, least_divergence
 from steplog.analysis.findings.course import LASTING
 from steplog.analysis.findings.detector import Detector
 from steplog.analysis.findings.layers import Culprit, LayerHistory, LayerPoints
@@ -79,6 +79,7 @@ class _Replay:
     def __init__(self, run: Snapshot) -> None:
         self._run, self._names = run, run.names()
         self._world_size = roles.speaker(run.manifests).world_size or 1
+        self._is_wide = (roles.speaker(run.manifests).log_every or 1) > 1
         self._culprits: dict[int, Culprit | None] = {}
         kinds = ("spike", "diverged")
         self.stored = [e for e in run.events() if e.kind in kinds and not e.abandoned]
@@ -112,6 +113,8 @@ class _Replay:
 
     def glimpse(self) -> Event | None:
         """Judge a sample. What that shows counts once a closer look, or a live event, agrees."""
+        if (live := next(filter(self._outlasts_wide_rows, self.stored[::-1]), None)) is not None:
+            return live
         if (seen := self._in_sample(None)) is None:
             return None
         if all(len(points.steps) <= _GLANCE for points in self._series.values()):
@@ -124,6 +127,22 @@ class _Replay:
         if is_abrupt or any(event.kind == "diverged" for event in self.stored):
             return closer
         return next(iter(self.whole[1]), None)
+
+    def _outlasts_wide_rows(self, event: Event) -> bool:
+        """Whether a live divergence goes on, in rows that may be too few to show it."""
+        name, parent = event.name or "", self._run.parent
+        if event.kind != "diverged" or not self._is_wide or (role := role_of(name)) is None:
+            return False
+        if parent is not None and event.step <= parent.step:
+            return False
+        points = self._series.get(name, StoredPoints.empty())
+        at = int(points.steps.searchsorted(event.step))
+        if at >= len(points.steps) - 1:  # No window has begun and ended since.
+            return True
+        level = float(points.numbers[at - 1] if at else points.low[0])
+        line = level + least_divergence(role, level, float(points.numbers[0] if at else level)) / 2
+        # Once it was back, any later divergence has an event of its own.
+        return not (points.numbers[at + 1 :] <= line).any()
 
     def _in_sample(self, onset: int | None) -> Event | None:
         def sample(name: str) -> np.ndarray:
