@@ -36,6 +36,7 @@ TOPICS = (
     "faults",
     "findings",
     "importing",
+    "trackers",
     "runners",
 )
 PACKAGES = ("steplog", "numpy", "torch", "trackio", "tensorboard", "lightning", "torchmetrics")
