@@ -48,6 +48,7 @@ def environment(folder: str) -> dict[str, str]:
         "TRACKIO_RECORD_PROVENANCE": "0",
         "TRACKIO_LOGBOOK_AUTONOTE": "0",
         "WANDB_MODE": "offline",
+        "WANDB_BASE_URL": "http://127.0.0.1:9",
         "WANDB_CONSOLE": "off",
         "WANDB_ERROR_REPORTING": "false",
         **{f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")},
