@@ -121,6 +121,9 @@ def test_secrets_are_masked_and_code_is_not(project, monkeypatch):
         'os.environ["WANDB_API_KEY"] = "hunter2"',
         'os.getenv("DB_PASSWORD", "hunter2")',
         f'wandb.login(key="{HEX}")',
+        'wandb.login(key="hunter2")',
+        'parser.add_argument("--api-key", type=str, default="hunter2")',
+        'os.getenv("DB_PASSWORD", default="hunter2")',
         f"wandb login {HEX}",
         f"export OTHER_TOKEN={HEX}",
         'url = "postgres://me:hunter2@db.example.com/runs"',
@@ -137,6 +140,8 @@ def test_secrets_are_masked_and_code_is_not(project, monkeypatch):
         "load(name, token=args.hf_token)",
         'pad_token = "[PAD]"',
         'rows.sort(key="loss")',
+        'parser.add_argument("--sort-key", default="loss")',
+        'parser.add_argument("--password"), parser.add_argument("--user", default="me")',
         f'revision = "{HEX[::-1]}"',
     ]
     project.commit({"train.py": "", ".env": "A=1\n"})

@@ -91,9 +91,14 @@ _SETTING = re.compile(
     r"""\s*(?:[-#/;]{1,3} ?|export |ENV )?(?:[\w.]+\[["'])?([\w.-]+)(?:["']\])?"""
     r"""(?:\s*:[\w .|\[\]]+=|\s*[:=])\s*("[^"]*"|'[^']*'|[^\s"'#]+(?=\s+#|\s*\Z))"""
 )
-#: `login(key="value")`, `getenv("NAME", "value")`, and `wandb login value`.
+#: Each way has two groups: a name and its value.
 _ARGUMENT = re.compile(
-    r"""\b(key)\s*=\s*["']([^"']+)|["']([A-Z_\d]+)["'],\s*["']([^"']+)|(login) (\w+)"""
+    r"""(login\(key|\bkey)\s*=\s*["']([^"']+)                  # login(key="value")
+      | ["']([A-Z_\d]+)["'],\s*(?:default\s*=\s*)?["']([^"']+)  # getenv("NAME", "value")
+      | ["'](--[\w-]+)["'],[^()]{,200}?\bdefault\s*=\s*["']([^"']+)  # an option's default
+      | (login)\ (\w+)                                         # wandb login value
+    """,
+    re.VERBOSE,
 )
 #: What stands for a credential in code: a call, an item, an attribute or an argument.
 _CODE = re.compile(
@@ -278,6 +283,7 @@ def _source_values(line: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_secret_in_source(name: str, value: str) -> bool:
+    name = name.replace("login(", "api_")
     if name.lower() in ("key", "login"):
         return bool(_RANDOM.search(value))
     return _is_secret(name, value) or _is_secret_variable(name, value)
