@@ -220,6 +220,15 @@ def test_an_import_compares_with_a_run_and_what_it_lacks_is_no_difference(projec
     assert "The same in both" not in text
 
 
+def test_twins_that_part_for_no_known_reason_point_to_untracked_files(project, diff):
+    project.commit({"train.py": ""})
+    for name, loss in (("a", 1), ("same", 1), ("b", 2)):
+        with project.open(name) as run:
+            run.write({"loss": loss})
+    assert "git does not track" in diff(project.runs / "a", project.runs / "b")
+    assert "git does not track" not in diff(project.runs / "a", project.runs / "same")
+
+
 def test_a_fork_differs_from_its_parent_only_after_the_fork(tmp_path, diff, compared):
     for name, parent, first in (("a", None, 1), ("b", tmp_path / "a", 5)):
         with sl.Run(tmp_path / name, loggers=[], health=False, parent=parent) as run:

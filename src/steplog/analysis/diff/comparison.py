@@ -25,6 +25,7 @@ class Side(NamedTuple):
 
     path: str
     parent: Parent | None
+    has_history: bool
     config: dict[str, Any]
     names: list[str]
     environment: Environment | None
@@ -104,7 +105,7 @@ def _side(run: Snapshot) -> Side:
     ranks = None if manifest.pid is None else manifest.world_size  # An import does not know.
     config = dict(leaves(run.config))
     facts = own, git or None, ranks, newest.number, other_code
-    return Side(run.path, run.parent, config, run.names(), *facts)
+    return Side(run.path, run.parent, run.has_history, config, run.names(), *facts)
 
 
 def _code(git: Checkout | None) -> dict[str, Any]:

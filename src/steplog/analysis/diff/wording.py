@@ -71,6 +71,8 @@ def remarks(found: Comparison) -> list[str]:
         same["code"] = None not in edits and not found.git.keys() - {"branch"}
         same["packages"] = not found.packages and "python" not in found.facts
     said = [f"The same in both: {_listed(alike)}."] if (alike := [*filter(same.get, same)]) else []
+    if same.get("code") and not found.config and _parted(found):
+        said.append("Files that git does not track are not compared.")
     if lacking:
         who = "Neither run has a" if lacking[1:] else f"{lacking[0]} has no"
         said.append(f"{who} stored environment, so arguments and packages are not compared.")
@@ -78,9 +80,10 @@ def remarks(found: Comparison) -> list[str]:
     for run, side in sides.items():
         if parent := side.parent:
             path = without_password(parent.path)
+            history = "and has that history" if side.has_history else "but lacks that history"
             said.append(
                 f"{run} was forked from {called.get(path, printable(path))} at step "
-                f"{parent.step:,}, and has that history up to there."
+                f"{parent.step:,}, {history} up to there."
             )
         said += [f"{run}: {text}" for text in side.environment.cut] if side.environment else []
     return said
@@ -156,10 +159,12 @@ def _code(found: Comparison) -> DiffSection:
     if "checksum" in found.git and not found.edits:
         unknown = a and b and (a.note or b.note)
         notes += ["The uncommitted edits differ."] if unknown or "commit" not in found.git else []
-    for run, side in (("A", found.a), ("B", found.b)):
-        if side.environment and not side.git:
-            notes.append(f"{run} did not run in a git repository, so its code is not known.")
-        elif side.git and not side.environment:
+    sides = {"A": found.a, "B": found.b}
+    if outside := [run for run, side in sides.items() if side.environment and not side.git]:
+        who = "Neither ran" if outside[1:] else f"{outside[0]} did not run"
+        notes.append(f"{who} in a git repository, so the code is not compared.")
+    for run, side in sides.items():
+        if side.git and not side.environment:
             notes.append(f"{run}'s uncommitted edits are not known.")
         elif (
             side.git and side.git.note and not (a and b and a.checksum and a.checksum == b.checksum)
@@ -185,9 +190,12 @@ def _shown(lines: list[str]) -> list[str]:
     return [line[0] + printable(line[1:].expandtabs(4), _LONGEST) for line in lines]
 
 
+def _parted(found: Comparison) -> list[Parting]:
+    return [one for one in found.series if one.first_difference is not None and not one.timing]
+
+
 def _series(found: Comparison) -> DiffSection:
-    differ = [one for one in found.series if one.first_difference is not None and not one.timing]
-    rows, left_out = _series_rows(differ)
+    rows, left_out = _series_rows(_parted(found))
     notes = [f"{left_out:,} more differ, none of them earlier. {_REST}"] * (left_out > 0)
     if any(one.merged for one in found.series if not one.timing):
         notes.append(

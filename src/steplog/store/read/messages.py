@@ -98,7 +98,7 @@ class LogCursor:
     def _look(self) -> list[list[LogFile]]:
         """Return each attempt's files, as they are now."""
         # Ended attempts are taken as final, so only a new `StoredRun` sees a folder made anew.
-        fresh = StoredRun(self.run.run.folder).snapshot()
+        fresh = StoredRun(self.run.run.folder, warns=self.run.run.warns).snapshot()
         if _first_opened(fresh) != _first_opened(self.run):
             self._begin(fresh)
         else:

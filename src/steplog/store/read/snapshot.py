@@ -23,6 +23,7 @@ from steplog.store.format.crashes import Crashes
 from steplog.store.format.files import Folder
 from steplog.store.format.hiding import Horizon
 from steplog.store.format.loose import LooseFiles
+from steplog.store.format.processes import is_gone
 from steplog.store.format.schema import (
     GROUP,
     HISTORY,
@@ -72,7 +73,7 @@ class StoredRun:
         self.crashes = Crashes(folder, self._report)
         self.edits = LooseFiles(folder, self._report, EDIT_NAME, TagEdit)
         self.damage: dict[str, None] = {}  # What has been found so far.
-        self._defers, self._warns = defers, warns
+        self._defers, self.warns = defers, warns
         self._known: dict[str, Attempt] = {}
         self._damaged_files: set[str] = set()
 
@@ -88,10 +89,17 @@ class StoredRun:
             raise FileNotFoundError(f"There is no run in {self.folder}.")
         gaps = tuple(self._gaps([number for number, _ in numbered]))
         run = Snapshot(self, tuple(attempts), tuple(a.manifest for a in attempts), gaps)
-        if (parent := run.parent) and not run.has_history and run.status != "running":
-            lacking = f"the parent's history up to step {parent.step:,} has not been copied"
-            return replace(run, gaps=(f"{self.folder}/{attempt_name(HISTORY)}: {lacking}", *gaps))
-        return run
+        if not (parent := run.parent) or run.has_history:
+            return run
+        if run.status == "running" and not is_gone(run.speaker.manifest):
+            return run  # It is still being copied.
+        file = f"{self.folder}/{attempt_name(HISTORY)}"
+        lacking = (
+            f"the parent's history up to step {parent.step:,} has not been copied; the next Run "
+            "on this folder copies it"
+        )
+        self._warn_once(file, lacking)
+        return replace(run, gaps=(f"{file}: {lacking}", *gaps))
 
     def _attempt(self, number: int, name: str) -> Attempt:
         if name in self._known:
@@ -113,7 +121,10 @@ class StoredRun:
     def _report(self, file: str, problem: str) -> None:
         if len(self.damage) < _DAMAGE_REPORTS:
             self.damage[f"{file}: {problem}"] = None
-        if self._warns and file not in self._damaged_files:
+        self._warn_once(file, problem)
+
+    def _warn_once(self, file: str, problem: str) -> None:
+        if self.warns and file not in self._damaged_files:
             self._damaged_files.add(file)
             warnings.warn(f"{file}: {problem}. The rest is read.", RuntimeWarning, stacklevel=2)
 
