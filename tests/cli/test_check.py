@@ -1,9 +1,12 @@
 """`steplog check`, and that every other view of a run has its verdict."""
 
 import json
+import os
 import shutil
+import time
 from math import inf, nan
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ import steplog as sl
 from steplog._base.settings import Settings
 from steplog.analysis.health.diagnosis import troubles
 from steplog.analysis.health.verdicts import verdict
+from steplog.cli.checking import subjects
 from steplog.store.format.schema import Event
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.search import runs_below
@@ -193,6 +197,7 @@ def test_another_tools_log_is_checked_as_it_is_and_once_imported(cli, tmp_path):
         rows = "".join(f"{step},{value}\n" for step, value in enumerate(values, 1))
         (tmp_path / name).mkdir()
         (tmp_path / name / "metrics.csv").write_text(f"step,loss\n{rows}")
+        os.utime(tmp_path / name / "metrics.csv", (1e9, 1e9))
     assert cli("check", "good/metrics.csv").stdout == (
         "good/metrics.csv is healthy: finished at step 300.\n"
     )
@@ -201,6 +206,28 @@ def test_another_tools_log_is_checked_as_it_is_and_once_imported(cli, tmp_path):
     cli("import", "bad", "run")
     assert brief(direct) == brief(checked(cli, healthy=False)) == [("diverged", 200, False)]
     assert brief(checked(cli, (tmp_path / "run").as_uri(), healthy=False)) == brief(direct)
+
+
+def test_a_log_that_was_just_written_is_watched_for_growth(cli, tmp_path, monkeypatch):
+    (log := tmp_path / "a.csv").write_text("step,loss\n1,2\n")
+    os.utime(log, (time.time() - 20,) * 2)
+    assert "so it may still be running" in cli("check", "a.csv").stderr
+    assert "running at step 1" in cli("check", "a.csv", "--timeout", "0.01").stdout
+    os.utime(log, (time.time() + 20,) * 2)  # A file server's clock.
+    clock = SimpleNamespace(sleep=lambda _: log.write_text("step,loss\n1,2\n2,1\n"))
+    monkeypatch.setattr(subjects, "time", clock)
+    assert cli("check", "a.csv").stdout == "a.csv is healthy: running at step 2.\n"
+
+
+def test_a_damaged_log_is_not_simply_healthy(cli, tmp_path):
+    from importers.test_following import scalar
+
+    (log := tmp_path / "events.out.tfevents.1").write_bytes(b"x" * 99)
+    assert "no value in it can be read" in cli("check", ".", code=1).stderr
+    log.write_bytes(scalar("loss", 1, 1) + b"x" * 99 + scalar("loss", 1, 2))
+    done = cli("check", ".")
+    assert "is healthy, as far as can be told: finished at step 2" in done.stdout
+    assert "A damaged stretch" in done.stderr
 
 
 def test_a_run_whose_events_are_lost_is_judged_from_its_series(cli, tmp_path):

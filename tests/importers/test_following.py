@@ -186,3 +186,14 @@ def test_a_log_runs_until_it_is_silent_for_three_of_its_pauses(tmp_path, pause, 
     append(path, scalar("loss", 1, 6, time.time()))
     os.utime(path, (end - 3600,) * 2)
     assert sl.open_run(watched.update()).status == "finished"
+
+
+def test_a_writer_with_a_buffer_runs_on_between_its_flushes(tmp_path):
+    """A point each second, written every 120 s. The last were written 100 s ago."""
+    watched, now = Watched(tmp_path), int(time.time())
+    path = watched.logs / "events.out.tfevents.1"
+    for flush in now - 220, now - 100:
+        append(path, b"".join(scalar("loss", 1, t, t) for t in range(flush - 119, flush + 1)))
+        os.utime(path, (flush, flush))
+        folder = watched.update()
+    assert sl.open_run(folder).status == "running"

@@ -53,12 +53,12 @@ class SourcePoints:
         self.status: Status | None = None
         self.error: str | None = None
         self.started: float | None = None
+        self.flush_every = 0.0  # Seconds, if its writer is known to hold points back.
         #: Bytes that are read in place of a text file's own, by whoever follows its growth.
         self.excerpt: bytes | None = None
         self.arrivals: list[tuple[int, int]] = []  # The place and count of each `extend`.
-        self.torn_ends: list[
-            str
-        ] = []  # Where files end inside a record, as they may while growing.
+        #: Where files end inside a record, as they may while growing.
+        self.torn_ends: list[str] = []
         self._data = bytearray()
         self._bounds = bytearray()  # Empty until a point has some.
         self._images = 0

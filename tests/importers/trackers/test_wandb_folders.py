@@ -3,6 +3,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,12 @@ from launch import script
 from loggers.services.wandb_server import Server
 
 import steplog as sl
+from steplog._base.settings import Settings
+from steplog.importers import find_sources
+from steplog.importers.following import pulse
+from steplog.importers.following.live_copy import LiveCopy
+from steplog.importers.source import ReadOptions
+from steplog.importers.trackers.wandb_history import WandbHistory
 
 QUIET = {
     "WANDB_MODE": "offline",
@@ -131,3 +138,27 @@ def test_without_the_library_the_refusal_names_the_extra(written, imported, tmp_
     done = imported(tmp_path, code=1)
     assert list(done.runs) == ["other"]
     assert done.said.count("pip install 'steplog[wandb]'") == 1
+
+
+@pytest.mark.parametrize(
+    ("blocks", "silence", "status"),
+    [(0, 900, "running"), (0, 2000, "lost"), (3, 100, "running"), (3, 400, "lost")],
+)
+def test_a_run_is_not_lost_while_its_next_block_is_due(
+    written, tmp_path, monkeypatch, blocks, silence, status
+):
+    """It took 300 s to fill three blocks, so it has 3 * 100 s for the next."""
+    data = next(written.glob("*-killed/*.wandb")).read_bytes()
+    (path := tmp_path / "run-a.wandb").write_bytes(data[: blocks * 2**15])
+    add_row, ends = WandbHistory.add_row, [path.stat().st_mtime]
+
+    def slowly(history, row, began):
+        ends[0] = began + 300
+        add_row(history, row | {"_timestamp": ends[0]}, began)
+
+    monkeypatch.setattr(WandbHistory, "add_row", slowly)
+    monkeypatch.setattr(pulse, "time", SimpleNamespace(time=lambda: ends[0] + silence))
+    if blocks:
+        os.utime(path, (4e9, 4e9))
+    copy = LiveCopy(tmp_path / "copy", ReadOptions(lambda *_: None, None, None, Settings()))
+    assert sl.open_run(copy.update(*find_sources(path))).status == status

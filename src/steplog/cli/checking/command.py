@@ -40,7 +40,7 @@ def _find(path: str, vigil: Vigil, settings: Settings, stack: ExitStack) -> Subj
         except NoRunError as error:
             # What appears in a folder later may be the awaited job's, just ahead of its run.
             if source := find_log(path, in_folder=is_first_look):
-                return OtherLog(path, source, settings, stack)
+                return OtherLog(path, source, settings, stack, vigil.waits)
             if not vigil.waits:
                 raise
             if is_first_look:

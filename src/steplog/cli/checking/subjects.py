@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from steplog._base.settings import Settings
 from steplog.cli.arguments import place
+from steplog.cli.errors import say
 from steplog.store.format.files import open_folder
 from steplog.store.read.snapshot import Snapshot, StoredRun
 
@@ -46,17 +48,35 @@ class OwnFolder:
 class OtherLog:
     """Followed in a temporary folder, as the viewer does it. `stack` removes that."""
 
-    def __init__(self, path: str, source: Source, settings: Settings, stack: ExitStack) -> None:
+    def __init__(
+        self, path: str, source: Source, settings: Settings, stack: ExitStack, is_awaited: bool
+    ) -> None:
         from steplog.importers.following.live_copy import LiveCopy
         from steplog.importers.source import ReadOptions
 
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="steplog-check-"))
         options = ReadOptions(lambda done, total: None, None, None, settings)
         self.path, self._source = os.path.abspath(os.path.expanduser(path)), source
-        self._copy = LiveCopy(Path(scratch, "copy"), options)
+        self._copy = LiveCopy(Path(scratch, "copy"), options, presumes_life=is_awaited)
+        self._settings = settings
         self._read: tuple[object, StoredRun] | None = None
 
     def look(self) -> Snapshot:
+        run = self._look()
+        # One look cannot tell a log that has just ended from one that is growing.
+        while self._copy.pulse.silence() < self._settings.check_settles:
+            time.sleep(self._settings.check_every)
+            run = self._look()
+        if self._copy.damage and run.speaker.manifest.last_step is None:
+            damage = " ".join(self._copy.damage)
+            raise ValueError(f"{self.path} is damaged, and no value in it can be read. {damage}")
+        if (silence := self._copy.pulse.silence()) < self._settings.lost_after:
+            say(
+                f"it records no end and was written {silence:.0f} s ago, so it may still be running"
+            )
+        return run
+
+    def _look(self) -> Snapshot:
         os.stat(self.path)
         if self._read is not None:  # A Trainer's log moves on to each new checkpoint.
             self._source = find_log(self.path, in_folder=True) or self._source

@@ -35,7 +35,7 @@ def tell(run: Snapshot, facts: Overview, subject: Subject, json: bool) -> None:
     found = troubles(run, facts.status)
     lasting = [trouble for trouble in found if not trouble.recovered]
     lines = _log_lines(run, lasting[0]) if lasting else []
-    for gap in subject.gaps(run):
+    for gap in (gaps := subject.gaps(run)):
         say(f"warning: {gap}")
     if json:
         answer = {
@@ -52,7 +52,8 @@ def tell(run: Snapshot, facts: Overview, subject: Subject, json: bool) -> None:
     word, style = ("healthy", "green") if facts.is_healthy else ("not healthy", "red")
     step = "with no step" if facts.step is None else f"at step {facts.step:,}"
     where = screen.paint(shlex.quote(place(subject.path)), "bold")
-    print(f"{where} is {screen.paint(word, style)}: {facts.condition} {step}.")
+    proviso = ", as far as can be told" * bool(gaps and facts.is_healthy)
+    print(f"{where} is {screen.paint(word, style)}{proviso}: {facts.condition} {step}.")
     _story(screen, lasting)
     if lines:
         is_end = lasting[0].kind in _ENDINGS

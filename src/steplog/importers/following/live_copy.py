@@ -38,9 +38,9 @@ class _Kept:
 class LiveCopy:
     """For one thread at a time. Its files are below `scratch`."""
 
-    def __init__(self, scratch: Path, options: ReadOptions) -> None:
+    def __init__(self, scratch: Path, options: ReadOptions, presumes_life: bool = False) -> None:
         self._scratch, self._options = scratch, options
-        self.pulse = Pulse(options.settings.lost_after)
+        self.pulse = Pulse(options.settings.lost_after, presumes_life)
         self.damage: list[str] = []
         self.is_dated = False  # Whether the source itself says when its run started.
         self._kept: _Kept | Path | None = None  # On the disk while the log is at rest.
@@ -68,6 +68,8 @@ class LiveCopy:
         new = _only_added(points, kept.written, attempts)
         is_cut = isinstance(kept.tail, GrowingText) and kept.tail.holds_back
         self.pulse.note(source, points, attempts, is_cut)
+        status = self.pulse.status()
+        self.damage = points.damage(with_torn_ends=status != "running")
         if self._copy is None or new is None:
             while len(self._folders) > 1:  # A request may still be reading the newest.
                 shutil.rmtree(self._folders.pop(0), ignore_errors=True)
@@ -76,9 +78,8 @@ class LiveCopy:
         own = points.config
         points.config = dict(own)
         finish_config(source, points)
-        self._copy.write(source.name, points, attempts, status := self.pulse.status(), new)
+        self._copy.write(source.name, points, attempts, status, new)
         points.config, points.notes, points.arrivals, kept.written = own, [], [], attempts
-        self.damage = points.damage(with_torn_ends=status != "running")
         self.is_dated = points.started is not None
         self._kept = kept if kept.tail else None
         if kept.tail and status != "running":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from contextlib import suppress
 
@@ -29,18 +30,25 @@ def measure(source: Source) -> tuple[float, int]:
 
 
 class Pulse:
-    def __init__(self, shortest: float) -> None:
-        """`shortest` is the silence that a log is allowed in any case, once it was seen alive."""
-        self._shortest = shortest
+    def __init__(self, shortest: float, presumes_life: bool = False) -> None:
+        """`shortest` is the silence that a log is allowed in any case, once it was seen alive.
+
+        With `presumes_life`, it need not be seen so: to wait too long is then the smaller error.
+        """
+        self._shortest, self._presumes_life = shortest, presumes_life
         self._count: int | None = None
-        self._until = 0.0
-        self._own: Status | None = None
-        self._lacks_end = False  # Its tool records how a run ends, and has not.
+        self._attempts = 0
+        self._changed = self._until = 0.0  # Its last sign of life, and when that runs out.
+        self._ending: Status | None = None  # As its tool recorded it.
+        self._otherwise: Status = "finished"
 
     def status(self) -> Status:
-        if self._own is not None and not self._lacks_end:
-            return self._own
-        return "running" if time.time() < self._until else "lost" if self._lacks_end else "finished"
+        return self._ending or ("running" if time.time() < self._until else self._otherwise)
+
+    def silence(self) -> float:
+        """For how long it has been silent, if only that says that it has finished."""
+        is_guess = self._ending is None and self.status() == "finished"
+        return time.time() - self._changed if is_guess else math.inf
 
     def may_be_writing(self, source: Source) -> bool:
         return time.time() < max(self._until, _last_change(source) + self._shortest)
@@ -48,18 +56,24 @@ class Pulse:
     def note(self, source: Source, points: SourcePoints, attempts: AttemptPlan, cut: bool) -> None:
         """After each reading. `cut` says that it stopped before a half-written line."""
         before, self._count = self._count, len(points)
-        self._own = points.status
-        self._lacks_end = points.status in ("lost", "running")
+        # W&B records how a run ends, but its file is empty until it has 32 KiB to write.
+        lacks_end = points.status == "lost" or (source.kind == "wandb" and not points.status)
+        self._ending, self._otherwise = (None, "lost") if lacks_end else (points.status, "finished")
         if before == len(points) and not cut:
             return
         times = np.sort(points.all()["time"][-_RECENT:][_last(attempts)])
-        silence = min(_PAUSES * float(np.diff(times).max(initial=0)), _LONGEST)
+        pause = max(float(np.diff(times).max(initial=0)), points.flush_every)
         changed, grew = _last_change(source), cut or (before is not None and before < len(points))
-        if grew or not len(times) or self._lacks_end:
-            silence = max(silence, self._shortest)
         if len(times) and not grew:  # A copy of an old log is a new file.
             changed = min(changed, float(points.all()["time"].max()))
-        self._until = changed + silence
+        elif before and len(attempts.starts) == self._attempts:
+            # A writer with a buffer pauses for longer than its points' times show.
+            pause = max(pause, gap if (gap := changed - self._changed) < _LONGEST else 0.0)
+        silence = min(_PAUSES * pause, _LONGEST)
+        if grew or not len(times) or lacks_end or self._presumes_life:
+            silence = max(silence, self._shortest)
+        self._changed, self._until = changed, changed + silence
+        self._attempts = len(attempts.starts)
 
 
 def _last(attempts: AttemptPlan) -> np.ndarray:

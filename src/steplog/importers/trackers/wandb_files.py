@@ -27,7 +27,7 @@ from steplog.importers.source import (
 from steplog.importers.trackers.common import library, told_apart
 
 _MAGIC = b":W&B\xe1\xbe\x00"  # The last byte is the version.
-_BLOCK = 2**15
+BLOCK = 2**15
 _HEAD = struct.Struct("<IHB")
 _WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
 _SEEDS = [zlib.crc32(bytes([kind])) for kind in range(256)]
@@ -116,7 +116,7 @@ def _pieces(path: Path, fault: Callable[[str, int], None]) -> Iterator[tuple[int
         if not path.is_file():
             raise SourceError.at(path, None, "this is no regular file. Pass the run's own file.")
         with path.open("rb") as file:
-            block, offset, place = file.read(_BLOCK), 0, len(_MAGIC)
+            block, offset, place = file.read(BLOCK), 0, len(_MAGIC)
             if not _MAGIC.startswith(block[:place].rstrip(b"\0")):
                 is_newer = block.startswith(_MAGIC[:-1])
                 newer = "it is in a newer format of W&B's. Upgrade steplog."
@@ -132,9 +132,9 @@ def _pieces(path: Path, fault: Callable[[str, int], None]) -> Iterator[tuple[int
                         yield offset + place, kind, data
                         continue
                     if block[place:].strip(b"\0"):  # Zeros are padding.
-                        is_torn = len(block) < start + size <= _BLOCK
+                        is_torn = len(block) < start + size <= BLOCK
                         cause = "An unfinished last record" if is_torn else "A damaged stretch"
                         fault(cause, offset + place)
                         yield offset + place, 0, b""
                     break
-                block, offset, place = file.read(_BLOCK), offset + len(block), 0
+                block, offset, place = file.read(BLOCK), offset + len(block), 0

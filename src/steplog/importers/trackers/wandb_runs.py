@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from steplog.importers.points import SourcePoints
 from steplog.importers.source import ReadOptions, Source, reading
 from steplog.importers.text.hparams import storable
 from steplog.importers.trackers.common import describe
-from steplog.importers.trackers.wandb_files import records
+from steplog.importers.trackers.wandb_files import BLOCK, records
 from steplog.importers.trackers.wandb_history import WandbHistory, as_dict
 
 _CTRL_C = 255
@@ -40,6 +41,9 @@ def read_wandb(source: Source, points: SourcePoints, options: ReadOptions) -> No
         done += size
     run.history.add_summary(run.summary, run.began)
     run.history.hand_over(options.step)
+    # W&B writes whole blocks, and the last session's pace tells how long the next one will take.
+    lasted = float(points.all()["time"].max(initial=run.began)) - run.began
+    points.flush_every = lasted * BLOCK / size if size else math.inf
     points.config.pop("_wandb", None)
     describe(points, run.tags, run.notes)
     options.progress(total, total)
