@@ -40,6 +40,7 @@ class Candidate(NamedTuple):
     damaged: bool = False
     health: str | None = None
     tags: Sequence[str] = ()
+    home: str | None = None  # The folder that an import would give it, where its own is a mere id.
 
     @property
     def statuses(self) -> list[str]:
@@ -114,10 +115,11 @@ def searching(pattern: str, texts: Sequence[str]) -> tuple[list[bool], str]:
 
 def _naming(term: str, runs: Sequence[Candidate]) -> list[bool]:
     """A status, or a pattern for the name. What is no valid pattern may still be part of one."""
-    found, doubt = searching(term, [text for run in runs for text in (run.name, run.folder)])
+    texts = [text for run in runs for text in (run.name, run.folder, run.home or run.folder)]
+    found, doubt = searching(term, texts)
     if re.search("[<>=]", term) or term.lower() in ("and", "or", "not", "&&"):
         doubt = _HOW
-    verdicts = [term in run.statuses or any(found[2 * i : 2 * i + 2]) for i, run in enumerate(runs)]
+    verdicts = [term in run.statuses or any(found[3 * i : 3 * i + 3]) for i, run in enumerate(runs)]
     if doubt and not any(verdicts):
         raise ValueError(doubt)
     return verdicts

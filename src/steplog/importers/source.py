@@ -56,6 +56,7 @@ class Source:
     part: str | None = None  # Which run, where `path` holds several.
     members: tuple[Path, ...] = ()  # What holds the run, where that is not just `path`.
     settings: tuple[str, ...] = SETTINGS_FILES  # The names that `config_files` looks for.
+    version: str | None = None  # Changes when the run does, where its files also hold others.
 
     def files(self) -> list[Path]:
         """The files that hold its points. A folder stands for the event files in it."""
@@ -82,7 +83,9 @@ class Source:
                     raise SourceError.at(path, None, f"it {LFS_CURE}")
 
     def stamp(self) -> str:
-        """Hex digits that change when its files do. Nothing is opened, and nothing raised."""
+        """A text that changes when the run does. Nothing is opened, and nothing raised."""
+        if self.version is not None:
+            return self.version
         seen = []
         with suppress(OSError):
             for path in (*self.files(), *self.config_files()):
@@ -98,6 +101,7 @@ class Sighting(NamedTuple):
     home: Path  # What the run is named for: a path below the folder searched, which need not exist.
     part: str | None = None
     members: tuple[Path, ...] = ()
+    version: str | None = None
 
 
 class PassedOver(NamedTuple):

@@ -125,7 +125,7 @@ class RunIndex:
                 if id in entries:
                     id += f" ({zlib.crc32(ascii(found.place).encode()):08x})"
                 entry = entries[id] = old.get(found.place, found)
-                entry.id = id
+                entry.id, entry.prefix = id, encodable(f"{label}/") * (len(self._roots) > 1)
                 if "://" in entry.where:
                     remote.append(entry)
                 else:

@@ -35,7 +35,7 @@ class ListedRun:
     kind = "steplog"
 
     def __init__(self, where: str) -> None:
-        self.id = ""
+        self.id = self.prefix = ""  # `prefix` names its root, if there are several.
         self.where = self.place = where  # `place` also tells apart two logs in one folder.
         self.part: str | None = None  # Which run, of a file that holds several.
         self.absent = False  # Not begun, or gone.

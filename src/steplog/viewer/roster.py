@@ -57,7 +57,8 @@ class RunList:
 
     def selection(self, find: str, by: Sequence[str], widths: Sequence[int]) -> Json:
         runs = self.runs
-        labels = tuple(distinct([run.name for run in runs], [run.folder for run in runs]))
+        folders = [run.home or run.folder for run in runs]
+        labels = tuple(distinct([run.name for run in runs], folders))
         order = {t: i for i, t in enumerate(sorted(labels, key=lambda t: natural(t.casefold())))}
         passed, problems = matching(find, runs)
         if self.unread and find.strip():
@@ -115,5 +116,12 @@ class Roster:
 def _candidate(row: Json) -> Candidate:
     name, damaged = label(row["name"], row["path"]), bool(row["damage"])
     return Candidate(
-        name, row["id"], row["status"], row["config"], damaged, row["health"], row["tags"]
+        name,
+        row["id"],
+        row["status"],
+        row["config"],
+        damaged,
+        row["health"],
+        row["tags"],
+        row.get("home"),
     )

@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from launch import script
+from viewer.test_server import until
 
 from steplog.importers import find_sources
 from steplog.importers.trackers import mlflow_database
+from steplog.viewer.catalog import RunIndex
+from steplog.viewer.roster import Roster
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
 
@@ -117,3 +120,16 @@ def test_old_unordered_torn_and_damaged_lines(imported, tmp_path):
         "A damaged line ('loss', line 2).",
         "An unfinished last line ('loss', line 4).",
     ]
+
+
+def test_the_viewer_calls_runs_by_their_names_and_finds_them_by_experiment(written):
+    index = RunIndex([written / "files/mlruns"])
+    try:
+        roster = Roster(index)
+        until(lambda: not roster.table("")["unread"])
+        runs = roster.listed().selection("sweep/twin", [], [])["runs"]
+    finally:
+        index.close()
+    twins = {f"twin-{run['id'].rpartition('/')[2][:8]}" for run in runs if run["passed"]}
+    assert len(twins) == 2
+    assert {run["label"] for run in runs} == {"plain", "resumed", *twins}

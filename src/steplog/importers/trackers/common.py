@@ -15,22 +15,27 @@ from steplog.importers.source import Sighting, SourceError, as_folder_name, show
 from steplog.store.format.tags import LONGEST_NOTES, LONGEST_TAG, MOST_TAGS
 
 #: Some versions start to report their use as they are imported.
-_SILENCE = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
-_importing = threading.Lock()
+_SILENCE = {
+    "mlflow": ("MLFLOW_DISABLE_TELEMETRY", "true"),
+    "wandb": ("WANDB_ERROR_REPORTING", "false"),
+}
+#: A lock each, so that the viewer's search does not wait for the seconds that MLflow takes.
+_importing = {extra: threading.Lock() for extra in _SILENCE}
 
 
 def library(module: str, extra: str, what: str) -> Any:
     """Import a part of a tracker's client, or refuse `what` with the extra to install."""
-    with _importing:
-        added = [name for name in _SILENCE if name not in os.environ]
-        os.environ.update({name: _SILENCE[name] for name in added})
+    name, value = _SILENCE[extra]
+    with _importing[extra]:
+        was_set = name in os.environ
+        os.environ.setdefault(name, value)
         try:
             return importlib.import_module(module)
         except ImportError as error:
             cure = f"Install it with: pip install 'steplog[{extra}]'"
             raise SourceError(f"Reading {what} needs {extra} ({error}). {cure}") from None
         finally:
-            for name in added:
+            if not was_set:
                 del os.environ[name]
 
 

@@ -9,6 +9,7 @@ which it does not wait for MLflow to be imported.
 from __future__ import annotations
 
 import functools
+import hashlib
 import shutil
 import sqlite3
 import sys
@@ -44,6 +45,16 @@ _LISTING = f"""
     FROM runs LEFT JOIN experiments USING (experiment_id)
     LEFT JOIN tags ON tags.run_uuid = runs.run_uuid AND tags.key = '{NAME_TAG}'
 """
+#: All that changes in a run. MLflow only ever adds metrics and parameters.
+_VERSIONS = """
+    SELECT run_uuid, status, name,
+        (SELECT MAX(rowid) FROM metrics WHERE run_uuid = runs.run_uuid),
+        (SELECT COUNT(*) FROM params WHERE run_uuid = runs.run_uuid),
+        (SELECT GROUP_CONCAT(HEX(key || '=' || IFNULL(value, ''))) FROM tags
+            WHERE run_uuid = runs.run_uuid)
+    FROM runs
+"""
+_INDEX = "index_metrics_run_uuid"  # An old database has none.
 
 
 class _Listed(NamedTuple):
@@ -51,6 +62,7 @@ class _Listed(NamedTuple):
     name: str
     experiment: str | None
     is_deleted: bool
+    version: str | None
 
 
 def find_databases(folder: Path, folders: list[str], names: list[str]) -> list[Path]:
@@ -73,7 +85,7 @@ def list_runs(seen: list[Sighting], scope: SearchScope) -> list[Sighting]:
                 scope.passed_over.append(deleted(Path(f"{path} (run {run.id})")))
             else:
                 home = home_in(store, str(run.experiment or "_"), str(run.name))
-                runs.append((Sighting(path, home, run.id, files), str(run.id)))
+                runs.append((Sighting(path, home, run.id, files, run.version), str(run.id)))
     return told_apart(runs)
 
 
@@ -149,7 +161,9 @@ def _list(path: Path, *versions: object) -> list[_Listed] | None:
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
         if not tables >= _TABLES:
             return None if tables or path.stem != "mlflow" else []
-        return list(map(_Listed._make, connection.execute(_LISTING)))
+        rows = connection.execute(_VERSIONS) if _INDEX in tables else ()
+        digests = {row[0]: hashlib.sha256(ascii(row).encode()).hexdigest() for row in rows}
+        return [_Listed._make((*row, digests.get(row[0]))) for row in connection.execute(_LISTING)]
 
 
 def _files(path: Path) -> list[Path]:
@@ -171,7 +185,7 @@ def _connected(path: Path, indexed: bool) -> Iterator[sqlite3.Connection]:
         fits = False
         with suppress(sqlite3.OperationalError):
             names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-            fits = not indexed or "index_metrics_run_uuid" in names
+            fits = not indexed or _INDEX in names
         if fits:
             yield connection
             return

@@ -19,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steplog._base.escaping import encodable
 from steplog._base.settings import Settings
 from steplog.store.format.files import LocalFolder
 from steplog.viewer.entries import ListedRun, explain
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from steplog.importers import Source
     from steplog.importers.following.live_copy import LiveCopy
 
+_NAMED_BY_ID = "wandb", "mlflow", "mlflow_db"  # Their paths say nothing to a reader.
 _REST = 2  # A log that keeps changing waits this many times as long as its updates take.
 
 
@@ -106,6 +108,11 @@ class Foreign(ListedRun):
     @property
     def is_unread(self) -> bool:
         return self._read is None
+
+    def row(self) -> dict[str, Any]:
+        if self.kind not in _NAMED_BY_ID:
+            return super().row()
+        return super().row() | {"home": self.prefix + encodable(self._source.name)}
 
     def found_again(self, twin: ListedRun) -> None:
         if isinstance(twin, Foreign):
