@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 
 import steplog as sl
+from steplog.cli.importing import import_
 from steplog.importers import SourceError, convert, find_sources
 from steplog.importers.text import runs, sweeps
 
@@ -245,3 +246,88 @@ def test_a_search_finds_logs_by_the_step_that_is_named(load):
     rows = [{"round": 4, "loss": 2}, {"round": 5, "loss": 1}]
     found = load({"a.csv": as_csv(rows), "b.json": as_lines(rows)}, step="round")
     assert [curves(run) for run in found.values()] == [{"loss": {4: 2, 5: 1}}] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("episode,loss\n10,1\n20,2\n", {10: 1, 20: 2}),
+        ("Generation,loss\n1,1\n2,2\n", {1: 1, 2: 2}),
+        ("episode,steps,loss\n1,20,1\n2,9,2\n3,20,3\n", {1: 1, 2: 2, 3: 3}),
+        ("episode,steps,loss\n1,20,1\n2,29,2\n3,49,3\n", {20: 1, 29: 2, 49: 3}),
+        ("episode,step,loss\n1,0,1\n1,1,2\n2,0,3\n2,1,4\n", {0: 1, 1: 2, 2: 3, 3: 4}),
+        ("round,epoch,loss\n1,1,1\n1,2,2\n2,1,3\n2,2,4\n", {1: 1, 2: 2, 3: 3, 4: 4}),
+        ("Epoch,Batch,loss\n0,0,1\n0,1,2\n1,0,3\n1,1,4\n", {0: 1, 1: 2, 2: 3, 3: 4}),
+        ("epoch,batch,loss\n1/2,1/2,1\n1/2,2/2,2\n2/2,1/2,3\n", {1: 1, 2: 2, 3: 3}),
+        ("epoch,batch,loss\n1,32,1\n2,64,2\n", {1: 1, 2: 2}),
+        ("epoch,loss\n1/10,1\n2/10,2\n", {1: 1, 2: 2}),
+        ("epoch,step,lr,loss\n1,5,1,\n1,,,1\n2,9,1,\n2,,,2\n", {5: 1, 9: 2}),
+        (",loss,acc,val_loss,val_acc,lr\n0,1,0,0,0,1\n1,2,0,0,0,1\n", {0: 1, 1: 2}),
+        ("variable,step,value\nloss,1,1\nloss,2,2\nacc,1,0\nacc,2,0\n", {1: 1, 2: 2}),
+    ],
+)
+def test_every_row_of_a_hand_made_log_gets_a_step(load, text, expected):
+    (run,) = load({"log.csv": text}).values()
+    assert (run.attempts, curves(run)["loss"]) == ([1], expected)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("epochs", [{}, {"epoch": [0, 1]}])
+def test_an_object_of_lists_is_a_table(load, epochs, indent):
+    history = {"loss": [1.5, 0.5], "val_loss": [2.5, 1.5], "unused": []} | epochs
+    del history["unused" if not epochs else "val_loss"]
+    files = {"history.json": history, "shapes.json": {"mean": [0.5, 0.5], "std": [0.25, 0.25]}}
+    (run,) = load({n: json.dumps(v, indent=indent) for n, v in files.items()}).values()
+    assert curves(run)["loss"] == {0: 1.5, 1: 0.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("log.csv", "lr,loss,val_loss\n1,1.5,1\n2,0.5,1\n"),
+        ("log.csv", "My run\nnote,loss\na,1.5\nb,0.5\n"),
+        ("log.csv", "loss\n1.5\n0.5\n"),
+        ("log.txt", '{"loss": 1.5}\n{"loss": 0.5}\n'),
+    ],
+)
+def test_rows_without_a_step_are_numbered_on_request(tmp_path, imported, name, text):
+    (tmp_path / name).write_text(text)
+    for source in (tmp_path, tmp_path / name):
+        assert "--step row" in imported(source, code=1).said
+        (run,) = imported(source, "--step", "row").runs.values()
+        assert curves(run)["loss"] == {0: 1.5, 1: 0.5}
+
+
+@pytest.mark.parametrize(("name", "write"), [("results.csv", as_csv), ("log.jsonl", as_lines)])
+@pytest.mark.parametrize("epochs", [2, 1000])
+def test_settings_that_change_where_the_step_starts_over_name_runs(load, name, write, epochs):
+    grid = [(width, lr) for width in (8, 16, 32) for lr in (0.5, 1e-05)]
+    rows = [
+        {"width": width, "epoch": e, "loss": width + e, "lr": lr}
+        for width, lr in grid
+        for e in range(epochs)
+    ]
+    found = load({name: write(rows)})
+    assert set(found) == {f"width={width},lr={lr}" for width, lr in grid}
+    for run in found.values():
+        assert curves(run) == {"loss": {e: run.config["width"] + e for e in range(epochs)}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "lr,epoch,loss\n4,0,1\n2,1,2\n4,0,3\n2,1,4\n",  # A schedule.
+        "lr,epoch,loss\n4,0,3\n4,1,0\n4,2,0\n2,1,4\n",  # A resume.
+        "epoch,acc,loss\n0,0,1\n1,0,2\n0,1,3\n1,1,4\n",  # A metric that is stuck.
+    ],
+)
+def test_other_changes_at_a_restart_name_no_runs(load, text):
+    (run,) = load({"log.csv": text}).values()
+    assert (run.attempts, curves(run)["loss"]) == ([1, 2], {0: 3, 1: 4})
+
+
+def test_what_holds_for_a_whole_file_is_said_once(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("run,epoch,loss\na,1,1\na,2,2\nb,1,3\nb,2,4\n")
+    import_(str(tmp_path / "a.csv"), str(tmp_path / "runs"))
+    said = capsys.readouterr().out
+    assert [said.count(text) for text in ("2 scalars", "holds 2 runs", "step is")] == [2, 1, 1]

@@ -1,6 +1,7 @@
 """`steplog import`. The app imports this module at start, so the work is imported late."""
 
 import os
+from collections import defaultdict
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from steplog.importers.source import Imported, PassedOver, Source
 
 _MOST_LISTED = 5
+_OF_WHOLE_FILE = ("The file holds ", "The step is ")  # Notes that each of its runs has.
 
 
 def import_(
@@ -23,7 +25,7 @@ def import_(
         str, Argument(metavar="DEST", help="A new folder. Several runs each get one below it.")
     ],
     step: Annotated[
-        str | None, Option(metavar="NAME", help="The column or key that holds the step.")
+        str | None, Option(metavar="NAME", help="The step's column or key, or row to count rows.")
     ] = None,
     decimal: Annotated[
         str | None, Option(metavar="MARK", help="A CSV file's decimal mark: . or ,")
@@ -51,6 +53,7 @@ def import_(
     own_step = {path for path, has in found.has_step.items() if not has}
     own_step = own_step if any(found.has_step.values()) else set()
     errors: set[str] = set()
+    said: defaultdict[Path, set[str]] = defaultdict(set)
     empty: list[tuple[dict[str, Any], Path]] = []
     for one in found.sources:
         result = {"source": str(one.path), "name": one.name, "kind": one.kind, "error": None}
@@ -71,7 +74,7 @@ def import_(
                 )
             results.append(result | asdict(done) | {"dest": str(done.dest)})
             if not json:
-                _print(done)
+                _print(done, said[one.path])
     has_imported = any("dest" in result for result in results)
     for result, path in empty:
         if has_imported:
@@ -106,7 +109,8 @@ def _convert(one: "Source", target: Path, step: str | None, decimal: str | None)
         return convert(one, target, partial(_advance, bar, task), step=step, decimal=decimal)
 
 
-def _print(done: "Imported") -> None:
+def _print(done: "Imported", said: set[str]) -> None:
+    """What was `said` of another run of the same file is not said again."""
     from steplog.cli.screen import Printer
 
     screen, kinds = Printer(), ("scalars", "histograms", "images", "texts", "attempts")
@@ -115,7 +119,9 @@ def _print(done: "Imported") -> None:
     print(screen.clean(f"{done.dest}: {', '.join([f'{done.series:,} series', *parts])}"))
     for word, texts in (("skipped", done.skipped), ("note", done.notes)):
         for text in texts:
-            print(screen.clean(f"  {word}: {text}"))
+            if text not in said:
+                print(screen.clean(f"  {word}: {text}"))
+    said.update(note for note in done.notes if note.startswith(_OF_WHOLE_FILE))
 
 
 def _say_passed_over(passed_over: "list[PassedOver]") -> None:

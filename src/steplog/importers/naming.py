@@ -12,7 +12,7 @@ from steplog.importers.source import Sighting, Source, is_events
 #: A file's name that has only these words says nothing of its run.
 _STOCK_WORDS = frozenset(
     {"metrics", "result", "results", "scalars", "progress", "log", "logs", "history", "monitor"}
-    | {"stats", "train", "training", "trainer", "state", "wandb"}
+    | {"stats", "train", "training", "trainer", "state", "wandb", "summary"}
 )
 _STOCK_FOLDERS = ("vis_data",)  # mmengine's, inside the run's own.
 

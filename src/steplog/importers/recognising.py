@@ -10,6 +10,7 @@ from typing import NamedTuple
 from steplog.importers.formats import FORMATS, TITLES
 from steplog.importers.remembering import remembered
 from steplog.importers.source import LFS_CURE, SourceError, is_lfs_pointer, reading
+from steplog.importers.text.records import is_by_columns
 from steplog.importers.text.textfiles import read_start
 
 #: These say nothing of what a file holds, so every text format is tried.
@@ -21,7 +22,7 @@ _LOG_WORD = re.compile(
     re.IGNORECASE,
 )
 _NO_LOG = "It is no log in CSV or JSON."
-_NO_STEP = "It has no step. If it is a log, name its step with --step."
+_NO_STEP = "It has no step. If it is a log, name its step with --step, or pass --step row."
 
 
 class Recognition(NamedTuple):
@@ -63,7 +64,8 @@ def _recognise(path: Path, step: str | None) -> Recognition:
         return Recognition(None, f"It {LFS_CURE}", _sounds_like_log(path.stem))
     first, _, rest = start.partition("\n")
     is_object = first.startswith('{"') and first.rstrip().endswith("}")
-    if suffix == ".json" and is_object and not rest.strip() and '"log_history"' not in first:
+    is_single = is_object and not rest.strip() and '"log_history"' not in first
+    if suffix == ".json" and is_single and not any(is_by_columns(first, s) for s in (step, None)):
         return Recognition(None, "It is a single object, and no rows.")
     for wanted in dict.fromkeys((step, None)):
         kind = _known(suffix, start, wanted)

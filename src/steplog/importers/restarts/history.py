@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steplog.importers.points import SourcePoints
+from steplog.importers.text.sheet import EPOCH_NAMES
 
 
 class SeriesSteps(NamedTuple):
@@ -81,4 +82,6 @@ class History:
 
 
 def epoch_id(points: SourcePoints) -> int | None:
-    return next((id for name, id in points.ids.items() if name.casefold() == "epoch"), None)
+    """The series that counts epochs or the like. Hugging Face's event files call it train/epoch."""
+    ids = {name.casefold(): id for name, id in points.ids.items()}
+    return next((ids[name] for name in (*EPOCH_NAMES, "train/epoch") if name in ids), None)

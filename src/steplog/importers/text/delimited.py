@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import compress, islice
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from steplog.importers.source import SourceError, shown
 from steplog.importers.text import runs
 from steplog.importers.text.dialects import dialect_of, tell_namesakes
 from steplog.importers.text.numbers import MISSING, read_cell
-from steplog.importers.text.sheet import Cells, Sheet, no_step, step_names
+from steplog.importers.text.sheet import ROW, Cells, Sheet, no_step, step_names
 
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
@@ -34,7 +34,7 @@ class _Header(NamedTuple):
 def is_log(start: str, step: str | None = None) -> bool:
     """Prose may hold a line like a header, but has no number below its step."""
     if (header := _find_header(start, step)) is None or (
-        step and not step_names(header.cells, step)
+        step and step != ROW and not step_names(header.cells, step)
     ):
         return False
     lines = list(islice(filter(None, start.split("\n")[header.above + 1 :]), MAX_TITLE_LINES))
@@ -101,10 +101,10 @@ def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], 
 
 
 def _find_header(text: str, step: str | None) -> _Header | None:
-    for above, line in enumerate(text[: 2**22].split("\n")[: MAX_TITLE_LINES + 1]):
-        for delimiter in sorted(
-            filter(line.__contains__, _DELIMITERS), key=line.count, reverse=True
-        ):
+    lines = [*text[: 2**22].split("\n"), ""][: MAX_TITLE_LINES + 2]
+    for above, (line, below) in enumerate(pairwise(lines)):
+        delimiters = sorted(filter(line.__contains__, _DELIMITERS), key=line.count, reverse=True)
+        for delimiter in delimiters or ",":
             cells = _cells(line, delimiter)
             names = list(filter(None, cells))
             steps = step_names(names, step)
@@ -113,6 +113,10 @@ def _find_header(text: str, step: str | None) -> _Header | None:
                 map(_is_text, set(names) - {names[0]})
             ):
                 return _Header(above, delimiter, cells, cells.index((steps or names)[0]))
+            if step == ROW and names and all(map(_is_text, names)):  # Numbers must follow it.
+                for at, cell in enumerate(_cells(below, delimiter)):
+                    if at < len(cells) and not _is_text(cell):
+                        return _Header(above, delimiter, cells, at)
     return None
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steplog.importers.source import SourceError, shown
-from steplog.importers.text.sheet import LABEL_NAMES, Cells, Sheet, listed, plain, step_names
+from steplog.importers.text.sheet import LABEL_NAMES, ROW, Cells, Sheet, listed, plain, step_names
 
 
 class Dialect(NamedTuple):
@@ -88,6 +88,19 @@ def _adapt_monitor(sheet: Sheet) -> None:
             break
 
 
+def _is_history(names: Collection[str]) -> bool:
+    """Nothing but pairs such as `loss` and `val_loss`, and then a learning rate."""
+    first, *rest = [*map(plain, filter(None, names))] or [""]
+    metrics = [first, *(name for name in rest if name not in ("lr", "learningrate"))]
+    stems = Counter(re.sub("^(train(ing)?|val(id(ation)?)?|test)", "", name) for name in metrics)
+    return ("loss" in stems or "losses" in stems) and min(stems.values()) > 1
+
+
+def _adapt_history(sheet: Sheet) -> None:
+    sheet.step = ROW
+    sheet.number_rows()
+
+
 def _is_wandb_chart(names: Collection[str]) -> bool:
     lower = set(map(str.lower, names))
     ranged = (name.removesuffix("__min") for name in lower if name.endswith("__min"))
@@ -154,6 +167,7 @@ DIALECTS = {
     "W&B's page": Dialect(_is_wandb_chart, _adapt_wandb_chart, has_step=True, owner=_wandb_owner),
     "TensorBoard's page": Dialect(is_tensorboard_chart, _adapt_tensorboard_chart),
     "Stable-Baselines3's Monitor": Dialect(_is_monitor, _adapt_monitor, has_step=True),
+    "Keras's History": Dialect(_is_history, _adapt_history, has_step=True),
     "mmengine": Dialect(lambda names: {"step", "iter", "data_time"} <= {*names}, _adapt_mmengine),
     "Ray Tune and RLlib": Dialect(
         lambda names: "training_iteration" in names,

@@ -15,13 +15,15 @@ from typing import Any
 from steplog.importers.points import SourcePoints
 from steplog.importers.source import ReadOptions, Source, SourceError, shown
 from steplog.importers.text import runs
+from steplog.importers.text.dialects import dialect_of
 from steplog.importers.text.numbers import read_numbers
-from steplog.importers.text.sheet import CONFIG, Cells, Sheet, step_names
+from steplog.importers.text.sheet import CONFIG, ROW, Cells, Sheet, step_names
 from steplog.importers.text.sweeps import take_config
 from steplog.importers.text.table import add_table
 from steplog.importers.text.textfiles import read_text
 
 MAX_DEPTH = 32
+_COLUMN = r'"([^"\n]{1,40})"\s*:\s*\[\s*-?[0-9]'
 _GAP = re.compile(r"[\s,\x1e]*")
 
 
@@ -34,7 +36,9 @@ def is_log(start: str, step: str | None = None) -> bool:
     if not re.match(r"(\[\s*)?\{", start):
         return False
     keys = re.findall(r'"([^"\n]{1,40})"\s*:\s*"?-?[0-9]', start)
-    steps = set(step_names(set(keys), step))
+    steps = set(keys if step == ROW else step_names(set(keys), step))
+    if is_by_columns(start, step):
+        return True
     if start[0] == "[":  # So is many a data set, which has no fractions.
         is_repeated = sum(key in steps for key in keys) > 1
         return is_repeated and re.search(r'"\s*:\s*-?[0-9]+\.[0-9]', start) is not None
@@ -47,18 +51,40 @@ def is_log(start: str, step: str | None = None) -> bool:
     return "{" in start[end:] or ("\n" in start[end:] and "\n" not in start[:end])
 
 
+def is_by_columns(start: str, step: str | None) -> bool:
+    """Whether it starts with a list of numbers, and has such lists for a step or a known tool."""
+    if not re.match(rf"\{{\s*{_COLUMN}", start):
+        return False
+    names = re.findall(_COLUMN, start)
+    has_step = step == ROW or step_names(names, step) or (not step and dialect_of(names).has_step)
+    return bool(has_step) and len(names) > 1
+
+
 def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], None]) -> Sheet:
     table = Sheet(path)
     for count, (line, place, record) in enumerate(_values(table, text), 1):
-        for item in record if isinstance(record, list) else [record]:
+        for item in _as_rows(record):
             _add_row(table, line, item)
         if count % 10_000 == 0:
             progress(place / len(text))
     return table
 
 
+def _as_rows(record: Any) -> list[Any]:
+    """An object of nothing but lists of one length holds a table's columns."""
+    if not isinstance(record, dict):
+        return record if isinstance(record, list) else [record]
+    if all(isinstance(value, list) for value in record.values()):
+        columns = {key: value for key, value in record.items() if value}
+        if len(set(map(len, columns.values()))) == 1:
+            return [
+                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+            ]
+    return [record]
+
+
 def _names(start: str, step: str | None) -> list[str]:
-    return list(set(re.findall(r'"([^"\n]{1,40})"\s*:', start)))
+    return list(dict.fromkeys(re.findall(r'"([^"\n]{1,40})"\s*:', start)))
 
 
 _SYNTAX = runs.Syntax(_parse, _names)

@@ -26,7 +26,7 @@ from steplog.importers.source import (
 )
 from steplog.importers.text import dialects, sweeps
 from steplog.importers.text.numbers import read_numbers
-from steplog.importers.text.sheet import Sheet
+from steplog.importers.text.sheet import ROW, Sheet, step_names
 from steplog.importers.text.table import add_table
 from steplog.importers.text.textfiles import read_ends, read_start, read_text
 from steplog.store.format.schema import StoredObject
@@ -68,14 +68,14 @@ def _survey(path: Path, syntax: Syntax, step: str | None) -> tuple[bool, tuple[s
 
 def _parts(path: Path, names: list[str], syntax: Syntax, step: str | None) -> tuple[str, ...]:
     if dialects.dialect_of(names).owner is None:
-        if not any(map(sweeps.may_name_run, names)):
+        if not any(map(sweeps.may_name_run, names)) and not sweeps.may_be_swept(names):
             return ()
         # A long log that only repeats its seed is not read whole each time that it grows.
         with suppress(SourceError):
-            if (ends := read_ends(path)) and not sweeps.run_columns(
-                _parse(path, ends, syntax, step)
-            ):
-                return ()
+            if ends := read_ends(path):
+                sheet = _parse(path, ends, syntax, step)
+                if not sweeps.run_columns(sheet) and not sweeps.swept(sheet, step, strays=True):
+                    return ()
     sheet = _parse(path, read_text(path, SourcePoints(path, path.parent)), syntax, step)
     if owner := dialects.dialect_of(sheet.columns).owner:
         return tuple(dialects.side_by_side(sheet, owner))
@@ -110,6 +110,8 @@ def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: Read
         problem = f"it holds no run called {shown(source.part)} any more. Import it again."
         raise SourceError.at(source.path, None, problem)
     dialects.dialect_of(sheet.columns).adapt(sheet)
+    if options.step == ROW and not step_names(sheet.columns, ROW):
+        sheet.number_rows()
     sweeps.take_config(sheet)
     add_table(sheet, points, options.step)
     options.progress(status.st_size, status.st_size)

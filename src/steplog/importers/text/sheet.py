@@ -11,16 +11,19 @@ from typing import Any
 
 from steplog.importers.source import SourceError, shown
 
-# In order of preference, as `plain` spells them.
+# In order of preference, as `plain` spells them. A step may start again within one of the first.
+EPOCH_NAMES = ("epoch", "episode", "generation", "round")
 STEP_NAMES = (
     *("globalstep", "trainerglobalstep", "trainglobalstep", "step", "steps", "currentsteps"),
     *("trainstep", "trainingstep", "numupdates", "iteration", "iter"),
     "trainingiteration",  # Ray Tune and RLlib
     "timetotaltimesteps",  # Stable-Baselines3
     *("epoch", "totaltimesteps", "misctotaltimesteps", "timestepstotal"),
+    *EPOCH_NAMES[1:],
 )
+ROW = "row"  # As --step, it numbers the rows of a table that has no column of this name.
 TIME_NAMES = ("walltime", "timestamp", "time", "datetime", "date")
-LABEL_NAMES = ("name", "tag", "metric", "key")
+LABEL_NAMES = ("name", "tag", "metric", "key", "variable")
 SPLIT_NAMES = ("split", "phase", "mode", "stage")
 CONFIG = "config/"  # How the names of the columns that hold settings start.
 
@@ -58,6 +61,11 @@ class Sheet:
     step: str | None = None  # Its column, where the format says which.
     bounds: dict[str, tuple[Cells, Cells]] = field(default_factory=dict)  # A column's low and high.
 
+    def number_rows(self) -> None:
+        rows = list(range(len(self.lines)))
+        self.columns[ROW] = Cells(rows, rows.copy())
+        self.notes.append("The steps are the rows' numbers, from 0.")
+
     def share(self, lines: list[int], columns: dict[str, Cells]) -> Sheet:
         """The sheet of one of its runs."""
         return Sheet(self.path, lines, columns, {**self.titles}, self.skips, [*self.notes])
@@ -82,8 +90,8 @@ def no_step(path: Path, line: int, names: Iterable[str], wanted: str | None) -> 
         return SourceError.at(path, line, problem)
     found = ", ".join(map(shown, names)) or "nothing"
     sought = "step, global_step, iteration or epoch" if wanted is None else shown(wanted)
-    problem = f"nothing is called {sought}; found {found}. Name the step with --step."
-    return SourceError.at(path, line, problem)
+    cure = f"Name the step with --step. To number the rows, pass --step {ROW}."
+    return SourceError.at(path, line, f"nothing is called {sought}; found {found}. {cure}")
 
 
 def listed(names: list[str]) -> str:

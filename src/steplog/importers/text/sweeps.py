@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import compress
+from operator import ne
 from typing import Any
 from unicodedata import normalize
 
 from steplog.importers.source import SourceError
+from steplog.importers.text.numbers import read_cell
 from steplog.importers.text.sheet import (
     CONFIG,
     LABEL_NAMES,
@@ -28,6 +31,13 @@ _SETTING_NAMES = (
     *("name", "model", "modelname", "arch", "architecture", "method", "algorithm", "algo"),
     *("optimizer", "variant", "config", "version", "seed", "fold", "rank"),
 )
+# These name runs only where they are swept. So does any column before the step's.
+_HYPERPARAMETERS = (
+    *("lr", "learningrate", "batchsize", "weightdecay", "momentum", "dropout", "activation"),
+    *("hiddensize", "hiddendim", "layers", "numlayers", "dataset", "task", "env"),
+)
+_ROLES = (*LABEL_NAMES, *SPLIT_NAMES, *TIME_NAMES, "value")
+_MOST_SWEPT = 1000  # More passes than these are episodes.
 
 
 def may_name_run(name: str) -> bool:
@@ -43,9 +53,45 @@ def run_columns(sheet: Sheet) -> list[str]:
     return [name for name in names if len(set(sheet.columns[name].values)) > 1]
 
 
+def may_be_swept(names: list[str]) -> list[str]:
+    steps = step_names(names)
+    first = min(map(names.index, steps), default=0)
+    return [
+        name
+        for place, name in enumerate(names)
+        if (place < first or plain(name) in _HYPERPARAMETERS)
+        and plain(name) not in _ROLES
+        and name
+        and not may_name_run(name)
+        and not name.startswith(CONFIG)
+    ]
+
+
+def swept(sheet: Sheet, wanted: str | None, strays: bool = False) -> list[str]:
+    """The columns that change where the step starts over, and nowhere else.
+
+    With `strays`, the sheet is a file's two ends, so that one other change is allowed.
+    """
+    size, steps = len(sheet.lines), step_names(sheet.columns, wanted)
+    if not steps or not size or not (names := may_be_swept(list(sheet.columns))):
+        return []
+    counts = _filled(sheet.columns[steps[0]], size)
+    overs = {row for row in _changes(counts) if counts[row] == counts[0]}
+    if not 0 < len(overs) < _MOST_SWEPT:
+        return []
+    whole = (name for name in names if len(sheet.columns[name].rows) == size)
+    changes = {name: _changes(sheet.columns[name].values) for name in whole}
+    return [name for name, rows in changes.items() if rows & overs and len(rows - overs) <= strays]
+
+
+def _changes(values: list[Any]) -> set[int]:
+    return set(compress(range(1, len(values)), map(ne, values[1:], values)))
+
+
 def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[str]]:
     """The columns that tell the runs apart, and each row's run. Empty if it is all one run."""
-    candidates, steps = run_columns(sheet), step_names(sheet.columns, wanted)
+    candidates = run_columns(sheet) + swept(sheet, wanted)
+    steps = step_names(sheet.columns, wanted)
     if not candidates or not steps:
         return [], []
     size = len(sheet.lines)
@@ -121,11 +167,10 @@ def _constant_columns(
 ) -> list[str]:
     if all(len(part.lines) == 1 for part in parts):
         return []
-    roles = (*LABEL_NAMES, *SPLIT_NAMES, *TIME_NAMES, "value")
     is_long = any(plain(name) == "value" for name in sheet.columns)
     taken = {*keys, *step_names(sheet.columns), *step_names(sheet.columns, wanted)}
     free = [n for n in sheet.columns if n not in taken and not n.startswith(CONFIG)]
-    free = [name for name in free if plain(name) not in roles]
+    free = [name for name in free if plain(name) not in _ROLES]
     # A result that each run gives once, in its last row, is no setting.
     varying = {
         name
@@ -157,4 +202,5 @@ def _numbered(items: list[Hashable]) -> list[int]:
 
 def _label(column: str, cell: object) -> str:
     text = normalize("NFC", str(cell))
-    return text if any(map(str.isalpha, text)) else f"{column}={text}"
+    is_word = any(map(str.isalpha, text)) and isinstance(read_cell(text, "."), str)  # Not 1e-3.
+    return text if is_word else f"{column}={text}"

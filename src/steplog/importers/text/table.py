@@ -11,15 +11,8 @@ import numpy as np
 from steplog._base.escaping import encodable
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import SourceError, shown
-from steplog.importers.text.sheet import (
-    LABEL_NAMES,
-    SPLIT_NAMES,
-    Cells,
-    Sheet,
-    no_step,
-    plain,
-    step_names,
-)
+from steplog.importers.text.sheet import EPOCH_NAMES, LABEL_NAMES, SPLIT_NAMES, Cells, Sheet, plain
+from steplog.importers.text.steps import take_steps
 from steplog.importers.text.times import take_times
 from steplog.store.format.schema import StoredObject
 from steplog.values.text import TextRecord
@@ -34,7 +27,7 @@ def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
     points.config |= table.config
     if not table.lines:
         return
-    steps, stepped = _take_steps(table, points, wanted or table.step)
+    steps, stepped = take_steps(table, points, wanted or table.step)
     times = take_times(table, points.notes)
     bounds: list[np.ndarray] = []
     parts, size = [], 0
@@ -70,37 +63,6 @@ def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
         extremes = np.concatenate(bounds)[order] if bounds else None
         points.extend(np.concatenate(parts)[order], moved, extremes)
         points.lines.frombytes(np.array(table.lines, np.int64)[rows[order]].tobytes())
-
-
-def _take_steps(
-    table: Sheet, points: SourcePoints, wanted: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's step, and whether it has one."""
-    names = step_names(table.columns, wanted)
-    if not names:
-        raise no_step(table.path, table.lines[0], table.columns, wanted)
-    name, column = names[0], table.columns.pop(names[0])
-    rivals = [other for other in names[1:] if plain(other) != "epoch"]
-    if wanted is None and (rivals or plain(name) == "epoch"):
-        points.notes.append(f"The step is {shown(name)}. To use another, pass --step.")
-    for other in rivals:  # One key spelled in two ways, such as "Step" on some lines.
-        twin = table.columns[other]
-        if plain(other) == plain(name) and set(twin.rows).isdisjoint(column.rows):
-            column = Cells(column.rows + twin.rows, column.values + twin.values)
-            del table.columns[other]
-    for row, value in zip(column.rows, column.values, strict=True):
-        if isinstance(value, str | bool) or not -(2**63) <= value < 2**63 or value % 1:
-            raise SourceError.at(
-                table.path,
-                table.lines[row],
-                f"{shown(name)} is {shown(value)}, and a step must be a whole number of 64 bits. "
-                "Correct or remove the line, or name another step with --step.",
-            )
-    steps, stepped = np.zeros(len(table.lines), np.int64), np.zeros(len(table.lines), bool)
-    steps[column.rows], stepped[column.rows] = list(map(int, column.values)), True
-    if len(lacking := np.flatnonzero(~stepped)):
-        points.skip(f"A row with no {shown(name)}", f"line {table.lines[lacking[0]]}", len(lacking))
-    return steps, stepped
 
 
 def _bounds(table: Sheet, name: str, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -143,7 +105,7 @@ def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
         prefixes = dict(zip(splits.rows, splits.values, strict=True))
         for name, column in whole.items():
             names = {row: f"{prefixes[row]}/{name}" for row in column.rows if row in prefixes}
-            _regroup(column, {} if plain(name) == "epoch" else names, name, columns)
+            _regroup(column, {} if plain(name) in EPOCH_NAMES else names, name, columns)
     return list(columns.items())
 
 
