@@ -262,3 +262,17 @@ def test_every_real_restart_is_found_whatever_else_is_logged(is_text):
             if all(s is not None and steps[place] < s for s in starts[owners[place] + 1 :])
         ]
         assert (len(starts), visible) == (jobs, expected), seed
+
+
+@pytest.mark.parametrize("step", [0, 12])
+@pytest.mark.parametrize("logs_training", [False, True])
+def test_an_evaluation_after_training_is_no_attempt(tmp_path, step, logs_training):
+    """Hugging Face's Trainer opens a file for it, at its last step, or at 0 if it is a new one."""
+    for steps in ([4, 8, 12], [step]):
+        with SummaryWriter(tmp_path / "tb") as writer:
+            for at in steps:
+                for name in ["train/loss"] * (logs_training and len(steps) > 1) + ["eval/loss"]:
+                    writer.add_scalar(name, at, at)
+                    writer.add_scalar("train/epoch", at / 4, at)
+    run = imported(tmp_path / "tb")
+    assert (run.attempts, shown(run, "eval/loss")) == ([1], {at: at for at in (4, 8, 12, step)})

@@ -105,7 +105,10 @@ def _passes(
     """
     steps = leader.steps
     opens, together = history.file_openings(leader)
-    backs = np.flatnonzero((steps[1:] < steps[:-1]) | (opens & (steps[1:] == steps[:-1])))
+    # A file that repeats the last step and gets no further holds an evaluation of the result.
+    goes_on = np.append(~opens[1:] & (steps[2:] > steps[1:-1]), False)
+    repeats = opens & (steps[1:] == steps[:-1]) & goes_on
+    backs = np.flatnonzero((steps[1:] < steps[:-1]) | repeats)
     if not len(backs):
         return []
     sinces, lasts = np.append(0, backs[:-1] + 1), np.append(backs[1:], len(steps) - 1)
@@ -119,6 +122,8 @@ def _passes(
         guess.notes.append("The steps are in no rising order, so no restart is inferred.")
         is_redone[:] = False
     guess.strays = bool((inside & ~is_redone).any())
+    # A file with one step, before all others, holds the evaluation of a model that was loaded.
+    is_open &= (steps[lasts] > steps[backs + 1]) | (steps[lasts] >= steps[0])
     chosen = np.flatnonzero(is_open & (is_redone | ~inside))[: MAX_RESTARTS + 1]
     return list(zip(*(a[chosen].tolist() for a in (sinces, backs, lasts, inside)), strict=True))
 
