@@ -46,7 +46,15 @@ def named(found: list[tuple[str, Sighting]], top: Path) -> list[Source]:
             name = _unused(top.name or kind if name == "." else name, taken)
         settings = FORMATS[kind].settings
         sources.append(
-            Source(run.path, name, kind, part=run.part, members=run.members, settings=settings)
+            Source(
+                run.path,
+                name,
+                kind,
+                part=run.part,
+                members=run.members,
+                settings=settings,
+                version=run.version,
+            )
         )
     return sorted(sources, key=lambda source: source.name)
 
