@@ -98,6 +98,8 @@ class Text(_Tagged):
     level: str
     logger: str
     message: str
+    #: How many of its rank's restarts it must not be stored ahead of.
+    era: int = 0
 
 
 class Note(_Tagged):
