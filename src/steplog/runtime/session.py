@@ -174,6 +174,8 @@ class Session:
         self.store_text(Text(time.time(), self.step, level, logger, encodable(message)))
 
     def store_text(self, text: Text) -> None:
+        if self.serial:  # A load before any step hides no line, so none need wait for it.
+            text.era = self.waiters.era
         if isinstance(engine := self.engine, Leader) and engine.outlet is not None:
             engine.to_outlet(text)
         elif not self.stream.abandoned:

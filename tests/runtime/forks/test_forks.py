@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import fsspec
 import numpy as np
@@ -18,6 +19,8 @@ from versions import cli_runner
 import steplog as sl
 from steplog.analysis.overview import overview
 from steplog.cli.app import app
+from steplog.merging.protocol.messages import Text
+from steplog.runtime.worker.early_lines import EarlyLines
 from steplog.store.format.files import open_folder
 from steplog.store.format.schema import read_manifest
 from steplog.store.read.snapshot import StoredRun
@@ -297,7 +300,9 @@ def test_a_copy_that_was_cut_off_goes_on_from_what_the_parent_showed_then(a, b, 
             job.send_signal(signal.SIGKILL)
     kept.replace(stuck)
     copied = {path.name: path.stat().st_ino for path in b.glob("*.tmp/images/*.png")}
-    assert stored(b)["loss"] == {5: 105}
+    with pytest.warns(RuntimeWarning, match="history up to step 4 has not been copied"):
+        assert stored(b)["loss"] == {5: 105}  # At once, though its heartbeat is fresh.
+    assert "but lacks that history" in cli_runner().invoke(app, ["diff", str(a), str(b)]).output
     with start(a) as run:
         train(run, 6, 900)
 
@@ -317,6 +322,7 @@ def test_a_copy_that_was_cut_off_goes_on_from_what_the_parent_showed_then(a, b, 
     assert copied.items() < now.items()
 
 
+@pytest.mark.filterwarnings("ignore:.*has not been copied")
 def test_a_parent_that_goes_too_early_is_reported_and_stops_nothing(a, b, states, tmp_path, caplog):
     (b / "attempt-0001").mkdir(parents=True)
     with start(b, parent=a) as run:
@@ -414,6 +420,38 @@ def test_on_ranks(tmp_path):
     assert stored(tmp_path / "c0") == {"loss": {1: 0.5, 2: 0.5, 3: 200.5}, "tokens": tokens}
     loss = sl.open_run(tmp_path / "c0").series("loss")
     assert (loss.high.tolist(), loss.high_rank.tolist()) == ([1, 1, 201], [1, 1, 1])
+
+
+def roll_back_with_a_late_rank(rank, folder):
+    import torch.distributed as dist
+
+    with start(folder / "a") as run:
+        state = train(run, 4)[2]
+        for turn in range(2):
+            if rank == turn:  # It is two steps on before the other goes back.
+                run.load_state_dict(state)
+                run.step()
+                run.step()
+                run._session.add_text("INFO", "train", f"kept {rank}")
+                time.sleep(0.3)
+            dist.barrier()
+        run.flush()
+    with start(folder / "b", parent=folder / "a") as run:
+        run.rewind(4)
+
+
+def test_a_line_that_follows_a_rollback_is_not_abandoned(tmp_path):
+    ranks(2, roll_back_with_a_late_rank, tmp_path)
+    said = [line.message for line in sl.open_run(tmp_path / "b").logs() if line.logger == "train"]
+    assert said == ["kept 0", "kept 1"]
+
+
+def test_a_line_is_stored_even_if_its_rollback_never_comes():
+    early = Text(1.0, 3, "INFO", "train", "early", era=1)
+    patient, impatient = EarlyLines(60), EarlyLines(0)
+    assert patient.admit([early], 0) == impatient.admit([early], 0) == patient.due() == []
+    assert [line.message for line in impatient.due() + patient.close()] == ["early"] * 2
+    assert len(patient.admit([early], 0)) == 1
 
 
 def test_the_commands_name_the_parent_and_judge_the_fork_by_its_own_steps(a, b):

@@ -14,9 +14,10 @@ from steplog.loggers import Feed, Logger
 from steplog.merging.protocol.messages import Status, Text, Write
 from steplog.merging.protocol.outputs import Begun, Merged, Output, PlainRows, Restarted, Said
 from steplog.runtime.plan import Config, Plan
+from steplog.runtime.worker.early_lines import EarlyLines
 from steplog.runtime.worker.placing import placing_of
 from steplog.store.format.rows import Rows
-from steplog.store.format.schema import HISTORY, Event, LogRecord, Origin, attempt_name
+from steplog.store.format.schema import HISTORY, Event, Origin, attempt_name
 from steplog.values import Histogram
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Outlet:
 
         self._environment = Gatherer(settings, self._warn)
         self.latest: dict[str, Any] = {}
+        self._early = EarlyLines(settings.patience)
         self._origin = origin
         self._copier: HistoryCopier | None = None
         self._told_of_copy: set[int] = set()  # The ranks whose flushes have heard that it fails.
@@ -168,18 +170,16 @@ class Outlet:
                     self._earlier = [*self._earlier[-7:], self.writer]
                     side = self.writer.is_side_job  # A rollback does not change the role.
                     self.writer, self.begun = self._new_writer(written, side=side), False
+                self._early.era += 1
+                self.writer.add_logs(self._early.due())
         return None
 
     def add_text(self, rank: int, text: Text, ranks: tuple[int, ...] = ()) -> None:
         """`ranks` are all who said it, if several did."""
-        self.writer.add_log(
-            text.time, text.step, rank, text.level, text.logger, text.message, ranks
-        )
+        self.writer.add_logs(self._early.admit([text], rank, ranks))
 
     def add_own_texts(self, texts: Iterable[Text]) -> None:
-        self.writer.add_logs(
-            [LogRecord(t.time, t.step, 0, t.level, t.logger, t.message) for t in texts]
-        )
+        self.writer.add_logs(self._early.admit(texts, 0))
 
     def add_event(self, event: Event) -> None:
         self.writer.add_event(self._placing.event(event))
@@ -187,6 +187,7 @@ class Outlet:
     def note_step(self, step: int) -> None:
         """All ranks have finished `step`, whether or not it has a row."""
         self._finished_step = step
+        self.writer.add_logs(self._early.due())
         if (marker := self._placing.marker(step)) is not None and step > self._latest_step:
             self.writer.add_rows(marker)
 
@@ -289,6 +290,7 @@ class Outlet:
         """
         start, self.is_closing = time.monotonic(), True
         try:
+            self.writer.add_logs(self._early.close())
             self.note_checkpoint()
             if self._copier is not None and mirror_until is None:
                 self._copier.close(disk)  # First, so that a fork that has finished is whole.
