@@ -279,3 +279,14 @@ def test_a_resume_in_a_window_goes_on_with_its_worst_value_and_the_same_steps(tm
                 state = run.state_dict()
     worst = {name: {6: max(p[2], p[4], p[6])} for name, p in expected.items()}
     assert_equal(stored_layers(tmp_path), worst)
+
+
+def test_a_lone_ranks_nan_gradient_is_found_at_its_step_inside_a_wide_window(tmp_path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    with sl.Run(tmp_path, loggers=[], log_every=10) as run, sl.watch(model):
+        for step in range(1, 11):
+            model.zero_grad()
+            model(torch.ones(1)).backward(torch.tensor([math.nan if step == 3 else 1.0]))
+            run.step()
+    (event,) = sl.open_run(tmp_path).events()
+    assert (event.step, event.name) == (3, "layers/grad_norm/weight")

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from typing_extensions import Self
 
@@ -155,8 +156,12 @@ class WatchHandle:
 
 
 def _unweighted(results: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
-    """Weights only matter among ranks, and a lone rank's rows are made faster if all are 1."""
-    return results[0], (results[1] != 0) * 1.0
+    """Weights only matter among ranks, and a lone rank's rows are made faster if all are 1.
+
+    But a norm's weight is the rank's own figure, in which the health checks look for a NaN.
+    """
+    values, weights = results
+    return values, np.where(np.isfinite(weights), weights != 0, weights)
 
 
 def _checked_every(every: Any) -> int:
