@@ -27,6 +27,11 @@ class Unfinished(Exception):
     """The run is not all read yet."""
 
 
+def _with_events(run: Snapshot) -> object:
+    """The state on which findings depend."""
+    return state_of(run), [sum(1 for _ in attempt.events()) for attempt in run.attempts]
+
+
 def in_turns(reader: Reader, work: Callable[[Snapshot], T]) -> T:
     """As `reader.look`, for work that may raise `Unfinished`."""
     while True:
@@ -58,7 +63,7 @@ class RunGrids:
         return known[1]
 
     def anomalies(self, run: Snapshot, scalars: Sequence[str]) -> list[Anomaly]:
-        state, known = state_of(run), self._found.get()
+        state, known = _with_events(run), self._found.get()
         if known is None or known[0] != state:
             rows, grid = self._read(self._whole, GridReader(), run, scalars)
             known = state, anomalies(run, grid, list(rows))
@@ -66,7 +71,7 @@ class RunGrids:
         return known[1]
 
     def leads(self, run: Snapshot) -> list[Json]:
-        state = state_of(run), [sum(1 for _ in attempt.events()) for attempt in run.attempts]
+        state = _with_events(run)
         if (known := self._leads.get()) is None or known[0] != state:
             known = state, leads(run)
             self._leads.put(known, 500 + 1000 * len(known[1]))
