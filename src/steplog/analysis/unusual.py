@@ -9,13 +9,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from steplog.analysis.best import direction_of
+from steplog.analysis.findings.names import role_of
+from steplog.analysis.health.verdicts import was_judged
 from steplog.store.read.bulk.blocks import LAST_STEP, Wanted, visible_blocks
 from steplog.store.read.bulk.grid import Grid
 from steplog.store.read.snapshot import Snapshot
@@ -68,11 +70,24 @@ class _Onset(NamedTuple):
 def anomalies(run: Snapshot, grid: Grid, names: Sequence[str]) -> list[Anomaly]:
     """At most one for each row of `grid`, the most telling first. Use it inside `read`."""
     onsets: list[_Onset] = []
+    grid = _without_skipped_steps(run, grid, names)
     for start in range(0, len(names), _ROWS):
         rows = slice(start, start + _ROWS)
         onsets += _Profiles(grid.take(rows), names[rows], start).onsets()
     _find_steps(run, onsets)
     return _ranked(onsets, grid)
+
+
+def _without_skipped_steps(run: Snapshot, grid: Grid, names: Sequence[str]) -> Grid:
+    """If a gradient norm's NaNs were no finding, the health checks put them down to a scaler."""
+    spoilt = np.flatnonzero(grid.bad.any(axis=1)).tolist()
+    norms = [row for row in spoilt if role_of(names[row]) == "gradient"]
+    if not norms or not was_judged(run):
+        return grid
+    told = {event.name for event in run.events() if event.kind == "nonfinite"}
+    bad = grid.bad.copy()
+    bad[[row for row in norms if names[row] not in told]] = False
+    return replace(grid, bad=bad)
 
 
 class _Profiles:
