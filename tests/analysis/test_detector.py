@@ -79,6 +79,11 @@ def test_a_spike_of_one_step_is_found_at_any_level(step, shift):
     assert judged(loss=loss) == ([("spike", step, "loss")], [])
 
 
+def test_a_skewed_loss_near_zero_that_goes_back_to_its_start_has_spiked():
+    loss = 2.3 * np.exp(-STEPS / 30) + np.random.default_rng(0).lognormal(-4, 1, len(STEPS))
+    assert judged(loss=loss + 2.8 * (STEPS == 400))[0] == [("spike", 400, "loss")]
+
+
 def test_a_spike_does_not_hide_the_next():
     loss = falling() + 50 * (STEPS == 500) + 2 * (STEPS == 540)
     assert judged(loss=loss)[0] == [("spike", 500, "loss"), ("spike", 540, "loss")]

@@ -202,6 +202,12 @@ def test_a_nan_gradient_is_excused_only_by_a_scaler(tmp_path):
                     sl.log_dict({"grad_norm": norm, other: disabled.get_scale()})
                     run.step()
 
+        with start(tmp_path / "harmful") as run:
+            for loss, norm in ((1.0, 1.0), (1.0, math.nan), (math.nan, math.nan)):
+                sl.log_dict({"loss": loss, "grad_norm": norm, "loss_scale": 1.0})
+                run.step()
+
     launch.ranks(1, job, init=False)
+    assert [step for _, step, *_ in found(tmp_path / "harmful")] == [2, 3]
     assert found(tmp_path / "lr") == [("nonfinite", 2, (0,), None)]
     assert found(tmp_path / "loss_scale") == []

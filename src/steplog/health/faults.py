@@ -13,7 +13,6 @@ from itertools import groupby
 from operator import attrgetter
 
 from steplog.analysis.findings import layers
-from steplog.analysis.findings.course import LASTING
 from steplog.analysis.findings.names import is_gradient, role_of
 from steplog.health.finding import Finding
 from steplog.health.nonfinite import Spoilt, finding_of
@@ -22,6 +21,8 @@ from steplog.values.layers import layer_series, watched
 
 #: A gradient scaler that has skipped this many steps in a row is not finding its scale.
 _MOST_SKIPS = 32
+#: Steps in which failing layers are put down to an earlier fault. A scaler delays the gradients'.
+_AFTERMATH = 2 * _MOST_SKIPS
 
 
 class Faults:
@@ -56,6 +57,11 @@ class Faults:
         if len(own) == len(spoilt) and self._is_skipped(own):
             self._excused |= {each.name: each for each in own if role_of(each.name)}
             return []
+        # A step that was skipped cannot have spoilt the next.
+        unskipped = [each for each in self._excused.values() if each.step == step - 1]
+        if unskipped and self._failed_at is None:
+            self._failed_at, self._excused = step - 1, {}
+            return [*map(finding_of, unskipped), *self._of_step(step, spoilt)]
         found, culprit = list(map(finding_of, own)), self._culprit(step, spoilt)
         if culprit is not None or any(role_of(each.name) for each in own):
             self._failed_at = step
@@ -68,6 +74,8 @@ class Faults:
         if (earlier := self._spikes.detector.culprit_before(step)) is not None:
             (since, culprit), ranks = earlier, found[0].ranks
             sentence = f'It follows from step {since:,}, when layer "{culprit.layer}" went wrong.'
+        elif all(is_gradient(each.name) for each in spoilt) and _has_grad_scaler():
+            sentence += " If a GradScaler skipped that step, pass it to watch as scaler=."
         first, *rest = (replace(each, layer=culprit.layer) for each in found)
         return [replace(first, ranks=ranks, message=f"{first.message} {sentence}"), *rest]
 
@@ -76,7 +84,8 @@ class Faults:
         wrong = {each.name: each for each in spoilt if layer_series(each.name)}
         self._weights_failed |= any("/weight_norm/" in name for name in wrong)
         before = self._failed_at
-        if not wrong or (before is not None and (self._weights_failed or step - before <= LASTING)):
+        follows = before is not None and (self._weights_failed or step - before <= _AFTERMATH)
+        if not wrong or follows:
             return None
         name = layers.first_wrong(dict.fromkeys([*self._spikes.layers.names, *wrong]), wrong)
         assert name is not None

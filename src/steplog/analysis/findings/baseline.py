@@ -25,6 +25,8 @@ _REFIT = 32
 #: A spike is this many noises above the level. For a positive series it must be so on a logarithmic
 #: scale too, and for any other twice as far.
 _NOISES, _LOG_NOISES = 4.0, 2.5
+#: But a loss that has fallen by this factor need only go most of the way back.
+_FALLEN = 20.0
 #: It is also this many times as far above the level as any ordinary point in so many fits.
 _OVER_RECORD, _RECORDS = 3.0, 16
 #: And it exceeds the level by this share of the level.
@@ -130,6 +132,8 @@ class Baseline:
         if min(points) > 0:
             log_rise = _LOG_NOISES * doubt * _noise(list(map(math.log, points)))
             rises.append(level * math.expm1(min(log_rise, 100.0)))
+            if role == "loss" and self.highest > _FALLEN * level:
+                rises[-1] = min(rises[-1], self.highest * 3 / 4)
         else:
             rises[0] *= 2
         rise = max(rises)

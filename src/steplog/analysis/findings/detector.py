@@ -15,7 +15,7 @@ from steplog.store.format.schema import Event
 MOST: dict[Role, int] = {"loss": 16, "gradient": 8}
 #: Two figures of the watched layers together, under names that no series has. They are judged like
 #: gradient norms. But they only spike, since no reader could tell whether a divergence goes on.
-_OF_LAYERS = {"\0norm": "The layers' gradient norm", "\0growth": "The growth of a layer's output"}
+_NORM, _GROWTH = _OF_LAYERS = "\0norm", "\0growth"
 
 #: Given a fault's first step, the newest, and whether a loss shows it, says where it began.
 Blame = Callable[[int, int, bool], Culprit | None]
@@ -125,12 +125,14 @@ class Detector:
         if culprit is not None:
             # Some rank's figure is the largest, also where the fault is everyone's.
             ranks, culprit = ranks or culprit.ranks, culprit._replace(ranks=())
-        who = _OF_LAYERS.get(name, f'"{name}"')
+        who = "The layers' gradient norm" if name == _NORM else f'"{name}"'
         when = f"at step {step:,}"
         if ranks and self.world_size > 1:
             when += " on all ranks" if len(ranks) > 1 else f" on {name_ranks(ranks)}"
         usual, now = _rounded(shift.usual), _rounded(shift.now)
-        if shift.kind == "spike":
+        if name == _GROWTH:
+            message = f"A layer's output grew by a factor of {now} {when}."
+        elif shift.kind == "spike":
             message = f"{who} spiked {when}, from about {usual} to {now}."
         else:
             message = f"{who} diverged {when}, from about {usual} to {now} by step {shift.known:,}."

@@ -46,13 +46,16 @@ class Culprit(NamedTuple):
     ranks: tuple[int, ...]
     #: Such as "gradient norm was NaN".
     symptom: str
+    #: The step that shows it, if the fault's own step was not measured.
+    seen_at: int | None = None
 
     @property
     def sentence(self) -> str:
         series = layer_series(self.name)
         way = "backward" if series and series.stat == "grad_norm" else "forward"
         where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
-        return f'It began in the {way} pass, in layer "{self.layer}", whose {self.symptom}{where}.'
+        how = "It began" if self.seen_at is None else f"At step {self.seen_at:,} it showed first"
+        return f'{how} in the {way} pass, in layer "{self.layer}", whose {self.symptom}{where}.'
 
 
 def first_wrong(names: Iterable[str], wrong: Container[str]) -> str | None:
@@ -188,7 +191,8 @@ class LayerHistory:
         rank = int(ranks[(steps == measured[-1]) & (columns == column)][0])
         size = f"{ratios[column]:,.{int(ratios[column] < 10)}f}"
         size = size if len(size) < 8 else f"{ratios[column]:.0e}"
-        return culprit(name, ranks_behind(name, rank), f"{size} times the usual size")
+        found = culprit(name, ranks_behind(name, rank), f"{size} times the usual size")
+        return found if measured[-1] == step else found._replace(seen_at=int(measured[-1]))
 
 
 @np.errstate(all="ignore")
