@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from wide_runs import layers, write_table
 
+import steplog as sl
 from steplog.analysis.unusual import anomalies
 from steplog.store.format.files import open_folder
 from steplog.store.read.bulk.following import GridReader
@@ -146,3 +147,15 @@ def test_overflows_that_all_layers_get_over_do_not_hide_a_later_blow_up(judge):
         row[:3] = np.inf
     leaders = [(a.name, a.step) for a in judge(series) if not a.follows]
     assert leaders == [(names[17], 1401), (names[0], 1)]
+
+
+@pytest.mark.parametrize(("health", "names"), [(True, {"loss"}), (False, {"loss", "grad_norm"})])
+def test_the_steps_that_a_scaler_is_known_to_have_skipped_are_not_unusual(tmp_path, health, names):
+    with sl.Run(tmp_path, loggers=[], health=health) as run:
+        for step in range(1, 41):
+            loss, norm = (np.inf if step == at else 1.0 for at in (30, 10))
+            sl.log_dict({"loss": loss, "grad_norm": norm, "loss_scale": 1024.0})
+            run.step()
+    run = StoredRun(open_folder(tmp_path)).snapshot()
+    found = anomalies(run, GridReader().read(run, run.names()), run.names())
+    assert {each.name for each in found} == names
