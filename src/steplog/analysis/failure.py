@@ -65,7 +65,9 @@ def _failure(run: Snapshot) -> Failure:
     crashes = [crash for crash in run.run.crashes.all() if crash.time >= attempt.manifest.created]
     lines = [line for crash in crashes if crash.error == text for line in crash.logs[-1:]]
     if not (lines := lines + _stored(run, text)):
-        ranks = (0,) if attempt.manifest.world_size == 1 and not crashes else ()
+        # An import has no process, and nothing is known of its ranks.
+        is_alone = attempt.manifest.world_size == 1 and attempt.manifest.pid is not None
+        ranks = (0,) if is_alone and not crashes else ()
         return Failure(0 if ranks else None, ranks, None, attempt.number, text)
     first = min(lines, key=lambda line: line.time)
     ranks_then = {rank for line in lines if line.step == first.step for rank in ranks_of(line)}

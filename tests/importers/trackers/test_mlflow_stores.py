@@ -133,3 +133,29 @@ def test_the_viewer_calls_runs_by_their_names_and_finds_them_by_experiment(writt
     twins = {f"twin-{run['id'].rpartition('/')[2][:8]}" for run in runs if run["passed"]}
     assert len(twins) == 2
     assert {run["label"] for run in runs} == {"plain", "resumed", *twins}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "INSERT INTO metrics (key, value, timestamp, step, is_nan, run_uuid) VALUES (1,1,1,1,0,?)",
+        "INSERT INTO params (key, value, run_uuid) VALUES ('new', '1', ?)",
+        "UPDATE tags SET value = 'audio' WHERE key = 'team' AND run_uuid = ?",
+        "UPDATE runs SET status = 'RUNNING' WHERE run_uuid = ?",
+    ],
+)
+def test_a_write_to_a_database_changes_only_its_own_run(database, change):
+    before = {source.name: source for source in find_sources(database)}
+    stamps = {source.stamp() for source in before.values()}
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute(change, [before["plain"].part])
+    changed = [source.name for source in find_sources(database) if source.stamp() not in stamps]
+    assert changed == ["plain"]
+
+
+def test_layers_that_were_logged_together_are_in_the_order_of_their_numbers(imported, tmp_path):
+    (folder := tmp_path / ("a" * 32) / "metrics").mkdir(parents=True)
+    (folder.parent / "meta.yaml").write_text("status: 3\n")
+    for name in (names := ["l1", "l2", "l10"]):
+        (folder / name).write_text("1700000000000 1.0 1\n")
+    assert [run.names() for run in imported(tmp_path).runs.values()] == [names]

@@ -12,6 +12,8 @@ from loggers.services.wandb_server import Server
 
 import steplog as sl
 from steplog._base.settings import Settings
+from steplog.analysis.failure import failure
+from steplog.cli.arguments import find_run
 from steplog.importers import find_sources
 from steplog.importers.following import pulse
 from steplog.importers.following.live_copy import LiveCopy
@@ -162,3 +164,18 @@ def test_a_run_is_not_lost_while_its_next_block_is_due(
         os.utime(path, (4e9, 4e9))
     copy = LiveCopy(tmp_path / "copy", ReadOptions(lambda *_: None, None, None, Settings()))
     assert sl.open_run(copy.update(*find_sources(path))).status == status
+
+
+def test_layers_are_in_order_and_no_rank_is_blamed(written, imported):
+    runs = imported(written).runs
+    assert runs["twin-counted"].names() == ["loss", *(f"norm/{layer}" for layer in range(12))]
+    assert failure(find_run(str(runs["twin-tied"].path), or_newest=False)).where == ""
+
+
+def test_the_latest_run_is_one_run_whatever_it_has_saved(written, tmp_path):
+    folder = shutil.copytree(
+        next(written.glob("*-plain")), tmp_path / "run-20240101_000000-a", True
+    )
+    (folder / "files/metrics.csv").write_text("step,loss\n1,2\n")
+    (tmp_path / "latest-run").symlink_to(folder)
+    assert [source.kind for source in find_sources(tmp_path / "latest-run")] == ["wandb"]

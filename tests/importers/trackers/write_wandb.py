@@ -31,7 +31,7 @@ run.finish()
 
 run = start("counted", name="twin")
 for loss in (3, 2):
-    run.log({"loss": loss})
+    run.log({"loss": loss} | {f"norm/{layer}": 1 for layer in range(12)})
 run.finish(exit_code=255)
 
 run = start("tied", name="twin")  # As Lightning's and Hugging Face's loggers do it.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from steplog._base.escaping import encodable
+from steplog.analysis.labels import natural
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import PassedOver, as_folder_name, shown
 from steplog.importers.text.hparams import SMALL_NUMBER, storable
@@ -59,7 +60,7 @@ def hand_over(run: MlflowRun, points: SourcePoints) -> None:
     if not (metrics := {name: part for name, part in run.metrics.items() if len(part)}):
         return
     numbered = []
-    for name in sorted(metrics, key=lambda name: (metrics[name]["time"][0], name)):
+    for name in sorted(metrics, key=lambda name: (metrics[name]["time"][0], natural(name))):
         part = metrics[name]
         part["id"] = points.id(name)
         if len(part) > 1 and not part["step"].any():  # What log_metric gives without a step.

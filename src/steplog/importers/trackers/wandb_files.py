@@ -39,7 +39,7 @@ def find_files(folder: Path, folders: list[str], names: list[str]) -> list[Path]
 
 
 def is_run_folder(folder: Path) -> bool:
-    return _RUN_FOLDER.fullmatch(folder.name) is not None
+    return folder.name == "latest-run" or _RUN_FOLDER.fullmatch(folder.name) is not None
 
 
 def join_sessions(seen: list[Sighting], scope: SearchScope) -> list[Sighting]:

@@ -10,12 +10,14 @@ import json
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from steplog._base.escaping import encodable
+from steplog.analysis.labels import natural
 from steplog.importers.points import POINT, SourcePoints
 from steplog.importers.source import shown
 from steplog.importers.text.hparams import MAX_DEPTH
@@ -52,6 +54,8 @@ class WandbHistory:
         self._names: dict[str, int] = {}
         self._logged: set[str] = set()  # Also those that cannot be imported.
         self._objects: dict[int, StoredObject] = {}
+        # W&B shuffles a row's names, and a heat map lists layers in the order of their first use.
+        self._place = cache(natural)
 
     def begin_session(self) -> None:
         self._sessions.append(len(self._counts))
@@ -64,9 +68,9 @@ class WandbHistory:
         self._counts.append(int(count))
         self._times.append(time if isinstance(time, int | float) and 0 < time < 1e11 else otherwise)
         self._logged.update(row)
-        for name, value in row.items():
+        for name in sorted(row, key=self._place):
             if not name.startswith("_"):
-                self._add(name, value, 1)
+                self._add(name, row[name], 1)
 
     def add_summary(self, summary: dict[str, Any], time: float) -> None:
         """Numbers that were set only in `run.summary` join the last row."""
@@ -82,8 +86,8 @@ class WandbHistory:
 
     def _add(self, name: str, value: Any, depth: int) -> None:
         if isinstance(value, dict) and "_type" not in value and depth < MAX_DEPTH:
-            for key, inner in value.items():
-                self._add(f"{name}.{key}", inner, depth + 1)
+            for key in sorted(value, key=self._place):
+                self._add(f"{name}.{key}", value[key], depth + 1)
             return
         if value is None:
             return
