@@ -263,6 +263,7 @@ def test_a_search_finds_logs_by_the_step_that_is_named(load):
         ("epoch,loss\n1/10,1\n2/10,2\n", {1: 1, 2: 2}),
         ("epoch,step,lr,loss\n1,5,1,\n1,,,1\n2,9,1,\n2,,,2\n", {5: 1, 9: 2}),
         (",loss,acc,val_loss,val_acc,lr\n0,1,0,0,0,1\n1,2,0,0,0,1\n", {0: 1, 1: 2}),
+        ("loss,val_loss,val_f1\n1,0,0\n2,0,0\n", {0: 1, 1: 2}),
         ("variable,step,value\nloss,1,1\nloss,2,2\nacc,1,0\nacc,2,0\n", {1: 1, 2: 2}),
     ],
 )
@@ -274,11 +275,11 @@ def test_every_row_of_a_hand_made_log_gets_a_step(load, text, expected):
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("epochs", [{}, {"epoch": [0, 1]}])
 def test_an_object_of_lists_is_a_table(load, epochs, indent):
-    history = {"loss": [1.5, 0.5], "val_loss": [2.5, 1.5], "unused": []} | epochs
-    del history["unused" if not epochs else "val_loss"]
-    files = {"history.json": history, "shapes.json": {"mean": [0.5, 0.5], "std": [0.25, 0.25]}}
+    history = {"loss": [1.5, 0.5], "val_loss": [2.5]} | epochs
+    files = {"history.json": history, "grid.json": {"lr": [0.5, 0.25], "epoch": [10, 20]}}
     (run,) = load({n: json.dumps(v, indent=indent) for n, v in files.items()}).values()
-    assert curves(run)["loss"] == {0: 1.5, 1: 0.5}
+    assert curves(run) == {"loss": {0: 1.5, 1: 0.5}} | ({} if epochs else {"val_loss": {0: 2.5}})
+    assert ("'val_loss'" in str(load.results["logs"].skipped)) == bool(epochs)
 
 
 @pytest.mark.parametrize(
@@ -324,6 +325,12 @@ def test_settings_that_change_where_the_step_starts_over_name_runs(load, name, w
 def test_other_changes_at_a_restart_name_no_runs(load, text):
     (run,) = load({"log.csv": text}).values()
     assert (run.attempts, curves(run)["loss"]) == ([1, 2], {0: 3, 1: 4})
+
+
+def test_a_search_takes_no_data_set_with_rounds_for_a_log(load):
+    rows = [{"round": 1, "goals": 2}, {"round": 2, "goals": 0}]
+    files = {"cup.csv": as_csv(rows), "cup.jsonl": as_lines(rows), "a.csv": "round,loss\n1,2\n"}
+    assert list(load(files)) == ["a"]
 
 
 def test_what_holds_for_a_whole_file_is_said_once(tmp_path, capsys):

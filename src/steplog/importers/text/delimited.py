@@ -17,7 +17,7 @@ from steplog.importers.source import SourceError, shown
 from steplog.importers.text import runs
 from steplog.importers.text.dialects import dialect_of, tell_namesakes
 from steplog.importers.text.numbers import MISSING, read_cell
-from steplog.importers.text.sheet import ROW, Cells, Sheet, no_step, step_names
+from steplog.importers.text.sheet import ROW, Cells, Sheet, may_be_data, no_step, step_names
 
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
@@ -33,9 +33,9 @@ class _Header(NamedTuple):
 
 def is_log(start: str, step: str | None = None) -> bool:
     """Prose may hold a line like a header, but has no number below its step."""
-    if (header := _find_header(start, step)) is None or (
-        step and step != ROW and not step_names(header.cells, step)
-    ):
+    if (header := _find_header(start, step)) is None or may_be_data(header.cells, step):
+        return False
+    if step and step != ROW and not step_names(header.cells, step):
         return False
     lines = list(islice(filter(None, start.split("\n")[header.above + 1 :]), MAX_TITLE_LINES))
     rows = (_cells(line, header.delimiter) for line in lines)

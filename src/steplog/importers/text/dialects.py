@@ -89,11 +89,16 @@ def _adapt_monitor(sheet: Sheet) -> None:
 
 
 def _is_history(names: Collection[str]) -> bool:
-    """Nothing but pairs such as `loss` and `val_loss`, and then a learning rate."""
+    """It has a loss and its `val_loss`, and every name is of a split, or has such a twin.
+
+    Only a learning rate may follow. In front, it is rather that of a sweep with a row for each run.
+    """
     first, *rest = [*map(plain, filter(None, names))] or [""]
     metrics = [first, *(name for name in rest if name not in ("lr", "learningrate"))]
-    stems = Counter(re.sub("^(train(ing)?|val(id(ation)?)?|test)", "", name) for name in metrics)
-    return ("loss" in stems or "losses" in stems) and min(stems.values()) > 1
+    stems = [re.sub("^(train(ing)?|val(id(ation)?)?|test)", "", name) for name in metrics]
+    counts = Counter(stems)
+    is_split = (name != stem or counts[stem] > 1 for name, stem in zip(metrics, stems, strict=True))
+    return counts["loss"] + counts["losses"] > 1 and all(is_split)
 
 
 def _adapt_history(sheet: Sheet) -> None:

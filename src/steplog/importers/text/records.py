@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,15 @@ from steplog.importers.source import ReadOptions, Source, SourceError, shown
 from steplog.importers.text import runs
 from steplog.importers.text.dialects import dialect_of
 from steplog.importers.text.numbers import read_numbers
-from steplog.importers.text.sheet import CONFIG, ROW, Cells, Sheet, step_names
+from steplog.importers.text.sheet import (
+    CONFIG,
+    ROW,
+    Cells,
+    Sheet,
+    may_be_data,
+    names_a_result,
+    step_names,
+)
 from steplog.importers.text.sweeps import take_config
 from steplog.importers.text.table import add_table
 from steplog.importers.text.textfiles import read_text
@@ -39,6 +48,8 @@ def is_log(start: str, step: str | None = None) -> bool:
     steps = set(keys if step == ROW else step_names(set(keys), step))
     if is_by_columns(start, step):
         return True
+    if may_be_data(set(keys), step):
+        return False
     if start[0] == "[":  # So is many a data set, which has no fractions.
         is_repeated = sum(key in steps for key in keys) > 1
         return is_repeated and re.search(r'"\s*:\s*-?[0-9]+\.[0-9]', start) is not None
@@ -52,35 +63,37 @@ def is_log(start: str, step: str | None = None) -> bool:
 
 
 def is_by_columns(start: str, step: str | None) -> bool:
-    """Whether it starts with a list of numbers, and has such lists for a step or a known tool."""
-    if not re.match(rf"\{{\s*{_COLUMN}", start):
+    """Whether it is one object with a list of numbers for each column.
+
+    One of them must sound like a result, since a grid of settings has the same shape.
+    """
+    if not re.match(rf"\s*\{{\s*{_COLUMN}", start) or "\n{" in start.lstrip():
         return False
     names = re.findall(_COLUMN, start)
     has_step = step == ROW or step_names(names, step) or (not step and dialect_of(names).has_step)
-    return bool(has_step) and len(names) > 1
+    return bool(has_step) and names_a_result(names)
 
 
 def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], None]) -> Sheet:
-    table = Sheet(path)
+    table, by_columns = Sheet(path), is_by_columns(text[: 2**22], step)
     for count, (line, place, record) in enumerate(_values(table, text), 1):
-        for item in _as_rows(record):
+        if by_columns and count == 1:
+            record = _as_rows(table, record, step)
+        for item in record if isinstance(record, list) else [record]:
             _add_row(table, line, item)
         if count % 10_000 == 0:
             progress(place / len(text))
     return table
 
 
-def _as_rows(record: Any) -> list[Any]:
-    """An object of nothing but lists of one length holds a table's columns."""
-    if not isinstance(record, dict):
-        return record if isinstance(record, list) else [record]
-    if all(isinstance(value, list) for value in record.values()):
-        columns = {key: value for key, value in record.items() if value}
-        if len(set(map(len, columns.values()))) == 1:
-            return [
-                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-            ]
-    return [record]
+def _as_rows(table: Sheet, record: dict[str, Any], step: str | None) -> list[dict[str, Any]]:
+    columns = {key: value for key, value in record.items() if isinstance(value, list)}
+    size = next((len(columns[name]) for name in step_names(columns, step)), None)
+    for key in record:
+        if key not in columns or size not in (None, len(columns[key])):
+            table.skips.add("A key that has no list as long as the steps", shown(key))
+            columns.pop(key, None)
+    return [dict(zip(columns, row, strict=True)) for row in zip_longest(*columns.values())]
 
 
 def _names(start: str, step: str | None) -> list[str]:

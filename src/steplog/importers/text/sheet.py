@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,16 @@ def step_names(names: Iterable[str], wanted: str | None = None) -> list[str]:
     choices = STEP_NAMES if wanted is None else (plain(wanted),)
     found = [name for name in names if plain(name) in choices]
     return sorted(found, key=lambda n: (n != wanted, choices.index(plain(n)), n.startswith("_")))
+
+
+def names_a_result(names: Iterable[str]) -> bool:
+    return any(re.search("loss|acc|reward|return|score|fitness", name.lower()) for name in names)
+
+
+def may_be_data(names: Collection[str], wanted: str | None) -> bool:
+    """Data sets have episodes and rounds too, so for a search those tell a log only by a result."""
+    steps = step_names(names) if wanted is None else []
+    return bool(steps) and plain(steps[0]) in EPOCH_NAMES[1:] and not names_a_result(names)
 
 
 def no_step(path: Path, line: int, names: Iterable[str], wanted: str | None) -> SourceError:
