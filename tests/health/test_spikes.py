@@ -1,5 +1,6 @@
 """Spikes, divergences and first layers in live runs, for each way in which a row is made."""
 
+import contextlib
 import math
 import random
 
@@ -9,9 +10,13 @@ import torch
 from single import Total, start
 
 import steplog as sl
+from steplog.analysis.health.diagnosis import troubles
+from steplog.analysis.health.verdicts import verdict
 from steplog.compat import SummaryWriter, wandb
 from steplog.health.finding import Allowance
+from steplog.store.format.files import open_folder
 from steplog.store.format.schema import Event
+from steplog.store.read.snapshot import StoredRun
 
 
 def found(folder):
@@ -211,3 +216,75 @@ def test_a_nan_gradient_is_excused_only_by_a_scaler(tmp_path):
     assert [step for _, step, *_ in found(tmp_path / "harmful")] == [2, 3]
     assert found(tmp_path / "lr") == [("nonfinite", 2, (0,), None)]
     assert found(tmp_path / "loss_scale") == []
+
+
+def small_model():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+
+
+@pytest.mark.parametrize("in_block", [True, False])
+def test_a_script_that_raises_for_a_nan_has_not_recovered_and_gets_the_layer(tmp_path, in_block):
+    def script(model):
+        with start(tmp_path, log_every=10) as run:
+            handle = sl.watch(model, name="critic")
+            with handle if in_block else contextlib.nullcontext():
+                for step in range(1, 20):
+                    model[1].bias.data += math.nan if step == 13 else 0
+                    sl.log_averaged("loss", loss := model(torch.ones(2)).sum())
+                    if loss.isnan():
+                        raise FloatingPointError
+                    run.step()
+
+    with pytest.raises(FloatingPointError):
+        script(small_model())
+    run = StoredRun(open_folder(tmp_path)).snapshot()
+    nan, failure = troubles(run, "failed")
+    assert (nan.step, nan.layer, nan.recovered, failure.kind) == (13, "1", False, "failure")
+    assert 'in layer "1" of "critic"' in nan.message
+    assert verdict(run).health == "nonfinite"
+    assert any(line.message.endswith("It had loss=nan.") for line in sl.open_run(tmp_path).logs())
+    with start(tmp_path) as resumed:
+        resumed.rewind(12)
+        resumed.flush()
+        assert verdict(StoredRun(open_folder(tmp_path)).snapshot()) is None
+
+
+@pytest.mark.parametrize("log_every", [1, 10])
+def test_a_nan_that_passed_leaves_the_alarm_for_one_that_stays(tmp_path, log_every):
+    model, told = small_model(), []
+    with start(tmp_path, log_every=log_every, on_event=told.append) as run, sl.watch(model):
+        for step in range(1, 91):
+            model[1].bias.data += math.nan if step == 43 else 0
+            (loss := model(torch.ones(2) * (math.nan if step == 5 else 1)).sum()).backward()
+            model.zero_grad()
+            sl.log_averaged("loss", loss)
+            run.step()
+    assert [(e.name, e.step, e.layer) for e in told] == [("loss", 5, "0"), ("loss", 43, "1")]
+    lasting, past = troubles(StoredRun(open_folder(tmp_path)).snapshot(), "finished")
+    assert (lasting.step, lasting.layer, past.step, past.recovered) == (43, "1", 5, True)
+
+
+@pytest.mark.parametrize(("log_freq", "layer"), [(1, "2"), (100, None)])
+def test_wandb_watch_gives_one_finding_and_blames_no_backward_pass_for_a_loss(
+    tmp_path, log_freq, layer
+):
+    model = small_model()
+    with wandb.init(dir=tmp_path) as run:
+        wandb.watch(model, log_freq=log_freq)
+        for step in range(101):
+            (loss := model(torch.ones(2)).sum() * (math.nan if step >= 3 else 1)).backward()
+            wandb.log({"loss": loss})
+    (event,) = sl.open_run(run.dir).events()
+    assert (event.name, event.step, event.layer) == ("loss", 3, layer)
+    assert "backward" not in event.message
+
+
+def test_wandb_watch_cannot_be_told_of_a_scaler_so_its_overflows_are_excused(tmp_path):
+    model = small_model()
+    with wandb.init(dir=tmp_path) as run:
+        wandb.watch(model, log_freq=1)
+        (model(torch.ones(2)).sum() * math.inf).backward()
+        wandb.log({"loss_scale": 65536})
+    assert not math.isfinite(sl.open_run(run.dir).series("layers/grad_norm/2").values[0])
+    assert found(run.dir) == []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
@@ -17,7 +18,7 @@ from steplog.analysis.findings.names import is_gradient, role_of
 from steplog.health.finding import Finding
 from steplog.health.nonfinite import Spoilt, finding_of
 from steplog.health.spikes import Spikes
-from steplog.values.layers import layer_series, watched
+from steplog.values.layers import is_watched, layer_series
 
 #: A gradient scaler that has skipped this many steps in a row is not finding its scale.
 _MOST_SKIPS = 32
@@ -36,6 +37,9 @@ class Faults:
         #: The gradient norms whose failure was put down to a scaler.
         self._excused: dict[str, Spoilt] = {}
         self._has_scaler = False
+        #: For each loss and gradient norm that has failed: the step of its newest finding, and how
+        #: many non-finite points in a row make another. That doubles, so a habit gives few.
+        self._told: dict[str, tuple[int, int]] = {}
 
     def findings(self, spoilt: list[Spoilt]) -> list[Finding]:
         found = []
@@ -50,11 +54,30 @@ class Faults:
                 found.append(
                     replace(finding, ranks=first.ranks * (step == first.step), message=said)
                 )
-        return found
+        for each in found:
+            if each.name and self._spikes.detector.is_judged(each.name):
+                self._told[each.name] = each.step, _MOST_SKIPS
+        return [*found, *self._relapses()]
+
+    def _relapses(self) -> Iterator[Finding]:
+        """A NaN that passed must not use up the alarm for one that stays."""
+        detector = self._spikes.detector
+        for name, (told, enough) in self._told.items():
+            count, step, value = detector.unbroken_nonfinite(name)
+            if count < enough or not detector.was_finite_after(name, told):
+                continue
+            self._told[name] = step, 2 * enough
+            said = f'"{name}" became {layers.spelled(value)} again at step {step}, and stayed so.'
+            if (culprit := self._spikes.layers.first_nonfinite(step)) is None:
+                yield Finding("nonfinite", step, (), said, name)
+                continue
+            ranks = culprit.ranks if detector.world_size > 1 else ()
+            said += f" {culprit._replace(ranks=ranks, in_loss=role_of(name) == 'loss').sentence}"
+            yield Finding("nonfinite", step, ranks, said, name, layer=culprit.layer)
 
     def _of_step(self, step: int, spoilt: list[Spoilt]) -> list[Finding]:
-        own = [each for each in spoilt if not _is_watched(each.name)]
-        if len(own) == len(spoilt) and self._is_skipped(own):
+        own = [each for each in spoilt if not is_watched(each.name)]
+        if self._is_skipped(spoilt):
             self._excused |= {each.name: each for each in own if role_of(each.name)}
             return []
         # A step that was skipped cannot have spoilt the next.
@@ -69,6 +92,7 @@ class Faults:
             return found
         if not found:
             found = [finding_of(next(each for each in spoilt if each.name == culprit.name))]
+        culprit = culprit._replace(in_loss=any(role_of(each.name) == "loss" for each in own))
         ranks = culprit.ranks or found[0].ranks
         sentence = (culprit._replace(ranks=()) if ranks == found[0].ranks else culprit).sentence
         if (earlier := self._spikes.detector.culprit_before(step)) is not None:
@@ -85,7 +109,9 @@ class Faults:
         self._weights_failed |= any("/weight_norm/" in name for name in wrong)
         before = self._failed_at
         follows = before is not None and (self._weights_failed or step - before <= _AFTERMATH)
-        if not wrong or follows:
+        detector, told = self._spikes.detector, self._told.items()
+        goes_on = any(at == before and not detector.was_finite_after(n, at) for n, (at, _) in told)
+        if not wrong or follows or goes_on:
             return None
         name = layers.first_wrong(dict.fromkeys([*self._spikes.layers.names, *wrong]), wrong)
         assert name is not None
@@ -94,13 +120,10 @@ class Faults:
     def _is_skipped(self, spoilt: list[Spoilt]) -> bool:
         if self._failed_at is not None or not all(is_gradient(each.name) for each in spoilt):
             return False
+        if any(is_watched(each.name, taking_scaler=True) for each in spoilt):
+            return False
         self._has_scaler = self._has_scaler or self._spikes.has_loss_scale or _has_grad_scaler()
         return self._has_scaler
-
-
-def _is_watched(name: str) -> bool:
-    series = layer_series(name)
-    return series is not None and f"{series.prefix}/{series.stat}/" in watched
 
 
 def _has_grad_scaler() -> bool:

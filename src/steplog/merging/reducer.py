@@ -45,6 +45,7 @@ from steplog.merging.protocol.messages import (
 from steplog.merging.protocol.outputs import Warn
 from steplog.merging.protocol.specs import Spec
 from steplog.values import file_bytes, type_of
+from steplog.values.layers import is_watched
 
 SLOTS = 2**24
 _MAX_TOLD = 100
@@ -388,9 +389,10 @@ class Reducer:
         carry[cells.STEP] = self.passed + 1
         carry[cells.ID] = book.table[0][carry[cells.ID].astype(np.intp)]
         self._show(book, carry)
-        pairs = zip(slots[:_MAX_TOLD], shown, strict=False)
-        if told := ", ".join(f"{book.specs[book.keys[slot]].name}={text}" for slot, text in pairs):
-            more = f" and {len(slots) - _MAX_TOLD} more" if len(slots) > _MAX_TOLD else ""
+        named = zip((book.specs[book.keys[slot]].name for slot in slots), shown, strict=True)
+        pairs = [f"{name}={text}" for name, text in named if not is_watched(name)]
+        if told := ", ".join(pairs[:_MAX_TOLD]):
+            more = f" and {len(pairs) - _MAX_TOLD} more" if len(pairs) > _MAX_TOLD else ""
             text = f"Step {self.passed + 1} was cut short and is not stored. It had {told}{more}."
             self._outbox.append(Text(time, self.passed, "WARNING", "steplog", text))
 

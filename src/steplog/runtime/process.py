@@ -20,7 +20,7 @@ forked_from_run = False
 closers: dict[object, Callable[[BaseException | None], None]] = {}
 #: Held while opening a session that threads share.
 lock = threading.RLock()
-#: Told of each step that any run is about to end, and of each that it is about to go back to.
+#: Told of each step that any run is about to end, fails in, or is about to go back to.
 #: They get the session, that step, and whether it is going back.
 step_listeners: list[weakref.WeakMethod[Callable[[Any, int, bool], None]]] = []
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 STATS = ("activation_max", "activation_rms", "grad_norm", "weight_norm", "update_ratio")
 _NAME = re.compile(rf"(?s)(.+?)/({'|'.join(STATS)})/(.+)")
 
-#: The beginnings, as "layers/grad_norm/", of the names that `watch` has logged in this process.
-watched: set[str] = set()
+#: The beginnings, as "layers/grad_norm/", of the names that `watch` has logged in this process,
+#: and whether that watch can be told of a gradient scaler. The wandb drop-in's cannot.
+watched: dict[str, bool] = {}
 
 
 class LayerSeries(NamedTuple):
@@ -24,6 +25,16 @@ class LayerSeries(NamedTuple):
 def layer_series(name: str) -> LayerSeries | None:
     """Take a name apart if it has the form of a layer's. Users may log such names too."""
     return LayerSeries(*match.groups()) if (match := _NAME.fullmatch(name)) else None
+
+
+def note_watch(prefix: str, *, takes_scaler: bool) -> None:
+    watched.update({f"{prefix}/{stat}/": takes_scaler for stat in STATS})
+
+
+def is_watched(name: str, *, taking_scaler: bool = False) -> bool:
+    series = layer_series(name)
+    takes_scaler = watched.get(f"{series.prefix}/{series.stat}/") if series else None
+    return bool(takes_scaler) if taking_scaler else takes_scaler is not None
 
 
 def forward_sorted(names: Iterable[str]) -> list[str]:

@@ -72,7 +72,7 @@ class WatchHandle:
             each.remove()
         self._block: WeightedBlock | None = None
         self._steps = 0
-        layer_names.watched.update(f"{name}/{stat}/" for stat in _KINDS)
+        layer_names.note_watch(name, takes_scaler=True)
         _live.add(self)
         offers.gauges.add(gauge)
         process.step_listeners.append(weakref.WeakMethod(self._on_step))
@@ -101,7 +101,10 @@ class WatchHandle:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *raised: object) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        session = scope.current_run()
+        if isinstance(error, Exception) and session is not None and self in _live:
+            self._on_step(session, session.step + 1, False)  # As when the run itself fails.
         self.remove()
 
     def __repr__(self) -> str:

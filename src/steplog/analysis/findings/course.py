@@ -72,6 +72,11 @@ class Course:
         """The first step of the episode that is going on, if any."""
         return None if self._episode is None else self._episode.onset.step
 
+    @property
+    def last_finite(self) -> int:
+        """The step of the newest finite point, or -1."""
+        return self._step
+
     def _begin(self) -> None:
         self._baseline = Baseline(self._role)
         self._baseline.has_moving_target = self._has_moving_target

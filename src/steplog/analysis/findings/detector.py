@@ -77,6 +77,12 @@ class Detector:
         """How many of a series' newest points are non-finite, and where and how they began."""
         return self._courses[name].nonfinite if name in self._courses else (0, 0, 0.0)
 
+    def is_judged(self, name: str) -> bool:
+        return name in self._courses
+
+    def was_finite_after(self, name: str, step: int) -> bool:
+        return self._courses[name].last_finite > step
+
     def culprit_before(self, step: int) -> tuple[int, Culprit] | None:
         """The step and layer in which a fault began before `step`, if it is still going on."""
         onset, culprit = self._last_culprit

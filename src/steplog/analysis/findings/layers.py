@@ -46,16 +46,23 @@ class Culprit(NamedTuple):
     ranks: tuple[int, ...]
     #: Such as "gradient norm was NaN".
     symptom: str
-    #: The step that shows it, if the fault's own step was not measured.
+    #: The step that shows it, if that is not the finding's own.
     seen_at: int | None = None
+    #: Whether a loss was wrong, and so before the backward pass began.
+    in_loss: bool = False
 
     @property
     def sentence(self) -> str:
         series = layer_series(self.name)
-        way = "backward" if series and series.stat == "grad_norm" else "forward"
+        assert series is not None
+        way = "backward" if series.stat == "grad_norm" else "forward"
+        model = "" if series.prefix == "layers" else f' of "{series.prefix}"'
         where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
+        what = f'layer "{self.layer}"{model}, whose {self.symptom}{where}.'
+        if way == "backward" and self.in_loss and self.seen_at is None:
+            return f"No measured output was wrong before the loss. It reached {what}"
         how = "It began" if self.seen_at is None else f"At step {self.seen_at:,} it showed first"
-        return f'{how} in the {way} pass, in layer "{self.layer}", whose {self.symptom}{where}.'
+        return f"{how} in the {way} pass, in {what}"
 
 
 def first_wrong(names: Iterable[str], wrong: Container[str]) -> str | None:
@@ -170,8 +177,7 @@ class LayerHistory:
         """
         if not self._batches:
             return None
-        parts = zip(*(points for points, _ in self._batches), strict=True)
-        steps, columns, values, ranks = map(np.concatenate, parts)
+        steps, columns, values, ranks = self._points()
         measured = np.unique(steps)
         at = int(measured.searchsorted(step))
         if not at or at == len(measured) or measured[at] > until:
@@ -192,7 +198,26 @@ class LayerHistory:
         size = f"{ratios[column]:,.{int(ratios[column] < 10)}f}"
         size = size if len(size) < 8 else f"{ratios[column]:.0e}"
         found = culprit(name, ranks_behind(name, rank), f"{size} times the usual size")
-        return found if measured[-1] == step else found._replace(seen_at=int(measured[-1]))
+        seen_at = None if measured[-1] == step else int(measured[-1])
+        return found._replace(seen_at=seen_at, in_loss=in_loss)
+
+    def first_nonfinite(self, step: int) -> Culprit | None:
+        """Where the NaNs of `step` began, which may be in the backward pass of the one before."""
+        if not self._batches:
+            return None
+        steps, columns, values, ranks = self._points()
+        is_bad, names = ~np.isfinite(values), self.names
+        for at in (step - 1, step):
+            wrong = {names[columns[i]]: i for i in np.flatnonzero(is_bad & (steps == at))}
+            if (name := first_wrong(names, wrong)) is not None:
+                rank, value = int(ranks[wrong[name]]), float(values[wrong[name]])
+                found = culprit(name, ranks_behind(name, rank), spelled(value))
+                return found._replace(seen_at=None if at == step else at)
+        return None
+
+    def _points(self) -> LayerPoints:
+        parts = zip(*(points for points, _ in self._batches), strict=True)
+        return LayerPoints(*map(np.concatenate, parts))
 
 
 @np.errstate(all="ignore")

@@ -107,6 +107,7 @@ def _nonfinite(run: Snapshot, stored: list[Event]) -> tuple[list[Event], list[Ev
         [*islice(now, nans.MOST_SERIES), *([] if judged else nans.telling_series(run))]
     )
     lasting = [event for event in stored if event.name in now and event.name not in read]
+    lasting += nans.beyond_series(run, trainers(run))
     found = []
     for name in read:
         own = [event for event in stored if event.name == name]

@@ -45,6 +45,16 @@ def still_nonfinite(run: Snapshot, trainers: Sequence[Attempt]) -> Iterator[Newe
     return _ending_badly(run, trainers, list(told))
 
 
+def beyond_series(run: Snapshot, trainers: Sequence[Attempt]) -> list[Event]:
+    """The NaNs that are newer than their series: in an open window, or a step cut short."""
+    if run.speaker not in trainers or not run.speaker.manifest.judged:
+        return []
+    events = [event for event in run.speaker.events() if event.kind == "nonfinite"]
+    views = [view for view in run.views() if view[0] in trainers] if events else []
+    newest = (_newest(views, event.name or "") for event in events)
+    return [e for e, last in zip(events, newest, strict=True) if not last or last.step < e.step]
+
+
 def untold_nonfinite(run: Snapshot, trainers: Sequence[Attempt]) -> Iterator[Newest]:
     """As `still_nonfinite`, for a run whose events cannot be counted on."""
     for newest in _ending_badly(run, trainers, telling_series(run)):
@@ -92,6 +102,7 @@ def with_layer(run: Snapshot, event: Event) -> Event:
     """For one that was found in the series."""
     if (origin := first_nonfinite_layer(run, event.step)) is None:
         return event
+    origin = origin._replace(in_loss=role_of(event.name or "") == "loss")
     message, ranks = f"{event.message} {origin.sentence}", event.ranks or origin.ranks
     return Event(event.time, event.step, event.kind, message, ranks, event.name, layer=origin.layer)
 

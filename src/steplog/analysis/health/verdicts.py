@@ -44,7 +44,16 @@ def verdict_by_events(run: Snapshot) -> Verdict | None:
     """The quick half. It reads rows only to see whether what an event tells is still so."""
     if stall := run.read(lasting_stall):
         return Verdict("stalled", f"No step after {stall.step:,} has ended on all ranks.")
-    return run.read(lambda _: _nonfinite(nans.still_nonfinite(run, trainers(run))))
+    return run.read(_by_nans)
+
+
+def _by_nans(run: Snapshot) -> Verdict | None:
+    if found := _nonfinite(nans.still_nonfinite(run, trainers(run))):
+        return found
+    for event in nans.beyond_series(run, trainers(run)):
+        reason = f"{event.name!r} was not finite at step {event.step:,}, and has no later point."
+        return Verdict("nonfinite", reason)
+    return None
 
 
 def verdict_by_series(run: Snapshot) -> Verdict | None:

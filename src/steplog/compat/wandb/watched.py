@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steplog._base.process import is_instance
 from steplog.devices import Derived, Pending
+from steplog.values.layers import note_watch
 
 if TYPE_CHECKING:
     from steplog.watching.gauge import Gauge
@@ -49,6 +50,7 @@ class WatchedModels:
                 self._warn(f"watch {error}", f"wandb.{error} This model is not watched.")
             else:
                 gauge.switch(True)
+                note_watch(prefix, takes_scaler=False)
                 self._by_prefix[prefix] = _WatchedModel(model, gauge, period)
 
     def _failed(self, message: str) -> None:

@@ -145,6 +145,8 @@ class Closer:
         in_handler = self._handled_at == session.step
         outcome.cut_short = failed or in_handler or (self._signalled and error is not None)
         self._outcome = outcome
+        if outcome.status == "failed":  # If it raised for a NaN, `watch` can tell where that began.
+            process.tell_listeners(session, session.step + 1)
         for visit in list(session.visits.alive):
             visit.settle(failed)
         engine.extensions.call("closing", outcome)
