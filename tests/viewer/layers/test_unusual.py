@@ -9,6 +9,7 @@ from steplog.analysis.unusual import anomalies
 from steplog.store.format.files import open_folder
 from steplog.store.read.bulk.following import GridReader
 from steplog.store.read.snapshot import StoredRun
+from steplog.viewer.layers.leads import leads, led_by
 
 
 @pytest.fixture
@@ -159,3 +160,18 @@ def test_the_steps_that_a_scaler_is_known_to_have_skipped_are_not_unusual(tmp_pa
     run = StoredRun(open_folder(tmp_path)).snapshot()
     found = anomalies(run, GridReader().read(run, run.names()), run.names())
     assert {each.name for each in found} == names
+
+
+def test_the_layer_that_a_finding_names_leads_though_the_next_rises_more(tmp_path):
+    random, names = np.random.default_rng(0), ["loss"]
+    names += [f"layers/{stat}/{i}" for stat in ("activation_max", "grad_norm") for i in range(8)]
+    table = random.lognormal(0, 0.02, (len(names), 200))
+    table[:, 99] *= [20, 1, 1, 1, 1, 30, 900, 50, 50, *range(100, 900, 100)]
+    write_table(tmp_path, dict(zip(names, table, strict=True)))
+    run = StoredRun(open_folder(tmp_path)).snapshot()
+    found = anomalies(run, GridReader().read(run, names), names)
+    assert found[0].name == "layers/activation_max/5"
+    first, second, *rest = led_by(leads(run), found)
+    assert (first.name, second.name) == ("layers/activation_max/4", "layers/grad_norm/4")
+    assert (first.follows, first.score, len(rest)) == (None, found[0].score, len(found) - 2)
+    assert {each.follows for each in (second, *rest)} == {first.name}

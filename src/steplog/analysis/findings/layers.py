@@ -44,8 +44,8 @@ class Culprit(NamedTuple):
     layer: str
     #: Those on which it was worst, if that is known.
     ranks: tuple[int, ...]
-    #: Such as "gradient norm was NaN".
-    symptom: str
+    #: Such as "NaN", or "3 times the usual size".
+    size: str
     #: The step that shows it, if that is not the finding's own.
     seen_at: int | None = None
     #: Whether a loss was wrong, and so before the backward pass began.
@@ -56,13 +56,22 @@ class Culprit(NamedTuple):
         series = layer_series(self.name)
         assert series is not None
         way = "backward" if series.stat == "grad_norm" else "forward"
-        model = "" if series.prefix == "layers" else f' of "{series.prefix}"'
         where = f" on {name_ranks(self.ranks)}" if self.ranks else ""
-        what = f'layer "{self.layer}"{model}, whose {self.symptom}{where}.'
+        what = f"{_subject(series)} was {self.size}{where}."
         if way == "backward" and self.in_loss and self.seen_at is None:
             return f"No measured output was wrong before the loss. It reached {what}"
         how = "It began" if self.seen_at is None else f"At step {self.seen_at:,} it showed first"
         return f"{how} in the {way} pass, in {what}"
+
+
+def _subject(series: LayerSeries) -> str:
+    model = "" if series.prefix == "layers" else f' of "{series.prefix}"'
+    return f'layer "{series.layer}"{model}, whose {_MEASURES[series.stat]}'
+
+
+def speaks_of(message: str, series: LayerSeries) -> bool:
+    """Whether a finding has this series as its culprit."""
+    return _subject(series) in message
 
 
 def first_wrong(names: Iterable[str], wrong: Container[str]) -> str | None:
@@ -91,10 +100,9 @@ def first_wrong(names: Iterable[str], wrong: Container[str]) -> str | None:
 
 
 def culprit(name: str, ranks: tuple[int, ...], size: str) -> Culprit:
-    """`size` is such as "NaN"."""
     series = layer_series(name)
     assert series is not None
-    return Culprit(name, series.layer, ranks, f"{_MEASURES[series.stat]} was {size}")
+    return Culprit(name, series.layer, ranks, size)
 
 
 def ranks_behind(name: str, high_rank: int) -> tuple[int, ...]:

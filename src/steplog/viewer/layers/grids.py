@@ -14,7 +14,7 @@ from steplog.store.read.bulk.following import GridReader, state_of
 from steplog.store.read.bulk.grid import Grid
 from steplog.store.read.cache import Slot
 from steplog.store.read.snapshot import Snapshot
-from steplog.viewer.layers.leads import Json, leads
+from steplog.viewer.layers.leads import Json, leads, led_by
 from steplog.viewer.reading import Reader
 
 _TURN = 0.1  # Seconds of reading, after which the charts get their turn at the run.
@@ -66,7 +66,7 @@ class RunGrids:
         state, known = _with_events(run), self._found.get()
         if known is None or known[0] != state:
             rows, grid = self._read(self._whole, GridReader(), run, scalars)
-            known = state, anomalies(run, grid, list(rows))
+            known = state, led_by(self.leads(run), anomalies(run, grid, list(rows)))
             self._found.put(known, 500 + 300 * len(known[1]))
         return known[1]
 

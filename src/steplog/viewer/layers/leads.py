@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
+from steplog.analysis.findings.layers import speaks_of
 from steplog.analysis.health.diagnosis import Trouble, troubles_in_steps
+from steplog.analysis.unusual import Anomaly
 from steplog.store.read.snapshot import Snapshot
 from steplog.values.layers import STATS, layer_series
 
@@ -29,14 +31,41 @@ def leads(run: Snapshot) -> list[Json]:
     return [asdict(one) | _sight(run, one) for one in list(found.values())[:_MOST]]
 
 
+def led_by(found: Sequence[Json], anomalies: list[Anomaly]) -> list[Anomaly]:
+    """Where a lead names a layer, that layer's series go first in their episode.
+
+    Many layers go wrong in one step, and the one that stands out most is seldom the first.
+    """
+    ranked = list(anomalies)
+    for lead in found:
+        if (source := layer_series(lead["series"])) is None:
+            continue
+        own = [
+            one
+            for one in ranked
+            if lead["step"] <= one.step <= lead["zoom"][1]
+            and (of := layer_series(one.name))
+            and (of.prefix, of.layer) == (source.prefix, source.layer)
+        ]
+        if not own:
+            continue
+        own.sort(key=lambda one: one.name != lead["series"])
+        head, *rest = own
+        at = next(i for i, one in enumerate(ranked) if one.name == (head.follows or head.name))
+        leader = ranked[at]
+        head = replace(head, follows=None, score=leader.score, tied=leader.tied)
+        episode = {leader.name, *(one.name for one in own)}
+        later = [*rest, *(one for one in ranked[at:] if one not in own)]
+        ranked = [*(one for one in ranked[:at] if one not in own), head] + [
+            replace(one, follows=head.name, tied=0) if {one.name, one.follows} & episode else one
+            for one in later
+        ]
+    return ranked
+
+
 def beside_leads(anomalies: list[Json], found: Sequence[Json]) -> list[Json]:
-    """Marks those that a lead stands for. The series of the first lead's layer then comes first."""
-    listed = [one | {"told": True} if _is_told(one, found) else one for one in anomalies]
-    if not found or not found[0]["layer"] or found[0]["recovered"]:
-        return listed
-    own = [one for one in listed if one.get("told") and one["name"] == found[0]["series"]]
-    first = [one | {"follows": None, "score": listed[0]["score"]} for one in own]
-    return first + [one for one in listed if one not in own]
+    """Marks those that a lead stands for."""
+    return [one | {"told": True} if _is_told(one, found) else one for one in anomalies]
 
 
 def _is_told(anomaly: Json, found: Sequence[Json]) -> bool:
@@ -51,7 +80,7 @@ def _is_told(anomaly: Json, found: Sequence[Json]) -> bool:
 
 def _sight(run: Snapshot, trouble: Trouble) -> Json:
     step, name = trouble.step or 0, trouble.name or ""
-    series = _layers_series(run, trouble.layer, step) if trouble.layer else None
+    series = _layers_series(run, trouble, step) if trouble.layer else None
     series = name if series is None or layer_series(name) else series
     steps = run.points(series).steps
     at, around = int(steps.searchsorted(step)), min(_AROUND, len(steps) // 8 + 2)
@@ -59,10 +88,13 @@ def _sight(run: Snapshot, trouble: Trouble) -> Json:
     return {"series": series, "zoom": [min(near), max(near)]}
 
 
-def _layers_series(run: Snapshot, layer: str, step: int) -> str | None:
-    """The first that is wrong at that step, in the order of computation."""
+def _layers_series(run: Snapshot, trouble: Trouble, step: int) -> str | None:
+    """The one that the message speaks of, else the first to be wrong at that step."""
+    layer = trouble.layer
     parts = {name: of for name in run.names() if (of := layer_series(name)) and of.layer == layer}
     names = sorted(parts, key=lambda name: STATS.index(parts[name].stat))
+    if spoken := [name for name in names if speaks_of(trouble.message, parts[name])]:
+        return spoken[0]
     for name in names:
         points = run.points(name)
         at = int(points.steps.searchsorted(step))
