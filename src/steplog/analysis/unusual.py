@@ -132,6 +132,8 @@ class _Profiles:
         calm = np.zeros(level.shape, bool)
         calm[:, back:] = level[:, back:] <= level[:, :-back] + _SETTLED
         calm &= (self.low >= 0).all(axis=1)[:, None]  # Near a change of sign, any rise is large.
+        # A new model's outputs, above all its logits, rest briefly and then grow as it learns.
+        calm[np.array(["/activation_" in name for name in self.names]), : 2 * back] = False
         settled = np.minimum.accumulate(np.where(calm, level, np.inf), axis=1)
         quick = level + margin + np.where(self.is_loss, _LOSS_RISE, _RISE)[:, None]
         slow = settled + _DRIFT + np.maximum(_SPREADS * usual, np.where(calm, margin, 0))

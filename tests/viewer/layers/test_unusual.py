@@ -175,3 +175,10 @@ def test_the_layer_that_a_finding_names_leads_though_the_next_rises_more(tmp_pat
     assert (first.name, second.name) == ("layers/activation_max/4", "layers/grad_norm/4")
     assert (first.follows, first.score, len(rest)) == (None, found[0].score, len(found) - 2)
     assert {each.follows for each in (second, *rest)} == {first.name}
+
+
+def test_logits_that_grow_as_a_new_model_learns_are_no_blow_up(judge):
+    steps, noise = np.arange(120), np.random.default_rng(0).lognormal(0, 0.02, 120)
+    grown = noise * (0.1 + 5 / (1 + np.exp((50 - steps) / 5)))
+    found = judge({"layers/activation_rms/head": grown, "other": grown})
+    assert [each.name for each in found] == ["other"]
