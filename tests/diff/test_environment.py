@@ -236,20 +236,45 @@ def test_it_does_not_wait_for_whoever_else_holds_gits_output(project, tmp_path):
         (tmp_path / "end").touch()
 
 
-def test_a_script_that_forks_and_waits_gets_its_own_child(project):
+@pytest.mark.parametrize(
+    ("before", "within"),
+    [
+        ("None", "os.fork() or os.execv('/bin/sh', command)"),
+        ("os.fork() or os.execv('/bin/sh', command)", "None"),
+        ("None", "(process := subprocess.Popen(command)).pid"),
+    ],
+    ids=["forked", "forked before the run", "spawned"],
+)
+def test_a_script_that_waits_gets_its_own_child(project, before, within):
     project.commit({"train.py": ""})
-    script = """
-    import os, time, psutil, steplog as sl
+    gathered = "until [ -e r/attempt-0001/environment-000002.json ]; do sleep 0.01; done; sleep 0.1"
+    script = f"""
+    import os, psutil, subprocess, steplog as sl
+    command = ["sh", "-c", {gathered!r}]
+    child = {before}
     with sl.Run("r", loggers=[]):
-        if not (child := os.fork()):
-            while not os.path.exists("r/attempt-0001/environment-000002.json"):
-                time.sleep(0.01)
-            time.sleep(0.1)
-            os._exit(0)
-        assert os.wait()[0] == child
+        child = child or {within}
+        assert os.wait() == (child, 0)
     assert psutil.Process().children() == []
     """
     python(script, project.root)
+
+
+def test_opening_ends_where_the_gathering_gets_no_thread(project):
+    project.commit({"train.py": ""})
+    script = """
+    import faulthandler, os, threading, steplog as sl
+    faulthandler.dump_traceback_later(30, exit=True)
+    def start(thread, start=threading.Thread.start):
+        if thread.name == "steplog-environment":
+            os.waitpid(os.fork() or os._exit(0), 0)
+            raise RuntimeError("can't start new thread")
+        start(thread)
+    threading.Thread.start = start
+    sl.Run("r", loggers=[]).close()
+    """
+    python(script, project.root)
+    assert sl.open_run(project.root / "r").environment["argv"] == ["-c"]
 
 
 def test_without_a_diff_it_says_why(project, monkeypatch, tmp_path):

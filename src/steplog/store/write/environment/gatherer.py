@@ -19,7 +19,6 @@ import msgspec
 
 from steplog._base import threads
 from steplog._base.escaping import encodable
-from steplog._base.process import at_fork
 from steplog._base.settings import Settings
 from steplog.store.format.environment import DIFF, Checkout, Environment, facts_name
 from steplog.store.format.schema import pack_config
@@ -30,9 +29,6 @@ from steplog.store.write.git import checked_out, repository_around
 
 _HEAD_START = 0.1  # Seconds in which the opening and the first rows have the GIL to themselves.
 _STOPPING = 0.25  # Seconds that the thread gets to stop a program and hand over what it has.
-#: Set once this process has forked. It may then be in `os.wait()`, which an ending shell would end.
-_forked = threads.Flag()
-at_fork(before=_forked.set)
 
 AddFile = Callable[[str, bytes], None]
 
@@ -57,6 +53,8 @@ class Gatherer:
         known = Environment(list(map(str, sys.argv)), cwd, job=facts.job_id())
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         folders = [os.path.join(cwd or "", str(folder)) for folder in sys.path]
+        self._shell = Shell(variables_for_git(), self._is_late)
+        self._opener = threading.get_ident()
         threads.start("environment", lambda: self._run(known, script, folders))
 
     def store_with(self, add_file: AddFile) -> None:
@@ -64,7 +62,7 @@ class Gatherer:
         with self._lock:
             for name, data in self._files.items():
                 add_file(name, data)
-            self._takers = [*self._takers[-7:], add_file] * (not self._done.is_set())
+            self._takers = [*self._takers[-7:], add_file]
 
     def finish(self, most: float) -> None:
         """For the thread that closes. Only a run that has just opened has anything to wait for."""
@@ -77,28 +75,30 @@ class Gatherer:
         return time.monotonic() - self._since >= self._allowed
 
     def _run(self, known: Environment, script: str | None, folders: list[str]) -> None:
-        self._closing.wait(_HEAD_START)
-        shell = Shell(variables_for_git(), self._is_late)
+        if has_thread := threading.get_ident() != self._opener:
+            self._closing.wait(_HEAD_START)
+        else:  # None could be started, so the opening waits for this.
+            self._allowed = min(self._allowed, self._settings.git_patience)
         try:
             self._store(1, _completed(known, script, folders))
             self._since = time.monotonic()
             if known.git is not None:
-                self._store_edits(known.git, shell)
-            if gpus := facts.nvidia_gpus(shell):
+                self._store_edits(known.git)
+            if gpus := facts.nvidia_gpus(self._shell):
                 self._store(3, {"hardware": known.hardware | gpus})
         except Exception as error:
             self._warn(
                 f"Cannot gather the run's environment ({error!r}). Some of it is not stored."
             )
         finally:
-            if _forked.is_set():
-                self._closing.wait()
-            shell.close()
+            if has_thread and self._shell.is_open:
+                self._closing.wait()  # The script may be in `os.wait()`, which its end would end.
+            self._shell.close()
             self._done.set()
 
-    def _store_edits(self, git: Checkout, shell: Shell) -> None:
+    def _store_edits(self, git: Checkout) -> None:
         try:
-            git = with_edits(git, shell)
+            git = with_edits(git, self._shell)
         except TimeoutError:
             git.note = (
                 f"Git gave no diff: it was stopped after {time.monotonic() - self._since:.1f} s."

@@ -41,6 +41,10 @@ class Shell:
         self._pipes: list[int] = []
         self._open = ExitStack()
 
+    @property
+    def is_open(self) -> bool:
+        return self._pid is not None
+
     def ask(self, command: Sequence[str], limit: int) -> Printout:
         """Raises TimeoutError once it is late, and another OSError if the program cannot run."""
         if self._is_late():
