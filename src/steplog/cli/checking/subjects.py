@@ -31,14 +31,11 @@ class Subject(Protocol):
 
 class OwnFolder:
     def __init__(self, run: Snapshot) -> None:
-        self.path, self._stored, self._first = run.path, run.run, run.manifests[0]
+        self.path, self._run = run.path, run
 
     def look(self) -> Snapshot:
-        # Ended attempts are taken as final, so only a new `StoredRun` sees a folder made anew.
-        fresh = StoredRun(self._stored.folder, warns=False).snapshot()
-        if fresh.manifests[0].created != self._first.created:
-            self._stored, self._first = StoredRun(self._stored.folder), fresh.manifests[0]
-        return self._stored.snapshot()
+        self._run = self._run.again()
+        return self._run
 
     def gaps(self, run: Snapshot) -> list[str]:
         is_whole = not any(manifest.dropped for manifest in run.manifests)

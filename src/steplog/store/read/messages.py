@@ -14,7 +14,7 @@ from steplog.store.format import crashes
 from steplog.store.format.schema import LogRecord
 from steplog.store.read.attempt import Attempt
 from steplog.store.read.logfile import LogFile, crashes_by_attempt, files_of
-from steplog.store.read.snapshot import Snapshot, StoredRun
+from steplog.store.read.snapshot import Snapshot
 
 #: A message is put in its place if it was stored at most this many lines too late.
 _DISORDER = 10_000
@@ -97,12 +97,10 @@ class LogCursor:
 
     def _look(self) -> list[list[LogFile]]:
         """Return each attempt's files, as they are now."""
-        # Ended attempts are taken as final, so only a new `StoredRun` sees a folder made anew.
-        fresh = StoredRun(self.run.run.folder, warns=self.run.run.warns).snapshot()
-        if _first_opened(fresh) != _first_opened(self.run):
-            self._begin(fresh)
+        if (now := self.run.again()).run is self.run.run:
+            self.run = now
         else:
-            self.run = self.run.run.snapshot()
+            self._begin(now)
         return list(map(files_of, self.run.attempts))
 
     def _new_crash_lines(self) -> list[Heard]:
@@ -114,11 +112,6 @@ class LogCursor:
             for line in crash.logs
             if line not in self._crash_lines
         ]
-
-
-def _first_opened(run: Snapshot) -> float | None:
-    """A fork's history comes later, and is no sign of a new run."""
-    return next((m.created for m in run.manifests if not m.inherited), None)
 
 
 def _key(file: LogFile) -> tuple[int, int]:

@@ -77,6 +77,10 @@ class StoredRun:
         self._known: dict[str, Attempt] = {}
         self._damaged_files: set[str] = set()
 
+    def anew(self, *, warns: bool) -> StoredRun:
+        """The same folder, of which nothing is remembered."""
+        return StoredRun(self.folder, self.settings, defers=self._defers, warns=warns)
+
     def snapshot(self) -> Snapshot:
         """Raises FileNotFoundError if the folder holds no run."""
         with self.lock:
@@ -215,6 +219,13 @@ class Snapshot:
     def updated(self) -> float:
         return max(max(m.heartbeat, m.created) for m in self.manifests)
 
+    def again(self) -> Snapshot:
+        """As it is now. If its folder has been made anew, the result has another `run`."""
+        # Ended attempts are taken as final, so only a new `StoredRun` sees that.
+        if _first_opened(self.run.anew(warns=False).snapshot()) == _first_opened(self):
+            return self.run.snapshot()
+        return self.run.anew(warns=self.run.warns).snapshot()
+
     def attempt_of(self, manifest: Manifest) -> Attempt:
         """For one of `manifests`."""
         return next(a for a, m in zip(self.attempts, self.manifests, strict=True) if m is manifest)
@@ -322,6 +333,11 @@ def _visible_names(views: list[View]) -> list[str]:
             place = step, flags & (GROUP | WRITE)
             places[name] = min(place, places.get(name, place))
     return sorted(places, key=places.__getitem__)
+
+
+def _first_opened(run: Snapshot) -> float | None:
+    """A fork's history comes later, and is no sign of a new run."""
+    return next((m.created for m in run.manifests if not m.inherited), None)
 
 
 def _precedence(view: View) -> int:
