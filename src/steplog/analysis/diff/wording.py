@@ -49,9 +49,10 @@ def sections(found: Comparison) -> list[DiffSection]:
         config = DiffSection("Config", [], [], [f"{bare[0]} has no config."])
     python = {key: found.facts[key] for key in ("python",) if key in found.facts}
     places = {key: found.facts[key] for key in ("ranks", "cwd", "job") if key in found.facts}
+    arguments = _arguments(found.facts["argv"]) if "argv" in found.facts else {}
     every = [
         config,
-        _table("Arguments", _arguments(found.facts["argv"]) if "argv" in found.facts else {}),
+        _table("Arguments", arguments, literal=True),
         _code(found),
         _table("Packages", python | found.packages, literal=True),
         _table("Machine", places | found.hardware, literal=True),
@@ -94,7 +95,7 @@ def _table(title: str, differences: Differences, literal: bool = False) -> DiffS
     rows = []
     for key, pair in list(differences.items())[:_MOST_ROWS]:
         texts = {
-            side: _listing(value) if literal or title == "Arguments" else spell_setting(value)
+            side: _listing(value) if literal else spell_setting(value)
             for side, value in pair.items()
             if value is not None or not literal
         }
