@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,17 +15,6 @@ from steplog.runners.results import on_host
 
 #: Takes a batch's outputs, and returns one output for each of them.
 Postprocess: TypeAlias = Callable[[Any], Any] | None
-
-
-def positive(call: str, argument: str, given: Any) -> int:
-    """Return `given` as an int of 1 or more."""
-    try:
-        number = operator.index(given)
-    except TypeError:
-        raise TypeError(f"{call}: {argument} must be an integer, got {given!r:.60}.") from None
-    if number < 1:
-        raise ValueError(f"{call}: {argument} must be 1 or more, got {number}.")
-    return number
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

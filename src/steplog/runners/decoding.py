@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from steplog.runners.common import Postprocess, Runner, mean_probability, positive, widened
+from steplog.runners.common import Postprocess, Runner, mean_probability, widened
 from steplog.runners.executors import BaseRunner, NextExecute
 from steplog.runners.generation import continuations
 from steplog.runners.generation.searches import Beam, Greedy, Move
 from steplog.runners.parts import Context, GenericModelPart, value
+from steplog.runtime.arguments import positive
 
 #: Settings by which `generate` changes a model's scores, with the values that change nothing.
 _UNAPPLIED = {

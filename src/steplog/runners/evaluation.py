@@ -17,7 +17,6 @@ from steplog.recording import writes
 from steplog.recording.groups import discarding, group
 from steplog.recording.scalars import log_last
 from steplog.runners import collectives, randomness
-from steplog.runners.common import positive
 from steplog.runners.data.batches import Turns
 from steplog.runners.data.collation import Collated, Collator, to_device
 from steplog.runners.executors import BaseRunner
@@ -30,6 +29,7 @@ from steplog.runners.passes.scores import score
 from steplog.runners.results import concatenate, detached, reduce_execution_results
 from steplog.runners.rounds import execute
 from steplog.runtime import scope
+from steplog.runtime.arguments import positive
 from steplog.values import Image
 
 

@@ -16,7 +16,6 @@ from steplog.loggers import Callback, Logger, ProgressLogger
 from steplog.recording import hosting
 from steplog.recording.run import Run
 from steplog.runners import collectives, randomness
-from steplog.runners.common import positive
 from steplog.runners.data.collation import Collator
 from steplog.runners.data.feeding import Feeding
 from steplog.runners.evaluation import Evaluation, Observer, check_runners, evaluate
@@ -25,6 +24,7 @@ from steplog.runners.models import ddp_of, device_of, pad_token_of, sharded_modu
 from steplog.runners.rounds import execute
 from steplog.runners.training import checkpoints
 from steplog.runners.training.updates import Updater
+from steplog.runtime.arguments import positive
 
 #: How many trainers each run has had. Each has checkpoints of its own.
 _trainers: WeakKeyDictionary[Run, int] = WeakKeyDictionary()

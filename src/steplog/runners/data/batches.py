@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from steplog.ranks import ShardSampler
 from steplog.runners.collectives import of_each_rank
-from steplog.runners.common import positive
 from steplog.runners.data.collation import Collated, Collator
 from steplog.runners.results import on_host
+from steplog.runtime.arguments import positive
 
 #: These stand for the whole dataset, in some order and on some number of ranks.
 _WHOLE = (

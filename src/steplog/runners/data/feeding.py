@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from steplog.runners.common import positive
 from steplog.runners.data.batches import length_of
 from steplog.runners.data.collation import Collated, Collator
 from steplog.runners.randomness import OwnRandom
+from steplog.runtime.arguments import positive
 
 
 class Feeding:
