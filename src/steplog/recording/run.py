@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import os
 import threading
 import time
@@ -27,6 +26,7 @@ from steplog.recording.compile.registry import shield
 from steplog.recording.compile.tracing import outside_graph
 from steplog.recording.config import as_config, masked
 from steplog.runtime import process, scope
+from steplog.runtime.arguments import integer
 from steplog.runtime.plan import Plan, Target
 from steplog.runtime.printed import Printed, PrintHook
 from steplog.runtime.session import Session
@@ -49,10 +49,7 @@ outside_graph(PrintHook.__call__)  # `print` calls it, also from a compiled func
 
 
 def _whole(call: str, argument: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{call}: {argument} must be an integer, got {value!r:.60}.") from None
+    number = integer(call, argument, value)
     if not least <= number <= _MAX_STEP:
         raise ValueError(f"{call}: {argument} must be from {least} to 2**53 - 1, got {number}.")
     return number
