@@ -197,3 +197,11 @@ def test_a_writer_with_a_buffer_runs_on_between_its_flushes(tmp_path):
         os.utime(path, (flush, flush))
         folder = watched.update()
     assert sl.open_run(folder).status == "running"
+
+
+def test_values_without_a_step_are_numbered_as_they_arrive(tmp_path):
+    watched = Watched(tmp_path)
+    for name, step in ("a", 0), ("a", 0), ("b", 0), ("b", 0), ("b", 7):
+        append(watched.logs / "events.out.tfevents.1", scalar(name, 1, step))
+        run = sl.open_run(watched.compare())
+    assert [run.series(name).steps.tolist() for name in "ab"] == [[0, 1], [0, 7]]

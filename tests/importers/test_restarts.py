@@ -276,3 +276,26 @@ def test_an_evaluation_after_training_is_no_attempt(tmp_path, step, logs_trainin
                     writer.add_scalar("train/epoch", at / 4, at)
     run = imported(tmp_path / "tb")
     assert (run.attempts, shown(run, "eval/loss")) == ([1], {at: at for at in (4, 8, 12, step)})
+
+
+@pytest.mark.parametrize(
+    ("start", "purge", "expected"),
+    [(2, None, range(10)), (2, 2, range(10)), (0, None, range(6, 12)), (0, 0, range(6, 12))],
+)
+def test_values_without_a_step_are_numbered_and_hide_no_restart(tmp_path, start, purge, expected):
+    count = iter(range(12))
+    for job, steps in enumerate([range(6), range(start, 6)]):
+        with SummaryWriter(tmp_path / "tb", purge_step=purge if job else None) as writer:
+            writer.add_scalar("once", job)
+            for step in steps:
+                writer.add_scalar("reward", next(count))
+                writer.add_scalar("loss", job, step)
+    run = imported(tmp_path / "tb")
+    assert (run.attempts, shown(run, "reward")) == ([1, 2], dict(enumerate(expected)))
+    assert shown(run, "loss") == {step: step >= start for step in range(6)}
+    assert shown(run, "once") == {0: 1}
+
+
+def test_rows_that_are_all_at_step_0_are_numbered(tmp_path):
+    run = from_rows(tmp_path, [{"step": 0, "epoch": 0, "loss": loss} for loss in (3, 1, 2)])
+    assert (shown(run, "loss"), shown(run, "epoch")) == ({0: 3, 1: 1, 2: 2}, {0: 0})

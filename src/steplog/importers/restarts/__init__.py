@@ -3,7 +3,7 @@
 A restart is declared by the source, or guessed from the steps. The rules, a file for each:
 
 - `guessing`: steps that go back are a restart only if the rest of the log (`witnesses`) agrees.
-- `counting`: a step that starts again in each epoch is counted through.
+- `counting`: a step that starts again in each epoch, or that stays 0, is counted through.
 - `splitting`: a guessed restart hides only what a series has itself gone back over.
 """
 

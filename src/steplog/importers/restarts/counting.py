@@ -1,4 +1,4 @@
-"""Counts through a step that starts again in each epoch. Otherwise only one epoch would show."""
+"""Gives steps of their own to points that share theirs, of which only the last would show."""
 
 from __future__ import annotations
 
@@ -56,11 +56,37 @@ def count_passes(
         if _is_index(course, overs[~course.crosses(fresh, overs)], opens, leader):
             lengths = np.zeros(len(steps), np.int64)
             lengths[overs + 1] = steps[overs] + second - first - np.minimum(steps[overs + 1], first)
-            shifts, at = lengths.cumsum(), np.searchsorted(places, fresh)
-            anew = np.zeros(len(steps) + 1, np.int64)  # A fresh start counts from the beginning.
-            anew[at] = at
-            found[id] = steps + shifts - shifts[np.maximum.accumulate(anew[:-1])]
+            shifts = lengths.cumsum()
+            found[id] = steps + shifts - shifts[_latest_start(places, fresh)]
     return found
+
+
+def count_stepless(history: History, restarts: dict[int, int | None]) -> dict[int, np.ndarray]:
+    """New steps, by id, for each series that is all at step 0, as a call without a step leaves it.
+
+    What each job or rank logs only once, such as its settings, stays there.
+    """
+    ids, ordered = (
+        np.flatnonzero((history.counts > 1) & (history.backs == 0)),
+        history.ordered_steps,
+    )
+    ids = ids[(ordered[history.starts[ids]] == 0) & (ordered[history.ends[ids] - 1] == 0)]
+    found, epoch = {}, epoch_id(history.points)
+    jobs = sorted([*history.points.file_starts, *restarts])
+    fresh = [place for place, step in restarts.items() if step is None or step <= 0]
+    for id in ids.tolist():
+        course = history.course(id)
+        numbers = np.arange(len(course.places))
+        if id != epoch and not course.crosses(jobs, numbers[:-1]).all():
+            found[id] = numbers - _latest_start(course.places, fresh)
+    return found
+
+
+def _latest_start(places: np.ndarray, fresh: list[int]) -> np.ndarray:
+    """For each of a series' points, the index of its first since training last started afresh."""
+    at, anew = np.searchsorted(places, fresh), np.zeros(len(places) + 1, np.int64)
+    anew[at] = at
+    return np.maximum.accumulate(anew[:-1])
 
 
 def _is_index(

@@ -58,7 +58,11 @@ class History:
             is_next |= np.diff(self.points.lines[first:stop]) != 0
         return np.append(0, is_next.cumsum())
 
-    def renumber(self, steps: np.ndarray) -> None:
+    def renumber(self, by_id: dict[int, np.ndarray]) -> None:
+        """The array that was `steps` stays as it is."""
+        steps = self.steps.copy()
+        for id, own in by_id.items():
+            steps[self.course(id).places] = own
         self.steps, self.ordered_steps = steps, steps[self.order]
 
     @cached_property

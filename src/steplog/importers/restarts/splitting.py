@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from steplog.importers.points import AttemptPlan, SourcePoints
-from steplog.importers.restarts.counting import count_by_epoch, count_passes
+from steplog.importers.restarts.counting import count_by_epoch, count_passes, count_stepless
 from steplog.importers.restarts.guessing import MAX_RESTARTS, guess_restarts
 from steplog.importers.restarts.history import History
 from steplog.importers.source import SourceError, shown
@@ -29,8 +29,7 @@ def split(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
     if not len(points):
         return AttemptPlan(np.zeros(0, np.int16), [None])
     as_read, notes = np.ascontiguousarray(points.all()["step"]), []
-    only_rises = as_read[0] < as_read[-1] and (as_read[1:] >= as_read[:-1]).all()
-    if quiet and only_rises and not declared and not points.file_starts[1:]:  # The usual case.
+    if quiet and not declared and not points.file_starts[1:] and _is_plain(points, as_read):
         return AttemptPlan(np.zeros(len(points), np.int16), [None])
 
     history = History(points, as_read)
@@ -41,27 +40,43 @@ def split(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
     restarts = dict(sorted((guess.restarts | declared).items()))
     notes += guess.notes
     if counted := count_passes(history, guess.leader, restarts):
-        steps = history.steps.copy()
-        for id, course in counted.items():
-            steps[history.course(id).places] = course
-        history.renumber(steps)
+        history.renumber(counted)
         notes.append(
             f"The step of {_listed(points, list(counted))} starts over while training does not, "
             "as a batch's index does. It is counted through, so that every point shows."
         )
+    purgeable = history.steps  # A declared restart goes by these, and not by a count of points.
+    if numbered := count_stepless(history, restarts):
+        history.renumber(numbered)
+        names = _listed(points, list(numbered))
+        notes.append(f"Values logged without a step, or all at 0, are numbered from 0 ({names}).")
 
     edges = [0, *restarts, len(points)]
     owners = np.repeat(np.arange(len(edges) - 1, dtype=np.int16), np.diff(edges))
-    spared = _spared(history, restarts, declared) if guess.restarts else np.zeros(0, np.intp)
+    spared = np.zeros(0, np.intp)
+    if guess.restarts or (numbered and restarts):
+        spared = _spared(history, restarts, declared, purgeable)
     owners[spared] = len(restarts)
     if not quiet:
         notes += _note_restarts(history, restarts, spared) + _note_repeats(history, owners)
         points.notes += notes
+    steps = None if history.steps is as_read else history.steps
     return AttemptPlan(owners, [None, *restarts.values()], steps)
 
 
+def _is_plain(points: SourcePoints, steps: np.ndarray) -> bool:
+    """The usual case: the steps only rise, and no series is at step 0 twice."""
+    if steps[0] == steps[-1] or (steps[1:] < steps[:-1]).any():
+        return False
+    at_zero = points.all()["id"][np.searchsorted(steps, 0) : np.searchsorted(steps, 0, "right")]
+    return bool(np.bincount(at_zero).max(initial=0) <= 1)
+
+
 def _spared(
-    history: History, restarts: dict[int, int | None], declared: dict[int, int]
+    history: History,
+    restarts: dict[int, int | None],
+    declared: dict[int, int],
+    purgeable: np.ndarray,
 ) -> np.ndarray:
     """The places of the points that later attempts would hide, and that should show.
 
@@ -87,7 +102,8 @@ def _spared(
             is_anew = (since == _LOWEST) & (lowest[back] <= seconds[back])
             cut = np.where(is_anew, _LOWEST, np.maximum(since, lowest[back]))
             cuts[back] = np.minimum(cuts[back], cut)
-            should_show = (steps >= reach[-1]) & (steps < purged) & (steps < cuts[ids])
+            is_kept = purgeable[first:stop] < purged
+            should_show = (steps >= reach[-1]) & is_kept & (steps < cuts[ids])
             spared.append(first + np.flatnonzero(should_show))
         nexts[here], lowest[here] = attempt, _HIGHEST
         if attempt:

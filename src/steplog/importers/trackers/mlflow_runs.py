@@ -15,7 +15,7 @@ import numpy as np
 from steplog._base.escaping import encodable
 from steplog.analysis.labels import natural
 from steplog.importers.points import POINT, SourcePoints
-from steplog.importers.source import PassedOver, as_folder_name, shown
+from steplog.importers.source import PassedOver, as_folder_name
 from steplog.importers.text.hparams import SMALL_NUMBER, storable
 from steplog.importers.trackers.common import describe
 from steplog.store.format.schema import Status
@@ -59,20 +59,11 @@ def hand_over(run: MlflowRun, points: SourcePoints) -> None:
     describe(points, (f"{k}={v}" if v else k for k, v in own), run.tags.get(_NOTES_TAG))
     if not (metrics := {name: part for name, part in run.metrics.items() if len(part)}):
         return
-    numbered = []
     for name in sorted(metrics, key=lambda name: (metrics[name]["time"][0], natural(name))):
         part = metrics[name]
         part["id"] = points.id(name)
-        if len(part) > 1 and not part["step"].any():  # What log_metric gives without a step.
-            part["step"] = np.arange(len(part))
-            numbered.append(name)
-        elif (np.diff(part["step"]) < 0).any() and len(np.unique(part["step"])) == len(part):
+        if (np.diff(part["step"]) < 0).any() and len(np.unique(part["step"])) == len(part):
             part[:] = part[np.argsort(part["step"])]  # As threads log them. None was done again.
-    if numbered:
-        more = f" and {len(numbered) - 1:,} more" * (len(numbered) > 1)
-        points.notes.append(
-            f"Values logged without a step are numbered from 0 ({shown(numbered[0])}{more})."
-        )
     # The series are merged by time. A clock that was set back must not reorder one.
     times = np.concatenate([np.maximum.accumulate(part["time"]) for part in metrics.values()])
     merged = np.concatenate(list(metrics.values()), dtype=POINT)[np.argsort(times, kind="stable")]
