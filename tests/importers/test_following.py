@@ -205,3 +205,16 @@ def test_values_without_a_step_are_numbered_as_they_arrive(tmp_path):
         append(watched.logs / "events.out.tfevents.1", scalar(name, 1, step))
         run = sl.open_run(watched.compare())
     assert [run.series(name).steps.tolist() for name in "ab"] == [[0, 1], [0, 7]]
+
+
+def test_a_line_that_is_torn_while_followed_is_damage(tmp_path):
+    watched, (_, line) = Watched(tmp_path), LOGS["metrics.jsonl"]
+    path = watched.logs / "metrics.jsonl"
+    append(path, line(0, 1)[:9] + b"".join(line(step, 1) for step in range(50)) + line(50, 1)[:9])
+    watched.compare()
+    assert watched.copy.damage == ["A torn line (line 1)."]
+    append(path, line(50, 2))
+    folder = watched.compare()
+    append(path, line(51, 2))
+    assert watched.compare() == folder  # Old damage is no cause to read it all again.
+    assert watched.copy.damage == ["A torn line (line 1, and 1 more)."]

@@ -84,7 +84,12 @@ def test_a_torn_last_character_costs_only_its_line(tmp_path, encoding, zeros):
         ("a.csv", 'step,loss\n1,"1\n2,3\n', "line 2: .*never closed"),
         ("a.csv", "step,loss,loss\n1,1,2\n", "line 1: 2 columns"),
         ("a.csv", "n,loss\n1,1\n", "line 1: .*--step"),
-        ("a.jsonl", '{"step": 1, "a": 1\n' + LINES, "line 1: this is not JSON"),
+        ("a.jsonl", '{"step": 1, "a": nan}\n' + LINES, "line 1: this is not JSON"),
+        ("a.jsonl", LINES + "{'step': 3, 'loss': 1}\n", "line 3: this is not JSON"),
+        ("a.jsonl", LINES + "Traceback\n" + LINES, "line 3: this is not JSON"),
+        ("a.jsonl", '{\n  "step": 1,\n  "a": oops\n}\n', "line 3: this is not JSON"),
+        ("a.jsonl", '{"step": 1, "a\n' * 2, "holds no values.*A torn line"),
+        pytest.param("a.jsonl", LINES + '{"st\n' * 1001, "line 1003: this is not JSON", id="torn"),
         ("a.jsonl", '{"step": 1, "a": 1, "a": 2}\n', "line 1: .*'a' twice"),
         pytest.param("a.jsonl", '{"a":' * 40 + "1" + "}" * 40, "32 levels", id="deep"),
         pytest.param("a.jsonl", "[" * 10**6, "32 levels", id="very deep"),
@@ -96,6 +101,18 @@ def test_a_doubtful_file_is_refused_and_leaves_nothing(tmp_path, name, content, 
     with pytest.raises(SourceError, match=f"{name}.*{message}"):
         load(tmp_path, name, content)
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+@pytest.mark.parametrize("between", ["", "\n"])
+def test_a_line_that_is_torn_anywhere_costs_only_itself(tmp_path, between):
+    torn = json.dumps({"step": 3, "loss": -1.5e-9, "ok": True, "say": 'é, "}', "in": {"a": [1]}})
+    for cut in range(1, len(torn)):
+        (path := tmp_path / "a.jsonl").write_text(
+            LINES + torn[:cut] + between + '{"step": 3, "loss": 7}\n{"step": 4, "loss": 8}\n'
+        )
+        result = convert(*find_sources(path), tmp_path / str(cut))
+        assert (result.scalars, result.skipped[0]) == (5, "A torn line (line 3)."), cut
+    assert sl.open_run(result.dest).series("loss").values.tolist()[2:] == [7, 8]
 
 
 def test_an_oversized_file_is_refused(tmp_path):

@@ -60,6 +60,8 @@ class GrowingText:
             if _testimony(trial, np.arange(min(self._count, len(trial)))) != self._testimony:
                 self.cuts_lines |= is_open and not new.startswith((b"\n", b"\r"))
                 return False
+            if self._has_new_damage(source, trial, options):  # Its line number is wanted, too.
+                return False
             self._take(trial, points)
             self._choose_witnesses(trial, excerpt)
         self._mark.advance(new)
@@ -71,6 +73,13 @@ class GrowingText:
         points.excerpt = data
         FORMATS[source.kind].read(source, points, options)
         points.excerpt = None
+
+    def _has_new_damage(self, source: Source, trial: SourcePoints, options: ReadOptions) -> bool:
+        if not (damage := trial.damage(with_torn_ends=False)):
+            return False
+        before = SourcePoints(trial.source, trial.scratch)
+        self._parse(source, before, self._witnesses, options)
+        return damage != before.damage(with_torn_ends=False)
 
     def _take(self, trial: SourcePoints, points: SourcePoints) -> None:
         first, bounds = self._count, trial.bounds()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -32,8 +33,11 @@ from steplog.importers.text.table import add_table
 from steplog.importers.text.textfiles import read_text
 
 MAX_DEPTH = 32
+MAX_TORN_LINES = 1000
+_TORN = "A torn line"
 _COLUMN = r'"([^"\n]{1,40})"\s*:\s*\[\s*-?[0-9]'
 _GAP = re.compile(r"[\s,\x1e]*")
+_NEXT_ROW = re.compile(r"\s*(\{|\Z)")
 
 
 def is_log(start: str, step: str | None = None) -> bool:
@@ -166,10 +170,33 @@ def _values(table: Sheet, text: str) -> Iterator[tuple[int, int, Any]]:
             if text[place] == "{" and text.find("\n", place) < 0:
                 table.skips.add("An unfinished last line", f"line {line}")
                 return
+            after = _after_tear(text, place)
+            if after is not None and table.skips.counts[_TORN] < MAX_TORN_LINES:
+                table.skips.add(_TORN, f"line {line}", damaged=True)
+                place = after
+                continue
             # A line that is cut short shows its fault only on the next one.
             whole = text[place : place + 2] in ("{\n", "[\n", "[{")
             raise _not_json(path, error, "Correct or remove it.", None if whole else line) from None
         yield line, place, value
+
+
+def _after_tear(text: str, place: int) -> int | None:
+    """Where the rows go on, if a killed job cut the one at `place` short. None for other faults."""
+    end = text.find("\n", place)
+    if text[place] != "{" or not _NEXT_ROW.match(text, end):
+        return None
+    line = text[place:end].rstrip()
+    for brace in re.finditer(r'(?<=.)\{\s*"', line):  # The next job appends to the same line.
+        with suppress(ValueError, KeyError, RecursionError):
+            if _decoder.raw_decode(line, brace.start())[1] == len(line):
+                return place + brace.start()
+    try:
+        _decoder.raw_decode(line)
+    except json.JSONDecodeError as error:  # It is sound but for its last word.
+        if error.msg.startswith("Unterminated") or not re.search(r"[]:,}]", line[error.pos :]):
+            return end
+    return None
 
 
 def _entry_lines(text: str) -> Iterator[int]:

@@ -42,8 +42,11 @@ class Skips:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.firsts: dict[str, str] = {}
+        self.damaged: set[str] = set()  # The causes that are faults of the file.
 
-    def add(self, cause: str, where: str) -> None:
+    def add(self, cause: str, where: str, *, damaged: bool = False) -> None:
+        if damaged:
+            self.damaged.add(cause)
         self.counts[cause] += 1
         self.firsts.setdefault(cause, where)
 

@@ -22,7 +22,7 @@ def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
     for line in table.titles:
         points.skip("Text above the header", f"line {line}")
     for cause, count in table.skips.counts.items():
-        points.skip(cause, table.skips.firsts[cause], count)
+        points.skip(cause, table.skips.firsts[cause], count, damaged=cause in table.skips.damaged)
     points.notes += table.notes
     points.config |= table.config
     if not table.lines:
