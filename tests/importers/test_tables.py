@@ -338,3 +338,29 @@ def test_what_holds_for_a_whole_file_is_said_once(tmp_path, capsys):
     import_(str(tmp_path / "a.csv"), str(tmp_path / "runs"))
     said = capsys.readouterr().out
     assert [said.count(text) for text in ("2 scalars", "holds 2 runs", "step is")] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("1,warmup 2,warmup 3,full 4,full", {"loss": [1, 2, 3, 4]}),
+        ("1,warmup 2,full 3,full 1,warmup 2,full ,full", {"loss": [1, 2]}),
+        ("1,head 2,head 1,full 2,full", {"head/loss": [1, 2], "full/loss": [1, 2]}),
+        ("1,actor 2,critic 3,actor", {"actor/loss": [1, 3], "critic/loss": [2]}),
+        ("1,train 2,train 3,Test", {"train/loss": [1, 2], "Test/loss": [3]}),
+    ],
+)
+def test_a_phase_splits_a_curve_only_if_it_tells_splits_apart(load, rows, expected):
+    text = "step,phase,loss\n" + "".join(f"{row},1\n" for row in rows.split())
+    (run,) = load({"log.csv": text}).values()
+    assert {name: list(own) for name, own in curves(run).items() if name != "phase"} == expected
+
+
+def test_a_split_counts_beside_a_phase(load):
+    rows = [
+        {"step": step, "phase": phase, "mode": mode, "loss": step}
+        for step, phase in enumerate(["warmup", "full"])
+        for mode in ("train", "val")
+    ]
+    (run,) = load({"log.csv": as_csv(rows)}).values()
+    assert curves(run)["train/loss"] == curves(run)["val/loss"] == {0: 0, 1: 1}

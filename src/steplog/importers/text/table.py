@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from itertools import compress, pairwise
 from typing import Any
 from unicodedata import normalize
 
@@ -16,6 +18,8 @@ from steplog.importers.text.steps import take_steps
 from steplog.importers.text.times import take_times
 from steplog.store.format.schema import StoredObject
 from steplog.values.text import TextRecord
+
+_HELD_OUT = re.compile(r"(?<![a-z])(e?val|test|dev)", re.IGNORECASE)
 
 
 def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
@@ -33,7 +37,7 @@ def add_table(table: Sheet, points: SourcePoints, wanted: str | None) -> None:
     parts, size = [], 0
     objects: dict[int, TextRecord] = {}
     owners: list[np.ndarray] = []
-    for name, column in _series(table, points):
+    for name, column in _series(table, points, steps, stepped):
         rows = np.array(column.rows, np.int64)
         kept, values = stepped[rows], column.values
         if not kept.all():
@@ -84,7 +88,9 @@ def _refuse_text(table: Sheet, name: str, rows: Iterable[int], values: list[Any]
             raise SourceError.at(table.path, table.lines[row], f"{problem} {cure}")
 
 
-def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
+def _series(
+    table: Sheet, points: SourcePoints, steps: np.ndarray, stepped: np.ndarray
+) -> list[tuple[str, Cells]]:
     """The columns, split up where a cell of the row says which series it belongs to."""
     columns = dict(table.columns)
     texts = {
@@ -98,8 +104,8 @@ def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
         labels, cells = columns.pop(label), columns.pop(value)
         spelled = (normalize("NFC", label) for label in labels.values)
         _regroup(cells, dict(zip(labels.rows, spelled, strict=True)), value, columns)
-    split = next((texts[name] for name in SPLIT_NAMES if name in texts), None)
-    if split in columns and len(set(columns[split].values)) > 1:
+    choices = (texts[name] for name in SPLIT_NAMES if name in texts)
+    if split := next((n for n in choices if _tells_splits(columns[n], steps, stepped)), None):
         points.notes.append(f"Names start with the row's {shown(split)}, as in train/loss.")
         splits, whole, columns = columns.pop(split), columns, {}
         prefixes = dict(zip(splits.rows, splits.values, strict=True))
@@ -107,6 +113,17 @@ def _series(table: Sheet, points: SourcePoints) -> list[tuple[str, Cells]]:
             names = {row: f"{prefixes[row]}/{name}" for row in column.rows if row in prefixes}
             _regroup(column, {} if plain(name) in EPOCH_NAMES else names, name, columns)
     return list(columns.items())
+
+
+def _tells_splits(column: Cells, steps: np.ndarray, stepped: np.ndarray) -> bool:
+    """Splits are logged over the same steps, or named as such. Phases follow one another."""
+    by_value: dict[str, list[int]] = {}
+    cells = zip(column.values, steps[column.rows].tolist(), strict=True)
+    for value, step in compress(cells, stepped[column.rows]):
+        by_value.setdefault(value, []).append(step)
+    spans = sorted((min(own), max(own)) for own in by_value.values())
+    overlap = any(first <= last for (_, last), (first, _) in pairwise(spans))
+    return overlap or (len(spans) > 1 and any(map(_HELD_OUT.search, by_value)))
 
 
 def _regroup(column: Cells, names: dict[int, str], default: str, into: dict[str, Cells]) -> None:
