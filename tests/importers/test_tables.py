@@ -320,6 +320,7 @@ def test_settings_that_change_where_the_step_starts_over_name_runs(load, name, w
         "lr,epoch,loss\n4,0,1\n2,1,2\n4,0,3\n2,1,4\n",  # A schedule.
         "lr,epoch,loss\n4,0,3\n4,1,0\n4,2,0\n2,1,4\n",  # A resume.
         "epoch,acc,loss\n0,0,1\n1,0,2\n0,1,3\n1,1,4\n",  # A metric that is stuck.
+        "acc,epoch,loss\n,0,1\n7,1,2\n,0,3\n8,1,4\n",  # A result at each job's end.
     ],
 )
 def test_other_changes_at_a_restart_name_no_runs(load, text):
@@ -364,3 +365,19 @@ def test_a_split_counts_beside_a_phase(load):
     ]
     (run,) = load({"log.csv": as_csv(rows)}).values()
     assert curves(run)["train/loss"] == curves(run)["val/loss"] == {0: 0, 1: 1}
+
+
+@pytest.mark.parametrize(("write", "blank"), [(as_csv, ""), (as_csv, "NA"), (as_lines, None)])
+@pytest.mark.parametrize("gap", [0, 3, 4, 5])
+def test_an_empty_cell_of_a_swept_setting_takes_its_runs_value(load, write, blank, gap):
+    rows = [{"epoch": e, "lr": lr, "loss": lr + e} for lr in (1, 2, 3) for e in range(3)]
+    rows[gap]["lr"] = blank
+    found = load({"log.txt": write(rows)})
+    assert {name: (run.config, curves(run)) for name, run in found.items()} == {
+        f"lr={lr}": ({"lr": lr}, {"loss": {e: lr + e for e in range(3)}}) for lr in (1, 2, 3)
+    }
+
+
+def test_a_run_without_the_swept_setting_is_one_of_its_own(load):
+    rows = [{"epoch": e, "dropout": p, "loss": 1} for p in (0.1, "", 0.2) for e in range(2)]
+    assert list(load({"log.csv": as_csv(rows)})) == ["dropout=0.1", "dropout=0.2", "dropout=None"]

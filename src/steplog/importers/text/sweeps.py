@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from itertools import compress
+from itertools import compress, pairwise
 from operator import ne
 from typing import Any
 from unicodedata import normalize
 
 from steplog.importers.source import SourceError
-from steplog.importers.text.numbers import read_cell
+from steplog.importers.text.numbers import MISSING, read_cell
 from steplog.importers.text.sheet import (
     CONFIG,
     LABEL_NAMES,
@@ -67,21 +67,47 @@ def may_be_swept(names: list[str]) -> list[str]:
     ]
 
 
-def swept(sheet: Sheet, wanted: str | None, strays: bool = False) -> list[str]:
-    """The columns that change where the step starts over, and nowhere else.
+def swept(sheet: Sheet, wanted: str | None, strays: bool = False) -> dict[str, list[Any]]:
+    """The columns that change where the step starts over, and nowhere else, with each row's value.
 
     With `strays`, the sheet is a file's two ends, so that one other change is allowed.
     """
     size, steps = len(sheet.lines), step_names(sheet.columns, wanted)
     if not steps or not size or not (names := may_be_swept(list(sheet.columns))):
-        return []
+        return {}
     counts = _filled(sheet.columns[steps[0]], size)
     overs = {row for row in _changes(counts) if counts[row] == counts[0]}
     if not 0 < len(overs) < _MOST_SWEPT:
-        return []
-    whole = (name for name in names if len(sheet.columns[name].rows) == size)
-    changes = {name: _changes(sheet.columns[name].values) for name in whole}
-    return [name for name, rows in changes.items() if rows & overs and len(rows - overs) <= strays]
+        return {}
+    found, edges = {}, [0, *sorted(overs), size]
+    for name in names:
+        column = sheet.columns[name]
+        if 2 * len(column.rows) > size and not _is_constant(column.values):  # No result at the end.
+            changes = _changes(cells := _filled_by_pass(column, edges))
+            if changes & overs and len(changes - overs) <= strays:
+                found[name] = cells
+    return found
+
+
+def _filled_by_pass(column: Cells, edges: list[int]) -> list[Any]:
+    """A cell without a value takes that of its neighbours between the same two `edges`."""
+    cells: list[Any] = [None] * edges[-1]
+    for row, value in zip(column.rows, column.values, strict=True):
+        cells[row] = value
+    for first, stop in pairwise(edges):
+        held = _first_value(cells[first:stop])
+        for row in range(first, stop):
+            held = cells[row] = held if _is_missing(cells[row]) else cells[row]
+    return cells
+
+
+def _first_value(cells: list[Any]) -> Any:
+    """If all say "None" or the like, that is the setting."""
+    return next((cell for cell in cells if not _is_missing(cell)), cells[0])
+
+
+def _is_missing(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.lower() in MISSING)
 
 
 def _changes(values: list[Any]) -> set[int]:
@@ -90,18 +116,17 @@ def _changes(values: list[Any]) -> set[int]:
 
 def run_of_each_row(sheet: Sheet, wanted: str | None) -> tuple[list[str], list[str]]:
     """The columns that tell the runs apart, and each row's run. Empty if it is all one run."""
-    candidates = run_columns(sheet) + swept(sheet, wanted)
-    steps = step_names(sheet.columns, wanted)
+    size, steps = len(sheet.lines), step_names(sheet.columns, wanted)
+    candidates = {name: _filled(sheet.columns[name], size) for name in run_columns(sheet)}
+    candidates |= swept(sheet, wanted)
     if not candidates or not steps:
         return [], []
-    size = len(sheet.lines)
     # What a row is about. Two rows about the same cannot both show in one run.
     about = [*steps, *(n for n in sheet.columns if plain(n) in LABEL_NAMES + SPLIT_NAMES)]
     columns = (_filled(sheet.columns[n], size) for n in about if n not in candidates)
     subjects = _numbered(list(zip(*columns, strict=True)) or [()] * size)
     keys, runs, distinct = list[str](), [""] * size, len(set(subjects))
-    for name in candidates:
-        cells = _filled(sheet.columns[name], size)
+    for name, cells in candidates.items():
         labels = {cell: _label(name, cell) for cell in set(cells)}
         finer = [
             f"{run},{labels[c]}" if run else labels[c] for run, c in zip(runs, cells, strict=True)
@@ -139,7 +164,7 @@ def share_rows(
     step = step_names(sheet.columns, wanted)[0]
     for part in parts.values():
         for name in [name for name in part.columns if name in settings]:
-            part.config[name] = part.columns.pop(name).values[0]
+            part.config[name] = _first_value(part.columns.pop(name).values)
         part.notes.append(note)
         if not step_names(part.columns, wanted):  # It has only been announced so far.
             part.columns[step] = Cells()
@@ -203,4 +228,4 @@ def _numbered(items: list[Hashable]) -> list[int]:
 def _label(column: str, cell: object) -> str:
     text = normalize("NFC", str(cell))
     is_word = any(map(str.isalpha, text)) and isinstance(read_cell(text, "."), str)  # Not 1e-3.
-    return text if is_word else f"{column}={text}"
+    return text if is_word and cell is not None else f"{column}={text}"
