@@ -53,7 +53,12 @@ class Matches(NamedTuple):
     problems: list[str]  # A sentence for each term that is not understood. No run passes that.
 
 
-def matching(text: str, runs: Sequence[Candidate]) -> Matches:
+class _UnknownKeyError(ValueError):
+    pass
+
+
+def matching(text: str, runs: Sequence[Candidate], *, all_read: bool = True) -> Matches:
+    """Until the configs are `all_read`, a key that no run has is no problem."""
     passed, problems = [True] * len(runs), []
     for term in _TERM.finditer(text):
         key, relation, value = term.groups()
@@ -61,7 +66,8 @@ def matching(text: str, runs: Sequence[Candidate]) -> Matches:
             verdicts = _comparing(key, relation, value, runs) if key else _naming(term[0], runs)
         except ValueError as error:
             verdicts = [False] * len(runs)
-            problems.append(f"{term[0]}: {error}")
+            if all_read or not isinstance(error, _UnknownKeyError):
+                problems.append(f"{term[0]}: {error}")
         passed = list(map(operator.and_, passed, verdicts))
     return Matches(passed, problems)
 
@@ -136,7 +142,8 @@ def _comparing(key: str, relation: str, text: str, runs: Sequence[Candidate]) ->
     if runs and all(values is None for values in held) and not any(named):
         keys = [*{name: None for run in runs for name in run.config}, *_OWN_KEYS]
         keys = [*dict.fromkeys([*keys, *(name.rpartition(".")[2] for name in keys)])]
-        raise ValueError(f"No run has the key {key!r}. {hint(key.removeprefix('config.'), keys)}")
+        near = hint(key.removeprefix("config."), keys)
+        raise _UnknownKeyError(f"No run has the key {key!r}. {near}")
 
     wanted = _literal(text)
     seen = [value for values in held for value in values or ()]

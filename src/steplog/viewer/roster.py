@@ -60,7 +60,7 @@ class RunList:
         folders = [run.home or run.folder for run in runs]
         labels = tuple(distinct([run.name for run in runs], folders))
         order = {t: i for i, t in enumerate(sorted(labels, key=lambda t: natural(t.casefold())))}
-        passed, problems = matching(find, runs)
+        passed, problems = matching(find, runs, all_read=not self.unread)
         if self.unread and find.strip():
             logs = "1 log is" if self.unread == 1 else f"{self.unread:,} logs are"
             problems = [f"{logs} still being read, so more runs may match.", *problems]

@@ -44,8 +44,10 @@ def test_a_filter_says_that_logs_are_unread_and_then_finds_them(tmp_path, monkey
     monkeypatch.setattr(LiveCopy, "update", lambda *a: gate.wait(60) and update(*a))
     monkeypatch.setattr("steplog.viewer.catalog._FOR_A_FILTER", 0)
     with client(tmp_path) as web:
-        assert "6 logs are still being read" in get(web, "selection", find="lr>1")["problems"][0]
+        early = get(web, "selection", find="lr>1 status=oops")["problems"]
         gate.set()
+        assert "6 logs are still being read" in early[0]
+        assert [problem.partition(":")[0] for problem in early[1:]] == ["status=oops"]
         found = until(lambda: not (s := get(web, "selection", find="lr>1"))["problems"] and s)
     passed = sorted(run["label"] for run in found["runs"] if run["passed"])
     assert passed == ["r2", "r3", "r4", "r5"]
