@@ -120,8 +120,11 @@ class Detector:
             return None if known else self.diverged[name]
         if known or abs(shift.known - self._last_spike) <= LASTING:
             return None
+        # An output near zero grows by large factors on its way back to its usual size.
+        if (event := self._event(shift, name)).layer is None and name == _GROWTH:
+            return None
         self._last_spike = shift.known
-        return self._event(shift, name)
+        return event
 
     def _event(self, shift: Shift, name: str) -> Event:
         step = shift.onset.step
