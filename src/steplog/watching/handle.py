@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 import weakref
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from steplog.merging.kernels.cells import Floats
 from steplog.meters import Kind
 from steplog.recording.blocks import WeightedBlock
 from steplog.runtime import process, scope
+from steplog.runtime.arguments import positive
 from steplog.runtime.names import check_name, named
 from steplog.runtime.session import Session
 from steplog.values import layers as layer_names
@@ -50,7 +50,8 @@ class WatchHandle:
         stats: Iterable[str],
         include: str | Iterable[str] | None,
     ) -> None:
-        self._every, chosen = _checked_every(every), _checked_stats(stats)
+        self._every = positive("watch", "every", every, "a number of steps")
+        chosen = _checked_stats(stats)
         self._scaler = _checked_scaler(scaler)
         if scaler is None and offers.is_scaler(held := getattr(optimizer, "scaler", None)):
             self._scaler = held  # Accelerate's optimizer has it.
@@ -165,16 +166,6 @@ def _unweighted(results: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
     """
     values, weights = results
     return values, np.where(np.isfinite(weights), weights != 0, weights)
-
-
-def _checked_every(every: Any) -> int:
-    try:
-        number = operator.index(every)
-    except TypeError:
-        raise TypeError(f"watch: every must be a number of steps, got {every!r:.60}.") from None
-    if number < 1:
-        raise ValueError(f"watch: every must be 1 or more, got {number}.")
-    return number
 
 
 def _checked_stats(stats: Any) -> list[str]:
