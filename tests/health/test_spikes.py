@@ -13,10 +13,14 @@ import steplog as sl
 from steplog.analysis.health.diagnosis import troubles
 from steplog.analysis.health.verdicts import verdict
 from steplog.compat import SummaryWriter, wandb
+from steplog.health.faults import Faults
 from steplog.health.finding import Allowance
+from steplog.health.nonfinite import Spoilt
+from steplog.health.spikes import Spikes
 from steplog.store.format.files import open_folder
 from steplog.store.format.schema import Event
 from steplog.store.read.snapshot import StoredRun
+from steplog.values.layers import note_watch
 
 
 def found(folder):
@@ -288,3 +292,11 @@ def test_wandb_watch_cannot_be_told_of_a_scaler_so_its_overflows_are_excused(tmp
         wandb.log({"loss_scale": 65536})
     assert not math.isfinite(sl.open_run(run.dir).series("layers/grad_norm/2").values[0])
     assert found(run.dir) == []
+
+
+def test_layers_that_follow_a_lasting_nan_are_no_finding_though_both_arrive_at_once():
+    spikes = Spikes(1)
+    spikes.detector.choose(["loss"])
+    note_watch("late", takes_scaler=False)
+    spoilt = [Spoilt("loss", 3, math.nan, ()), Spoilt("late/grad_norm/a", 99, math.nan, ())]
+    assert [each.name for each in Faults(spikes).findings(spoilt)] == ["loss"]

@@ -44,20 +44,21 @@ class Faults:
     def findings(self, spoilt: list[Spoilt]) -> list[Finding]:
         found = []
         for step, its in groupby(spoilt, attrgetter("step")):
-            found += self._of_step(step, list(its))
+            found += map(self._noted, self._of_step(step, list(its)))
         for name, first in list(self._excused.items()):
             count, step, value = self._spikes.detector.unbroken_nonfinite(name)
             if count >= _MOST_SKIPS:
                 finding = finding_of(self._excused.pop(name)._replace(step=step, value=value))
                 said = f'"{name}" became {layers.spelled(value)} at step {step}, and has stayed '
                 said += "non-finite for longer than a gradient scaler needs to find its scale."
-                found.append(
-                    replace(finding, ranks=first.ranks * (step == first.step), message=said)
-                )
-        for each in found:
-            if each.name and self._spikes.detector.is_judged(each.name):
-                self._told[each.name] = each.step, _MOST_SKIPS
+                ranks = first.ranks * (step == first.step)
+                found.append(self._noted(replace(finding, ranks=ranks, message=said)))
         return [*found, *self._relapses()]
+
+    def _noted(self, finding: Finding) -> Finding:
+        if finding.name and self._spikes.detector.is_judged(finding.name):
+            self._told[finding.name] = finding.step, _MOST_SKIPS
+        return finding
 
     def _relapses(self) -> Iterator[Finding]:
         """A NaN that passed must not use up the alarm for one that stays."""
