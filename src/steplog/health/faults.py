@@ -42,7 +42,7 @@ class Faults:
         self._told: dict[str, tuple[int, int]] = {}
 
     def findings(self, spoilt: list[Spoilt]) -> list[Finding]:
-        found = []
+        found: list[Finding] = []
         for step, its in groupby(spoilt, attrgetter("step")):
             found += map(self._noted, self._of_step(step, list(its)))
         for name, first in list(self._excused.items()):
