@@ -159,3 +159,8 @@ def as_folder_name(text: str) -> str:
 def shown(value: object) -> str:
     """A user's value in a message: quoted, on one line, and short."""
     return printable(repr(value), 60)
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(shown, names[:most])) + more

@@ -14,7 +14,7 @@ from steplog.importers.points import AttemptPlan, SourcePoints
 from steplog.importers.restarts.counting import count_by_epoch, count_passes, count_stepless
 from steplog.importers.restarts.guessing import MAX_RESTARTS, guess_restarts
 from steplog.importers.restarts.history import History
-from steplog.importers.source import SourceError, shown
+from steplog.importers.source import SourceError, listed
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
@@ -154,5 +154,4 @@ def _note_repeats(history: History, owners: np.ndarray) -> list[str]:
 
 def _listed(points: SourcePoints, ids: list[int]) -> str:
     names = list(points.ids)
-    more = f" and {len(ids) - 3:,} more" if len(ids) > 3 else ""
-    return ", ".join(shown(names[id]) for id in ids[:3]) + more
+    return listed([names[id] for id in ids], most=3)

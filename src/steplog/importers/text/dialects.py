@@ -10,8 +10,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from steplog.importers.source import SourceError, shown
-from steplog.importers.text.sheet import LABEL_NAMES, ROW, Cells, Sheet, listed, plain, step_names
+from steplog.importers.source import SourceError, listed, shown
+from steplog.importers.text.sheet import LABEL_NAMES, ROW, Cells, Sheet, plain, step_names
 
 
 class Dialect(NamedTuple):

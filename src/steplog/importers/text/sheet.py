@@ -105,8 +105,3 @@ def no_step(path: Path, line: int, names: Iterable[str], wanted: str | None) -> 
     sought = "step, global_step, iteration or epoch" if wanted is None else shown(wanted)
     cure = f"Name the step with --step. To number the rows, pass --step {ROW}."
     return SourceError.at(path, line, f"nothing is called {sought}; found {found}. {cure}")
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return ", ".join(map(shown, names[:5])) + more

@@ -8,7 +8,7 @@ from operator import ne
 from typing import Any
 from unicodedata import normalize
 
-from steplog.importers.source import SourceError
+from steplog.importers.source import SourceError, listed
 from steplog.importers.text.numbers import MISSING, read_cell
 from steplog.importers.text.sheet import (
     CONFIG,
@@ -17,7 +17,6 @@ from steplog.importers.text.sheet import (
     TIME_NAMES,
     Cells,
     Sheet,
-    listed,
     plain,
     step_names,
 )
