@@ -74,6 +74,10 @@ class SourcePoints:
             raise self._too_many(f"{MAX_NAMES:,} series")
         return self.ids.setdefault(encodable(name), len(self.ids))
 
+    def ids_of(self, names: Iterable[str]) -> np.ndarray:
+        """Indexed by the ids that another reading gave to `names`, it gives these points' own."""
+        return np.array(list(map(self.id, names)), np.int32)
+
     def extend(
         self,
         points: np.ndarray,

@@ -84,7 +84,7 @@ class GrowingText:
     def _take(self, trial: SourcePoints, points: SourcePoints) -> None:
         first, bounds = self._count, trial.bounds()
         part = trial.all()[first:].copy()
-        part["id"] = np.array(list(map(points.id, trial.ids)), np.int32)[part["id"]]
+        part["id"] = points.ids_of(trial.ids)[part["id"]]
         objects = {at - first: value for at, value in trial.objects.items() if at >= first}
         # Only their order and which points share a line can matter from here on.
         lines = np.array(trial.lines[max(first - 1, 0) :], np.int64)

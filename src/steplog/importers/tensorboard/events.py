@@ -92,7 +92,7 @@ class EventFiles:
             self._results.update(set(names) - self._curves)
         else:
             self._curves.update(names)
-        events.points["id"] = np.array(list(map(points.id, names)), np.int32)[events.points["id"]]
+        events.points["id"] = points.ids_of(names)[events.points["id"]]
         for place, step in events.restarts:
             one.declared[one.count + place] = min(step, one.declared.get(one.count + place, step))
         points.extend(events.points, events.objects, at=first + one.count)

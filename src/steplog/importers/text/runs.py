@@ -171,7 +171,7 @@ def _join(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOpt
         for cause in own.skipped():
             points.skip(cause.removesuffix("."), path.name)
         part = own.all().copy()
-        part["id"] = np.array(list(map(points.id, own.ids)), np.int32)[part["id"]]
+        part["id"] = points.ids_of(own.ids)[part["id"]]
         texts |= {first + place: text for place, text in own.objects.items()}
         parts.append(part)
         first += len(part)
