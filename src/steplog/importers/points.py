@@ -35,6 +35,11 @@ class AttemptPlan(NamedTuple):
     steps: np.ndarray | None = None  # For each point, in place of the steps as read.
 
 
+def order_by_time(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """The order that merges parts with these times. Each stays in order, whatever its clock did."""
+    return np.argsort(np.concatenate([np.maximum.accumulate(t) for t in parts]), kind="stable")
+
+
 class SourcePoints:
     def __init__(self, source: Path, scratch: Path) -> None:
         self.source, self.scratch = source, scratch

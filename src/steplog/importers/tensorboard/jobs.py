@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from steplog.importers.points import AttemptPlan, SourcePoints
+from steplog.importers.points import AttemptPlan, SourcePoints, order_by_time
 from steplog.importers.restarts import split
 
 
@@ -37,8 +37,7 @@ def split_jobs(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
 
 
 def _by_time(times: np.ndarray, files: list[range]) -> np.ndarray:
-    """The places of these files' points. Each file's stay in order, whatever its clock did."""
+    """The places of these files' points, merged."""
     places = np.concatenate([np.arange(file.start, file.stop) for file in files])
-    clocks = [np.maximum.accumulate(times[file.start : file.stop]) for file in files]
-    merged: np.ndarray = places[np.argsort(np.concatenate(clocks), kind="stable")]
+    merged: np.ndarray = places[order_by_time(times[file.start : file.stop] for file in files)]
     return merged

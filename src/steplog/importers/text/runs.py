@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steplog.importers.points import SourcePoints
+from steplog.importers.points import SourcePoints, order_by_time
 from steplog.importers.remembering import remembered
 from steplog.importers.source import (
     ReadOptions,
@@ -162,7 +162,7 @@ _UNCONVERTED = _Unconverted()
 
 def _join(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOptions) -> None:
     """The points of several files, in the order of their times, as a restart would show it."""
-    parts, clocks, lines, first = [], [], [], 0
+    parts, lines, first = [], [], 0
     texts: dict[int, StoredObject] = {}
     for path in source.members:
         own = SourcePoints(path, points.scratch)
@@ -175,9 +175,8 @@ def _join(syntax: Syntax, source: Source, points: SourcePoints, options: ReadOpt
         texts |= {first + place: text for place, text in own.objects.items()}
         parts.append(part)
         first += len(part)
-        clocks.append(np.maximum.accumulate(part["time"]))
         lines.append(np.array(own.lines, np.int64))
-    order = np.argsort(np.concatenate(clocks), kind="stable")
+    order = order_by_time(part["time"] for part in parts)
     places = np.argsort(order)
     points.extend(np.concatenate(parts)[order], {int(places[i]): t for i, t in texts.items()})
     points.lines.frombytes(np.concatenate(lines)[order].tobytes())

@@ -14,7 +14,7 @@ import numpy as np
 
 from steplog._base.escaping import encodable
 from steplog.analysis.labels import natural
-from steplog.importers.points import POINT, SourcePoints
+from steplog.importers.points import POINT, SourcePoints, order_by_time
 from steplog.importers.source import PassedOver, as_folder_name
 from steplog.importers.text.hparams import SMALL_NUMBER, storable
 from steplog.importers.trackers.common import describe
@@ -64,9 +64,8 @@ def hand_over(run: MlflowRun, points: SourcePoints) -> None:
         part["id"] = points.id(name)
         if (np.diff(part["step"]) < 0).any() and len(np.unique(part["step"])) == len(part):
             part[:] = part[np.argsort(part["step"])]  # As threads log them. None was done again.
-    # The series are merged by time. A clock that was set back must not reorder one.
-    times = np.concatenate([np.maximum.accumulate(part["time"]) for part in metrics.values()])
-    merged = np.concatenate(list(metrics.values()), dtype=POINT)[np.argsort(times, kind="stable")]
+    order = order_by_time(part["time"] for part in metrics.values())
+    merged = np.concatenate(list(metrics.values()), dtype=POINT)[order]
     merged["time"] /= 1000
     points.extend(merged, {})
 
