@@ -63,8 +63,7 @@ class Source:
         paths: list[Path] = []
         for member in self.members or (self.path,):
             if self.kind == "tensorboard" and member.is_dir():
-                events = (member / name for name in sorted(os.listdir(member)) if is_events(name))
-                paths += filter(Path.is_file, events)
+                paths += event_files(member)
             else:
                 paths.append(member)
         return paths
@@ -144,6 +143,11 @@ class Imported:
 
 def is_events(name: str) -> bool:
     return "tfevents" in name and not name.startswith("._") and not name.endswith(".profile-empty")
+
+
+def event_files(folder: Path) -> list[Path]:
+    paths = (folder / name for name in sorted(os.listdir(folder)) if is_events(name))
+    return list(filter(Path.is_file, paths))
 
 
 def is_lfs_pointer(start: str) -> bool:

@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steplog.importers.remembering import remembered
-from steplog.importers.source import PassedOver, SearchScope, Sighting, is_events
+from steplog.importers.source import PassedOver, SearchScope, Sighting, event_files
 from steplog.importers.tensorboard.protobuf import Proto
 from steplog.importers.tensorboard.summaries import hparams_of
 
@@ -94,8 +93,7 @@ def _is_empty(folder: Path) -> bool:
 
 def _files(folder: Path) -> list[Path]:
     with suppress(OSError):
-        names = sorted(filter(is_events, os.listdir(folder)))
-        return [folder / name for name in names if (folder / name).is_file()]
+        return event_files(folder)
     return []
 
 
