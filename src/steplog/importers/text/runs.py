@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steplog.importers.points import SourcePoints, order_by_time
-from steplog.importers.remembering import remembered
+from steplog.importers.remembering import remembered, version_of
 from steplog.importers.source import (
     ReadOptions,
     SearchScope,
@@ -99,12 +99,12 @@ def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: Read
         _join(syntax, source, points, options)
         return
     with reading(source.path):
-        status = source.path.stat()
-    read = partial(_read_runs, syntax, source, points, options, status.st_size)
+        size = source.path.stat().st_size
+    read = partial(_read_runs, syntax, source, points, options, size)
     if source.part is None or points.excerpt is not None:
         sheet = read().get(source.part or "")
     else:
-        version = source.path, status.st_size, status.st_mtime_ns, options.step, options.decimal
+        version = source.path, version_of(source.path), options.step, options.decimal
         sheet = _UNCONVERTED.take(version, source.part, read)
     if sheet is None:
         problem = f"it holds no run called {shown(source.part)} any more. Import it again."
@@ -114,7 +114,7 @@ def read_run(syntax: Syntax, source: Source, points: SourcePoints, options: Read
         sheet.number_rows()
     sweeps.take_config(sheet)
     add_table(sheet, points, options.step)
-    options.progress(status.st_size, status.st_size)
+    options.progress(size, size)
 
 
 def _read_runs(
