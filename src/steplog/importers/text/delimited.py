@@ -101,7 +101,7 @@ def _parse(path: Path, text: str, step: str | None, progress: Callable[[float], 
 
 
 def _find_header(text: str, step: str | None) -> _Header | None:
-    lines = [*text[: 2**22].split("\n"), ""][: MAX_TITLE_LINES + 2]
+    lines = [*text[: 2**22].split("\n", MAX_TITLE_LINES + 2), ""][: MAX_TITLE_LINES + 2]
     for above, (line, below) in enumerate(pairwise(lines)):
         delimiters = sorted(filter(line.__contains__, _DELIMITERS), key=line.count, reverse=True)
         for delimiter in delimiters or ",":
