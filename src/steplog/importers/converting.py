@@ -11,6 +11,7 @@ from steplog._base.secrets import describe_masking, mask_config
 from steplog._base.settings import DEFAULT, Settings
 from steplog.importers.formats import FORMATS
 from steplog.importers.points import SourcePoints
+from steplog.importers.restarts.jobs import split_jobs
 from steplog.importers.source import (
     EmptySourceError,
     Imported,
@@ -19,7 +20,6 @@ from steplog.importers.source import (
     Source,
     SourceError,
 )
-from steplog.importers.tensorboard.jobs import split_jobs
 from steplog.importers.text.hparams import read_hparams
 from steplog.importers.writing import RunCopy
 from steplog.store.format.paths import check_run_dir

@@ -20,9 +20,9 @@ from steplog.importers.following.lines import GrowingText
 from steplog.importers.following.pulse import Pulse
 from steplog.importers.formats import FORMATS
 from steplog.importers.points import AttemptPlan, SourcePoints
+from steplog.importers.restarts.jobs import split_jobs
 from steplog.importers.source import ReadOptions, Source
 from steplog.importers.tensorboard.events import EventFiles
-from steplog.importers.tensorboard.jobs import split_jobs
 from steplog.importers.writing import RunCopy
 
 

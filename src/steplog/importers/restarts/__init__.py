@@ -5,6 +5,7 @@ A restart is declared by the source, or guessed from the steps. The rules, a fil
 - `guessing`: steps that go back are a restart only if the rest of the log (`witnesses`) agrees.
 - `counting`: a step that starts again in each epoch, or that stays 0, is counted through.
 - `splitting`: a guessed restart hides only what a series has itself gone back over.
+- `jobs`: the way in for every source. The files that one job wrote at once count as one.
 """
 
 from steplog.importers.restarts.splitting import split

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from steplog.importers.points import AttemptPlan, SourcePoints, order_by_time
-from steplog.importers.restarts import split
+from steplog.importers.restarts.splitting import split
 
 
 def split_jobs(points: SourcePoints, quiet: bool = False) -> AttemptPlan:
