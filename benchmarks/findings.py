@@ -22,7 +22,7 @@ import steplog as sl
 from benchmarks.processes import Figures, host_store, join_store, together
 from benchmarks.table import Row
 
-FIRST_SEED, HEALTHY_STEPS = 100, 1500
+FIRST_SEED, HEALTHY_STEPS = 200, 1500
 
 
 class Case(NamedTuple):
