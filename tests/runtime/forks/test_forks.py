@@ -380,6 +380,19 @@ def test_from_a_live_mirror_to_a_mirror_and_on_to_a_new_machine(a, b, tmp_path):
         assert child.series("picture").values[0].to_png() == picture(9).to_png()
 
 
+def test_a_token_in_the_parents_url_is_not_stored(a, b, states, tmp_path):
+    token = "aB3" * 12
+    url = f"memory://{tmp_path.name}/token={token}"
+    fsspec.filesystem("memory").put(str(a), url, recursive=True)
+    with sl.Run(b, parent=url, loggers=[]) as run:
+        run.load_state_dict(states[4])
+
+    child = sl.open_run(b)
+    assert child.parent.path.endswith("token=***")
+    assert child.series("loss").steps.tolist() == [1, 2, 3, 4]
+    assert not any(token.encode() in file.read_bytes() for file in b.rglob("*.json"))
+
+
 def fork_on_ranks(rank, root):
     def steps(run, count, offset):
         for _ in range(count):

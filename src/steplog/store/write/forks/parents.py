@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from steplog._base.escaping import encodable
+from steplog._base.secrets import mask_text
 from steplog.store.format import hiding, roles
 from steplog.store.format.files import open_folder, without_password
 from steplog.store.format.hiding import Horizon
@@ -34,8 +35,8 @@ def look(where: str) -> Snapshot | None:
 
 
 def shown(where: str) -> str:
-    """As it is stored."""
-    return encodable(without_password(where))
+    """As it is stored, and so mirrored: a URL without its credentials."""
+    return encodable(mask_text(without_password(where)) if "://" in where else where)
 
 
 def origin_at(parent: Snapshot, step: int) -> Origin:
