@@ -23,7 +23,7 @@ from typing import Any
 
 Figures = dict[str, Any]
 #: Seconds that one measurement may take.
-PATIENCE = 300
+PATIENCE = 900
 #: Settings that could point a peer at a server, or make a process believe that it is a rank.
 _FOREIGN = ("TRACKIO_", "WANDB_", "HF_", "SPACE_", "SLURM_", "OMPI_")
 _FOREIGN += ("RANK", "WORLD_SIZE", "LOCAL_RANK")
