@@ -20,7 +20,7 @@ def test_the_config_tab_compares_two_runs_and_follows_a_live_one(project, monkey
     project.write({"train.py": f"lr = '{MARKUP}'\n"})
     monkeypatch.setattr(sys, "argv", ["train.py", "--seed", "7"])
     faults = []
-    with project.open("b") as run, chromium() as browser, serving(make_app([project.runs])) as url:
+    with project.open("b") as run, serving(make_app([project.runs])) as url, chromium() as browser:
         sl.log_averaged(MARKUP, 1)
         run.step()
         run.flush()
