@@ -23,9 +23,8 @@ demo: .venv/demo.stamp
 	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) $(BIN)/torchrun --nproc-per-node=2 \
 	  --standalone --local-addr=127.0.0.1 examples/digits.py
 
-# Many tests wait for other processes, so three at once keep two cores busy.
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 # tests/oldest.txt lists the tests. Accelerate's floor is tested apart, as transformers refuses it.
 test-oldest: .venv-oldest/oldest.stamp
