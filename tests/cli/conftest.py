@@ -7,6 +7,7 @@ from versions import cli_runner
 
 from steplog.cli.app import app
 from steplog.store.format.rows import Rows
+from steplog.store.format.schema import LogRecord
 from steplog.store.write.writer import Writer
 
 
@@ -32,7 +33,7 @@ def store():
             row = {k: v[i] for k, v in series.items() if i < len(v) and v[i] is not None}
             writer.add_rows(Rows.single((start or 0) + i + 1, 1000.0 + i, row, "window"))
         for rank, level, message in logs:
-            writer.add_log(1000.0, 1, rank, level, "test", message)
+            writer.add_logs([LogRecord(1000.0, 1, rank, level, "test", message)])
         for event in events:
             writer.add_event(event)
         running = status == "running"

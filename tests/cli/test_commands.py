@@ -188,7 +188,7 @@ def test_following_gives_each_line_once_across_attempts_and_ends_on_ctrl_c(store
     assert tail.stdout.readline().endswith(" crash\n")
     store("run", logs=[(0, "INFO", "two")])
     assert tail.stdout.readline().endswith(" two\n")
-    first.add_log(2000.0, 2, 0, "INFO", "test", "late")
+    first.add_logs([LogRecord(2000.0, 2, 0, "INFO", "test", "late")])
     assert tail.stdout.readline().endswith(" late\n")
     tail.send_signal(signal.SIGINT)
     assert (tail.wait(60), tail.stdout.read()) == (0, "")
@@ -227,7 +227,9 @@ def test_starting_the_command_imports_no_heavy_library():
 def test_tail_prints_attempts_that_overlapped_in_order_of_time(cli, store):
     writers = [store("run", status="running") for _ in range(2)]
     for second in range(6):
-        writers[second % 2].add_log(1000.0 + second, 1, 0, "INFO", "test", str(second))
+        writers[second % 2].add_logs(
+            [LogRecord(1000.0 + second, 1, 0, "INFO", "test", str(second))]
+        )
     assert all(writer.barrier(False).wait(60) for writer in writers)
     assert [line[-1] for line in cli("tail", "run", "-n", 4).stdout.splitlines()] == list("2345")
 
@@ -238,7 +240,7 @@ def test_tail_puts_late_lines_in_their_place_and_reads_only_the_end_of_a_long_lo
     writer = store("run", status="running")
     for line in range(60_000):  # Every seventh is stored 500 lines late.
         moment = line - 500.5 * (line % 7 == 0)
-        writer.add_log(moment, line, int(line == 3), "INFO", "test", str(moment))
+        writer.add_logs([LogRecord(moment, line, int(line == 3), "INFO", "test", str(moment))])
     writer.close("finished")
     writer.join()
     moments = sorted(line - 500.5 * (line % 7 == 0) for line in range(60_000))

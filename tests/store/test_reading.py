@@ -5,12 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from steplog import list_runs, open_run
+from steplog import Run, list_runs, log, open_run
+from steplog._base.escaping import encodable
 from steplog._base.settings import Settings
 from steplog.store.format.files import open_folder
 from steplog.store.format.paths import check_run_dir, new_run_dir
 from steplog.store.format.rows import Rows
-from steplog.store.format.schema import Event
+from steplog.store.format.schema import Event, LogRecord
 from steplog.store.read import cache
 from steplog.store.read.snapshot import StoredRun
 
@@ -124,11 +125,11 @@ def test_a_snapshot_stays_as_it_was_while_later_ones_see_more(job, tmp_path):
         )
 
     one, run = job().begin().add([1, 2], {"x": 1}), StoredRun(open_folder(tmp_path))
-    one.writer.add_log(5.0, 2, 0, "INFO", "main", "early")
+    one.writer.add_logs([LogRecord(5.0, 2, 0, "INFO", "main", "early")])
     one.flush()
     early = run.snapshot()
     assert seen(early) == ("running", 2, ["x"], 2, 1)
-    one.writer.add_log(6.0, 3, 0, "INFO", "main", "late")
+    one.writer.add_logs([LogRecord(6.0, 3, 0, "INFO", "main", "late")])
     one.writer.add_event(Event(6.0, 3, "stall", "late"))
     one.add([3], {"x": 1, "y": 1}).close("failed")
     job().begin(1, 1).add([2, 3, 4], {"x": 1}).close()
@@ -238,7 +239,7 @@ def test_mistakes_name_their_cure(job, tmp_path):
 def test_logs_filter_by_least_level_and_rank(job, tmp_path):
     one = job()
     for rank, level in enumerate(["DEBUG", "INFO", "Level 35", "ERROR"]):
-        one.writer.add_log(5.0, 7, rank, level, "main", "a\nb\udc80")
+        one.writer.add_logs([LogRecord(5.0, 7, rank, level, "main", encodable("a\nb\udc80"))])
     one.close()
     run = open_run(tmp_path)
     assert [r.level for r in run.logs("warning")] == ["Level 35", "ERROR"]
@@ -246,6 +247,12 @@ def test_logs_filter_by_least_level_and_rank(job, tmp_path):
     (record,) = run.logs(rank=0)
     assert (record.time, record.step, record.logger) == (5.0, 7, "main")
     assert record.message == "a\nb\\udc80"
+
+
+def test_a_line_with_a_lone_surrogate_is_stored_escaped(tmp_path):
+    with Run(tmp_path, loggers=[]):
+        log("a\nb\udc80")
+    assert [record.message for record in open_run(tmp_path).logs()] == ["a\nb\\udc80"]
 
 
 def test_the_table_holds_the_numeric_points(job, tmp_path):

@@ -247,7 +247,9 @@ def test_a_mirror_is_viewed_at_its_url_while_it_grows_and_resumes(tmp_path, requ
 def test_logs_page_filter_seek_and_follow(tmp_path):
     writer = begin(tmp_path / "a")
     for i in range(500):
-        writer.add_log(float(i), i, i % 2, "INFO" if i % 100 else "ERROR", "t", f'Line "{i}"')
+        writer.add_logs(
+            [LogRecord(float(i), i, i % 2, "INFO" if i % 100 else "ERROR", "t", f'Line "{i}"')]
+        )
     add(writer, [])
     web = tuned_client(tmp_path, log_block=300)
 
@@ -264,7 +266,7 @@ def test_logs_page_filter_seek_and_follow(tmp_path):
     assert steps(rank=1, limit=2) == [497, 499]
     assert steps(search='line "42"') == [42]
     assert steps(step=250, limit=4) == [248, 249, 250, 251]
-    writer.add_log(500.0, 500, 0, "INFO", "t", "new")
+    writer.add_logs([LogRecord(500.0, 500, 0, "INFO", "t", "new")])
     end(writer)
     assert steps(after=last["after"]) == [500]
 
@@ -273,7 +275,7 @@ def test_a_ranks_late_and_crash_lines_take_their_place_in_time_once(tmp_path):
     writer, now = begin(tmp_path / "a"), time.time()
     said = [LogRecord(now + i, i, i % 2, "INFO", "t", f"line {i}") for i in range(5)]
     for record in said[0], said[2], said[1], said[4]:
-        writer.add_log(record.time, record.step, record.rank, "INFO", "t", record.message)
+        writer.add_logs([record])
     end(writer, "failed")
     crashes.write(tmp_path / "a", 1, [said[1], said[3]], "ValueError: bad batch")
     web = client(tmp_path)

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from steplog import open_run
+from steplog.store.format.schema import LogRecord
 
 
 class Disk:
@@ -59,7 +60,7 @@ def test_an_outage_is_written_when_space_returns(job, disk, tmp_path, until):
 def test_close_gives_up_and_says_what_was_lost(job, disk):
     disk.room = 0
     one = job().add([1, 2, 3], {"x": 1})
-    one.writer.add_log(0.0, 3, 0, "INFO", "main", "hello")
+    one.writer.add_logs([LogRecord(0.0, 3, 0, "INFO", "main", "hello")])
     waiting = one.writer.barrier(False)
     one.close()
     assert "3 rows, 1 message could not be saved" in one.warnings[-1]

@@ -131,19 +131,6 @@ class Writer:
         self._manifest.reach(steps[-1], None)
         self._queue.add(Item("rows", lines, len(steps), {"rows": len(lines)}, columns))
 
-    def add_log(
-        self,
-        time: float,
-        step: int,
-        rank: int,
-        level: str,
-        logger: str,
-        message: str,
-        ranks: tuple[int, ...] = (),
-    ) -> None:
-        texts = encodable(level), encodable(logger), encodable(message)
-        self.add_logs([schema.LogRecord(time, int(step), int(rank), *texts, ranks)])
-
     def add_logs(self, records: list[schema.LogRecord]) -> None:
         """Their texts must be `encodable`."""
         for start in range(0, len(records), _LINES_AT_ONCE):
